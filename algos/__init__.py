@@ -1,0 +1,1 @@
+"""One standalone script per algorithm. `gatherrl copy NAME` hands you one to edit."""
