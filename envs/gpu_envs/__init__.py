@@ -1,0 +1,8 @@
+"""Environments batched in torch, behind Gymnasium's vector interface."""
+
+from .base import Agents, BatchedEnv, Env, State
+from .errors import EnvError
+from .evaluation import Evaluation, evaluate
+from .registry import default_kwargs, make
+
+__all__ = ["Agents", "BatchedEnv", "Env", "EnvError", "Evaluation", "State", "default_kwargs", "evaluate", "make"]

@@ -1,0 +1,10 @@
+"""Mechanics that no paper describes: flags, logs, checkpoints, compilation and capture."""
+
+from .adam import Adam
+from .errors import RunError
+from .execution import accelerate
+from .flags import check_flags, parse_args
+from .process import launch
+from .run import Run
+
+__all__ = ["Adam", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]

@@ -1,0 +1,179 @@
+"""The interface of every environment, and the base class of those written in torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from .errors import EnvError, require_count
+from .statistics import EpisodeStatistics
+
+State = dict[str, Tensor]
+Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Agents:
+    """Who is on the agent axis. Observations and actions are padded with zeros past each agent's real size."""
+
+    names: tuple[str, ...]
+    teams: tuple[str, ...]
+    obs_sizes: tuple[int, ...]
+    action_sizes: tuple[int, ...]
+    """Entries of a continuous action, or choices of a discrete one."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class Env(ABC):
+    """Gymnasium's vector interface with tensors. An episode that ends is reset in the same step."""
+
+    capturable = False
+    """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        max_episode_steps: int | None = None,
+        agents: Agents | None = None,
+    ) -> None:
+        require_count("num_envs", num_envs)
+        if max_episode_steps is not None:
+            require_count("max_episode_steps", max_episode_steps)
+        self.num_envs = num_envs
+        self.device = torch.device(device)
+        self.single_observation_space = observation_space
+        self.single_action_space = action_space
+        self.max_episode_steps = max_episode_steps
+        self.agents = agents
+        self.kwargs: dict[str, Any] = {}
+        """The full arguments, defaults included. `make` fills this in."""
+        self.source_file: str | None = None
+        """The file of a user's simulator. `make` fills this in."""
+        self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
+        self._action_shape = (num_envs, *(action_space.shape or ()))
+
+    @abstractmethod
+    def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Start new episodes everywhere. `options={"stagger": True}` gives each first episode a random time limit."""
+
+    @abstractmethod
+    def step(self, action: Tensor) -> Step:
+        """Returns observation, reward, terminated, truncated, info. `info["final_obs"]` is from before any reset."""
+
+    def close(self) -> None:  # noqa: B027 (tensors need no closing)
+        """Release what an outside simulator holds."""
+
+    def pop_episode_statistics(self) -> dict[str, float]:
+        """Mean return and length of the episodes that ended since the last call. It reads from the device."""
+        return self._statistics.pop()
+
+    def _check_action(self, action: Tensor) -> None:
+        if tuple(action.shape) != self._action_shape:
+            raise EnvError(f"Actions must have shape {self._action_shape}, not {tuple(action.shape)}.")
+        if action.is_floating_point() and not isinstance(self.single_action_space, spaces.Box):
+            raise EnvError(f"Actions for {self.single_action_space} must be integers, not {action.dtype}.")
+
+    def _wants_stagger(self, options: Mapping[str, Any] | None) -> bool:
+        if unknown := set(options or {}) - {"stagger"}:
+            raise EnvError(f"The only reset option is 'stagger', not {sorted(unknown)}.")
+        return bool(options and options.get("stagger")) and self.max_episode_steps is not None
+
+
+class BatchedEnv(Env):
+    """Write `initial_state`, `transition` and `observe` as pure functions of all environments at once.
+
+    This class owns the state, the time limit, resets and episode statistics. A state is a dict of tensors whose
+    first axis is the environments.
+    """
+
+    capturable = True
+    _state: State | None = None
+
+    @abstractmethod
+    def initial_state(self) -> State:
+        """A fresh state for every environment, drawn from torch's default generator."""
+
+    @abstractmethod
+    def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
+        """The next state, the reward ([envs] or [envs, agents]) and `terminated` ([envs], bool)."""
+
+    @abstractmethod
+    def observe(self, state: State) -> Tensor:
+        """The observation of every environment."""
+
+    def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        stagger = self._wants_stagger(options)
+        if seed is not None:
+            torch.manual_seed(seed)
+        state = self.initial_state()
+        if self._state is None:
+            # Later resets write into these tensors, which a captured graph may hold.
+            self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+            self._elapsed = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
+        for name, value in state.items():
+            self._state[name].copy_(value)
+        self._elapsed.zero_()
+        if stagger:
+            self._elapsed.random_(self.max_episode_steps or 1)
+        self._statistics.reset(count_first_episodes=not stagger)
+        obs = self.observe(state).clone()
+        return obs, {"final_obs": obs.clone()}
+
+    @torch.no_grad()
+    def step(self, action: Tensor) -> Step:
+        self._check_action(action)
+        # Copies, so that an observation or reward that is a view of its input outlives the writes below.
+        state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
+        final_obs = self.observe(state)
+
+        elapsed = self._elapsed + 1
+        truncated = elapsed >= self.max_episode_steps if self.max_episode_steps else torch.zeros_like(terminated)
+        done = terminated | truncated
+        self._statistics.record(reward, done)
+        self._elapsed.copy_(elapsed.masked_fill(done, 0))
+
+        # where() rather than a product with the mask: a NaN in a finished episode must not reach the next one.
+        state = {
+            name: torch.where(done.view(-1, *[1] * (fresh.dim() - 1)), fresh, state[name])
+            for name, fresh in self.initial_state().items()
+        }
+        for name, value in state.items():
+            self.state[name].copy_(value)
+        return self.observe(state), reward, terminated, truncated, {"final_obs": final_obs}
+
+    @property
+    def state(self) -> State:
+        """The live state. Steps overwrite it in place."""
+        if self._state is None:
+            raise EnvError("Call reset() before using the environment.")
+        return self._state
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The live tensors that decide what happens next, apart from torch's random state."""
+        state = {f"state.{name}": value for name, value in self.state.items()}
+        statistics = {f"statistics.{name}": value for name, value in self._statistics.tensors().items()}
+        return {**state, **statistics, "elapsed": self._elapsed}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        if self._state is None:
+            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+                self.reset()
+        own = self.state_dict()
+        shapes = [{name: tuple(value.shape) for name, value in tensors.items()} for tensors in (saved, own)]
+        if shapes[0] != shapes[1]:
+            raise EnvError(f"The saved state has shapes {shapes[0]}, but this environment's has {shapes[1]}.")
+        for name, value in own.items():
+            value.copy_(saved[name])

@@ -1,0 +1,57 @@
+"""Score a policy without touching training's environments or random stream."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registry import make
+from .statistics import summarise_returns
+
+EVALUATION_SEED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: Tensor
+    """[episodes], or [episodes, agents]."""
+    lengths: Tensor
+    """[episodes]."""
+    teams: tuple[str, ...] | None = None
+
+    def summary(self) -> dict[str, float]:
+        """`episodic_return` (the mean over episodes and agents, and for each opposing team), length and count."""
+        returns = summarise_returns(self.returns.mean(0), self.teams)
+        return {**returns, "episodic_length": self.lengths.double().mean().item(), "episodes": len(self.lengths)}
+
+
+@torch.no_grad()
+def evaluate(
+    policy: Callable[[Tensor], Tensor],
+    env_id: str,
+    episodes: int,
+    device: torch.device | str = "cpu",
+    env_kwargs: Mapping[str, Any] | None = None,
+    seed: int = EVALUATION_SEED,
+) -> Evaluation:
+    """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often."""
+    # Seeding reaches every GPU's generator, so all of them are put back.
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
+        try:
+            obs, _ = env.reset(seed=seed)
+            playing = torch.ones(episodes, dtype=torch.bool, device=device)
+            returns = torch.zeros(episodes, len(env.agents or [None]), dtype=torch.float64, device=device)
+            lengths = torch.zeros(episodes, dtype=torch.int64, device=device)
+            while playing.any():
+                obs, reward, terminated, truncated, _ = env.step(policy(obs))
+                returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
+                lengths += playing
+                playing &= ~(terminated | truncated)
+        finally:
+            env.close()
+    if env.agents is None:
+        return Evaluation(returns[:, 0].cpu(), lengths.cpu())
+    return Evaluation(returns.cpu(), lengths.cpu(), env.agents.teams)

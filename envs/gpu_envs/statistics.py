@@ -1,0 +1,50 @@
+"""Returns and lengths of finished episodes, summed on the device until someone asks."""
+
+import torch
+from torch import Tensor
+
+
+def summarise_returns(returns: Tensor, teams: tuple[str, ...] | None) -> dict[str, float]:
+    """From one return per agent (or a single one): their mean, and each team's if there are several."""
+    summary = {"episodic_return": returns.mean().item()}
+    if teams and len(set(teams)) > 1:
+        for team in dict.fromkeys(teams):
+            members = [agent for agent, name in enumerate(teams) if name == team]
+            summary[f"episodic_return/{team}"] = returns[members].mean().item()
+    return summary
+
+
+class EpisodeStatistics:
+    def __init__(self, num_envs: int, teams: tuple[str, ...] | None, device: torch.device) -> None:
+        self.teams = teams
+        # Columns: each agent's return, the length, and a constant 1 that counts the episode once it is finished.
+        width = len(teams or [None]) + 2
+        self.running = torch.zeros(num_envs, width, dtype=torch.float64, device=device)
+        self.finished = torch.zeros_like(self.running)
+        self.counted = torch.ones(num_envs, 1, dtype=torch.bool, device=device)
+        self.start = torch.tensor([0.0] * (width - 1) + [1.0], dtype=torch.float64, device=device)
+        self.tick = torch.tensor([1.0, 0.0], device=device).repeat(num_envs, 1)
+
+    def reset(self, count_first_episodes: bool) -> None:
+        """Episodes cut short by staggering would bias the mean, so they are left out."""
+        self.running.copy_(self.start)
+        self.finished.zero_()
+        self.counted.fill_(count_first_episodes)
+
+    def record(self, reward: Tensor, done: Tensor) -> None:
+        done = done[:, None]
+        running = self.running + torch.cat([reward.reshape(len(done), -1), self.tick], dim=1)
+        self.finished.add_(torch.where(done & self.counted, running, 0.0))
+        self.running.copy_(torch.where(done, self.start, running))
+        self.counted.logical_or_(done)
+
+    def pop(self) -> dict[str, float]:
+        total = self.finished.sum(0).cpu()
+        self.finished.zero_()
+        if total[-1] == 0:
+            return {}
+        mean = total / total[-1]
+        return {**summarise_returns(mean[:-2], self.teams), "episodic_length": mean[-2].item()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"running": self.running, "finished": self.finished, "counted": self.counted}

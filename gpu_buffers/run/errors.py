@@ -1,0 +1,15 @@
+"""Messages for the person at the terminal."""
+
+import sys
+
+from tqdm import tqdm
+
+
+class RunError(RuntimeError):
+    """A run cannot start or go on, for a reason that its message explains in full."""
+
+    is_refusal = True  # scripts print the message without a traceback
+
+
+def notify(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)

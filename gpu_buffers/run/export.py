@@ -1,0 +1,26 @@
+"""The deterministic policy as a file that torch alone can run."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .folder import replacing
+
+
+def export_policy(policy: nn.Module, obs: Tensor) -> Any:
+    """A CPU program for any batch size, from observations shaped like a row of `obs`."""
+    # Batch 1 would be taken as fixed, and a slice of `obs` would drag its whole base into the file.
+    example = torch.zeros(2, *obs.shape[1:], dtype=obs.dtype)
+    policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # the author's paths and source lines
+    return program
+
+
+def save_policy(path: Path, program: Any) -> None:
+    with replacing(path) as file:
+        torch.export.save(program, file)

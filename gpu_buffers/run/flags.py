@@ -1,0 +1,150 @@
+"""From a command line to a script's `Args`. tyro parses; this adds presets and the spellings that it lacks."""
+
+import ast
+import dataclasses
+import difflib
+import json
+import math
+import re
+import sys
+import typing
+from collections.abc import Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from .errors import RunError
+
+ArgsT = TypeVar("ArgsT")
+Presets = Mapping[str, Mapping[str, Any]]
+BOOLEANS = {"true": True, "false": False}
+
+
+def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Sequence[str] | None = None) -> ArgsT:
+    """The class's defaults, then the preset's, then explicit flags. `env_kwargs` merges key by key."""
+    presets = presets or {}
+    hints = {**typing.get_type_hints(args_class), "preset": str}
+    tokens, preset, pairs = normalise(sys.argv[1:] if argv is None else argv, hints)
+    if preset is not None and preset not in presets:
+        raise RunError(f"There is no preset {preset!r}. This script has: {', '.join(presets) or 'none'}.")
+    defaults: Any = args_class(**(presets[preset] if preset else {}))
+
+    # tyro sees --preset and --env-kwargs only so that --help lists them.
+    preset_help = f"a named set of defaults ({', '.join(presets) or 'none here'}); explicit flags win"
+    pairs_help = "arguments for the environment, such as N=6 local_ratio=0.25"
+    extra = [
+        ("env_kwargs", Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...", help=pairs_help)], ()),
+        ("preset", Annotated[str | None, tyro.conf.arg(metavar="NAME", help=preset_help)], preset),
+    ]
+    flags_class = dataclasses.make_dataclass("Flags", extra, bases=(args_class,))
+    description = sys.modules[args_class.__module__].__doc__ if args_class.__module__ in sys.modules else None
+    default = flags_class(**{**field_values(defaults), "env_kwargs": ()})
+    flags = field_values(tyro.cli(flags_class, args=tokens, default=default, description=description))
+
+    del flags["preset"]
+    args: Any = args_class(**{**flags, "env_kwargs": {**defaults.env_kwargs, **parse_pairs(pairs)}})
+    args.preset = preset  # for the record: a field would let Args(preset=...) look as if it applied one
+    return args
+
+
+def field_values(args: Any) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
+
+
+def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str], str | None, list[str]]:
+    """Tokens in the spelling that tyro takes, the preset's name, and the words given to --env-kwargs."""
+    groups: list[list[str]] = []
+    for token in argv:
+        if token.startswith("--") or token == "-h":
+            groups.append(token.split("=", 1))
+        elif groups:
+            groups[-1].append(token)
+        else:
+            raise RunError(f"Expected a flag, not {token!r}. --help lists them.")
+
+    tokens: list[str] = []
+    preset, pairs = None, []
+    for flag, *values in groups:
+        name = flag.removeprefix("--").replace("-", "_")
+        if flag in ("-h", "--help"):
+            tokens.append(flag)
+        elif name == "env_kwargs":
+            pairs += values
+        elif name == "preset":
+            if len(values) != 1:
+                raise RunError("--preset takes one name.")
+            preset = None if values[0] == "None" else values[0]
+        elif hints.get(name) is bool or hints.get(name.removeprefix("no_")) is bool:
+            if len(values) > 1 or (values and values[0].lower() not in (*BOOLEANS, "0", "1")):
+                raise RunError(f"{flag} takes True, False or no value, not {' '.join(values)!r}.")
+            on = not values or values[0].lower() in ("true", "1")
+            if name not in hints:
+                name, on = name.removeprefix("no_"), not on
+            tokens.append(spell(name if on else f"no_{name}"))
+        elif name in hints:
+            if int in (hints[name], *typing.get_args(hints[name])):
+                values = [as_integer(value) for value in values]
+            tokens += [spell(name), *values]
+        else:
+            near = difflib.get_close_matches(name, hints, n=3)
+            remedy = f"Did you mean {' or '.join(map(spell, near))}?" if near else "--help lists them."
+            raise RunError(f"There is no flag {flag}. {remedy}")
+    return tokens, preset, pairs
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_integer(text: str) -> str:
+    """'1e6' and '1_000_000' as '1000000'. Anything else is left for tyro to judge."""
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return text
+    whole = number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value()
+    return str(int(number)) if whole else text
+
+
+def parse_pairs(words: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE words as a dict. A wandb agent passes them all in one word, or as a dict's text."""
+    kwargs: dict[str, Any] = {}
+    for word in words:
+        if word.lstrip().startswith("{") and isinstance(mapping := parse_value(word.strip()), dict):
+            kwargs.update({str(key): value for key, value in mapping.items()})
+            continue
+        for pair in re.split(r"\s+(?=[A-Za-z_][\w-]*=)", word.strip()) if word.strip() else []:
+            key, equals, value = pair.partition("=")
+            if not equals or not key.replace("-", "_").isidentifier():
+                raise RunError(f"--env-kwargs takes KEY=VALUE pairs such as N=6, not {pair!r}.")
+            kwargs[key.replace("-", "_")] = parse_value(value)
+    if reserved := sorted(kwargs.keys() & {"num_envs", "device", "env_id"}):
+        raise RunError(f"Set {reserved[0]} with {spell(reserved[0])}, not in --env-kwargs.")
+    return kwargs
+
+
+def parse_value(text: str) -> Any:
+    """A Python or JSON literal where the text is one, else the text itself."""
+    if text.lower() in (*BOOLEANS, "none", "null"):
+        return BOOLEANS.get(text.lower())
+    if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", text) and (integer := as_integer(text)) != text:
+        return int(integer)
+    for parse in (ast.literal_eval, json.loads):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    return text
+
+
+def check_flags(args: Any, positive: str = "", non_negative: str = "", fractions: str = "") -> None:
+    """Refuse values out of range. Each keyword lists field names, separated by spaces."""
+    for names, rule, holds in (
+        (positive, "above 0", lambda value: 0 < value < math.inf),
+        (non_negative, "0 or more", lambda value: 0 <= value < math.inf),
+        (fractions, "from 0 to 1", lambda value: 0 <= value <= 1),
+    ):
+        for name in names.split():
+            if not holds(getattr(args, name)):
+                raise RunError(f"{spell(name)} must be {rule}, not {getattr(args, name)}.")

@@ -1,0 +1,90 @@
+"""The run folder: who may write to it, and how a file gets there whole or not at all."""
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from .errors import RunError, notify
+
+FORMAT = 1
+CONFIG, SCRIPT, METRICS = "config.json", "script.py", "metrics.jsonl"
+RESULT, POLICY, CHECKPOINT = "result.json", "policy.pt2", "checkpoint.pt"
+
+
+def new_folder_name(script: str, env_id: str, seed: int) -> Path:
+    env_name = "".join(c if c.isalnum() or c in "-_" else "_" for c in env_id)[-60:]
+    return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+
+
+def claim(folder: Path) -> filelock.BaseFileLock:
+    """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
+    if not (folder / CONFIG).exists():
+        for name in (SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT):
+            if (folder / name).exists():
+                raise RunError(
+                    f"{folder} holds a {name} but no {CONFIG}, so it is no run folder: use another --run-dir."
+                )
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise RunError(f"Another live run is using {folder}: wait for it, or use another --run-dir.") from None
+    except NotImplementedError:
+        notify(f"The file system under {folder} has no locks, so nothing stops a second run from using it.")
+    except OSError as error:
+        raise RunError(f"Cannot write to the run folder {folder}: {error.strerror}. Use another --run-dir.") from None
+    return lock
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete and on disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError, with the system's error behind it.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        kept = " The earlier one is unchanged." if path.exists() else ""
+        raise RunError(f"Could not write {path}: {cause.strerror}.{kept}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise RunError(f"{path} is damaged ({error}). It was left as it is.") from None
+    if missing := [key for key in required if not isinstance(value, dict) or key not in value]:
+        raise RunError(f"{path} is damaged (it has no {missing[0]!r}). It was left as it is.")
+    return value
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise RunError(f"{folder} is no run folder: it has no {CONFIG}.")
+    if (found := read_json(path, ("format",))["format"]) != FORMAT:
+        raise RunError(f"{path} has format {found}, and this GatherRL reads format {FORMAT}: upgrade GatherRL.")
+    return read_json(path, ("args", "env_kwargs", "script_sha256", "simulator_sha256", "resolved", "run_id"))

@@ -1,0 +1,91 @@
+"""Settle `auto` for the device, execution mode and precision, and describe the machine."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .errors import RunError, notify
+
+
+def choose_device(flag: str) -> torch.device:
+    if flag == "auto":
+        flag = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d*))?", flag):
+        raise RunError(f"--device must be auto, cpu, cuda or cuda:N, not {flag!r}.")
+    if flag == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RunError(f"--device {flag} needs a GPU, and torch {torch.__version__} finds none: use --device cpu.")
+    index = int(flag.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise RunError(f"There is no {flag}: the GPUs here are numbered 0 to {torch.cuda.device_count() - 1}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_execution(flag: str, device: torch.device, compile_pays: bool) -> str:
+    if flag not in ("auto", "eager", "compile", "graph"):
+        raise RunError(f"--execution must be auto, eager, compile or graph, not {flag!r}.")
+    if flag == "graph" and device.type != "cuda":
+        raise RunError("--execution graph replays CUDA graphs, so it needs a GPU: on CPU use compile or eager.")
+    if flag == "auto":
+        flag = "graph" if device.type == "cuda" else "compile" if compile_pays else "eager"
+    if flag != "eager" and (missing := missing_compiler(device)):
+        if flag == "graph":
+            notify(f"Found no {missing}, so CUDA graphs are captured without compiling.")
+        else:
+            notify(f"Found no {missing}, so this run is eager.")
+            return "eager"
+    return flag
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What torch.compile needs on this device and does not have."""
+    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if shutil.which(compiler) is None:
+        return f"C++ compiler ({compiler}; CXX names another)"
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        return "Triton"
+    return None
+
+
+def choose_precision(flag: str, device: torch.device) -> str:
+    if flag not in ("auto", "fp32", "bf16"):
+        raise RunError(f"--precision must be fp32, bf16 or auto, not {flag!r}.")
+    if flag != "auto":
+        return flag
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info()) else "fp32"
+
+
+def cpu_info() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    model = re.search(r"model name\s*: (.*)", cpu_info())
+    return {
+        "cpu": model[1] if model else platform.processor(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def describe_versions() -> dict[str, str]:
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+    try:
+        own = importlib.metadata.version("gatherrl")
+    except importlib.metadata.PackageNotFoundError:
+        own = "not installed"
+    return {"gatherrl": own, "python": platform.python_version(), **versions}

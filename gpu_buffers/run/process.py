@@ -1,0 +1,63 @@
+"""A script as a program: settings for the whole process, and refusals without a traceback."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+import torch
+
+from .flags import ArgsT, Presets, parse_args
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+_started: float | None = None
+
+
+def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Presets | None = None) -> None:
+    """Parse the command line and call `main`."""
+    global _started
+    _started = time.perf_counter() - process_age()
+    tune_process()
+    with refusals_as_messages():
+        main(parse_args(args_class, presets))
+
+
+@contextlib.contextmanager
+def refusals_as_messages() -> Iterator[None]:
+    """End with the message of a refusal. Any other error is a bug, and keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except Exception as error:
+        if getattr(error, "is_refusal", False):
+            raise SystemExit(f"Error: {error}") from None
+        raise
+
+
+def start_time() -> float:
+    """When this run began, on `perf_counter`'s clock: with the process if it was launched, else now."""
+    return time.perf_counter() if _started is None else _started
+
+
+def process_age() -> float:
+    if sys.platform == "linux":
+        # psutil's boot time is rounded to a second here, so compare on the boot clock itself.
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
+    return time.time() - psutil.Process().create_time()
+
+
+def tune_process() -> None:
+    # Adam's moments for dead units decay into subnormal numbers, which CPUs handle many times more slowly.
+    torch.set_flush_denormal(True)
+    # The objects of the imports never die, so the garbage collector need not walk them again and again.
+    gc.freeze()
+    if sys.platform == "linux":
+        # glibc hands large freed blocks back to the kernel, and the next tensor then faults in every page again.
+        with contextlib.suppress(AttributeError):  # musl has no mallopt
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(M_MMAP_THRESHOLD, 2**30)
+            mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,272 @@
+"""The bookkeeping around a script's loop. The script calls it; it never calls the script's loop."""
+
+import contextlib
+import hashlib
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from . import checkpoint, execution, folder, hardware, settings
+from .clock import Clock
+from .errors import RunError, notify
+from .export import export_policy, save_policy
+from .flags import check_flags
+from .metrics import Diverged, MetricsFile, Readings
+from .process import start_time
+from .signals import Signals
+
+T = TypeVar("T")
+MAX_SEED = 2**31 - 2  # the next one is evaluation's
+
+
+class Run:
+    """Seeds everything and picks the device; later it keeps the run folder, the logs and the checkpoints.
+
+    `compile_pays` is the script's rule for `--execution auto` on CPU: is this run long enough to repay compiling?
+    """
+
+    def __init__(self, args: Any, script: str | Path, compile_pays: bool = False) -> None:
+        positive = "total_timesteps num_envs log_interval eval_episodes"
+        check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
+        if not 0 <= args.seed <= MAX_SEED:
+            raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
+        self.device = hardware.choose_device(args.device)
+        self.execution = hardware.choose_execution(args.execution, self.device, compile_pays)
+        self.precision = hardware.choose_precision(args.precision, self.device)
+        self.step = 0
+        """Environment steps so far. The script adds to it."""
+        self._args, self._script = args, Path(script)
+        self._source = self._script.read_bytes()
+        self.folder = Path(args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed))
+        self._clock = Clock(start_time(), self.device)
+        self._readings = Readings(self.device)
+        self._signals = Signals()
+        self._cleanup = contextlib.ExitStack()
+        self._iteration_began = 0
+        self._saved_step: int | None = None
+        self._trained_seconds = 0.0
+        self._result: dict[str, Any] | None = None
+        checkpoint.seed_everything(args.seed)
+
+    def restore(self, env: Any, obs: Tensor, **parts: Any) -> None:
+        """Name everything that a checkpoint must hold, open the run folder, and resume if it has a checkpoint.
+
+        A part is a tensor, or has `state_dict` and `load_state_dict`. The one named `policy` is what gets exported.
+        """
+        if "policy" not in parts:
+            raise TypeError("restore() needs policy=, the module to export.")
+        self._env, self._obs = env, obs
+        self._parts = {**parts, "env": env, "obs": obs} if hasattr(env, "state_dict") else parts
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(env.close)
+            cleanup.callback(folder.claim(self.folder).release)
+            config = settings.make_config(self._args, env, self._script, self._source)
+            old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
+            if old:
+                settings.require_same_run(self.folder, old, config)
+                self._result = self._finished_result()
+            if self._result:
+                self.step = self._result["env_steps"]
+            else:
+                metrics_bytes = self._resume(old) if old else 0
+                self._write_config(config, old)
+                self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
+                cleanup.callback(self._metrics.close)
+            self._cleanup = cleanup.pop_all()
+
+    def accelerate(self, function: Callable[[], T], capturable: bool = True) -> Callable[[], T]:
+        """The closure in this run's execution mode. One that calls an outside simulator is not `capturable`."""
+        if self.execution == "eager" or not capturable:
+            return function
+        fast = execution.accelerate(function, self.execution, self.device)
+        compiled = False
+
+        def call() -> T:
+            nonlocal compiled
+            if compiled:
+                return fast()
+            compiled = True
+            with self._clock.charging("startup"):
+                return fast()
+
+        return call
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Matrix products inside it use `--precision`."""
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def __enter__(self) -> Self:
+        self._signals.install()
+        self._cleanup.callback(self._signals.uninstall)
+        hidden = not self._args.progress or self._result is not None
+        total = self._args.total_timesteps
+        self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
+        self._cleanup.callback(self._bar.close)
+        self._clock.charge_startup(self._trained_seconds)
+        self._saved_at = time.monotonic()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._cleanup.close()
+        if isinstance(error, Diverged):
+            saved = self._saved_step
+            kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
+            error.args = (f"{error} {kept}",)
+
+    def crossed(self, period: int) -> int:
+        """How many multiples of `period` this iteration's steps have passed. None if the period is 0."""
+        return self.step // period - self._iteration_began // period if period else 0
+
+    def watch(self, values: Mapping[str, Tensor]) -> None:
+        """Stop the run, a little later, if any of these is not finite. Nothing is read from the device now."""
+        self._readings.add(values, self.step, logged=False)
+
+    def log(self, values: Mapping[str, Tensor | float]) -> None:
+        """Watch these, and put their means in the next row of metrics.jsonl."""
+        self._readings.add(values, self.step, logged=True)
+
+    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+        """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it."""
+        if self.crossed(self._args.eval_interval):
+            self._write_row(self._evaluate(evaluate))
+        elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
+            self._write_row({})
+        self._bar.update(min(self.step, self._bar.total) - self._bar.n)
+        self._iteration_began = self.step
+        if self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at:
+            stop, self._signals.save = self._signals.stop, False
+            self._save()
+            if stop is not None:
+                notify(
+                    f"{signal.Signals(stop).name}: saved step {self.step:,}. "
+                    f"To go on, run the same command with --run-dir {self.folder}"
+                )
+                raise SystemExit(128 + stop)
+
+    def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+        """Write the last checkpoint, policy.pt2 and then result.json, which marks the run as finished."""
+        if self._result:
+            notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
+            return self._result
+        self._bar.close()
+        if self._saved_step != self.step:
+            self._save()
+        scores = self._evaluate(evaluate)
+        with self._clock.charging("aside"):
+            save_policy(self.folder / folder.POLICY, export_policy(self._parts["policy"], self._obs))
+        result = {
+            "env_steps": self.step,
+            "wall_seconds": self._clock.wall(),
+            "startup_seconds": self._clock.spent["startup"],
+            "steps_per_second": self.step / self._clock.training(),
+            **{f"eval_{name.removeprefix('episodic_')}": value for name, value in scores.items()},
+        }
+        folder.write_json(self.folder / folder.RESULT, result)
+        returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
+        print(f"{returns} after {self.step:,} steps and {result['wall_seconds']:.1f} s, in {self.folder}")
+        return result
+
+    def _finished_result(self) -> dict[str, Any] | None:
+        path = self.folder / folder.RESULT
+        result = folder.read_json(path, ("env_steps",)) if path.exists() else None
+        if result and result["env_steps"] >= self._args.total_timesteps:
+            return result
+        if result and not (self.folder / folder.CHECKPOINT).exists():
+            raise RunError(f"The run in {self.folder} has no {folder.CHECKPOINT}, so it cannot be extended.")
+        return None
+
+    def _resume(self, old: Mapping[str, Any]) -> int:
+        """Load the checkpoint, if there is one, and return how many bytes of metrics it vouches for."""
+        args, path = self._args, self.folder / folder.CHECKPOINT
+        if not path.exists():
+            notify(f"The run in {self.folder} has no checkpoint, so it starts over.")
+            return 0
+        saved = checkpoint.load_checkpoint(path)
+        if torch.device(old["resolved"]["device"]).type == self.device.type:
+            if args.execution == "auto" and old["resolved"]["execution"] != self.execution:
+                self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device, False)
+            if args.precision == "auto":
+                self.precision = old["resolved"]["precision"]
+        self.step = self._iteration_began = self._saved_step = saved["step"]
+        notify(f"Resuming the run in {self.folder} from step {self.step:,}.")
+        if args.total_timesteps > old["args"]["total_timesteps"]:
+            notify(f"Extending it to {args.total_timesteps:,} steps: annealed schedules jump to match the new total.")
+
+        # Whatever has no saved random state gets a new stream, not a replay of the run's first.
+        new_seed = int.from_bytes(hashlib.sha256(f"{args.seed} {self.step}".encode()).digest()[:4])
+        checkpoint.seed_everything(new_seed)
+        if "env" not in self._parts:
+            notify("An outside simulator's state cannot be saved, so its episodes restart.")
+            self._obs.copy_(self._env.reset(seed=new_seed)[0])
+        checkpoint.scatter_state(self._parts, saved["state"], path)
+        checkpoint.set_random_state(saved["random"], self.device)
+        self._readings.totals = saved["unwritten_metrics"]
+        self._trained_seconds = self._clock.resume(saved["seconds"])
+        return saved["metrics_bytes"]
+
+    def _write_config(self, config: dict[str, Any], old: Mapping[str, Any] | None) -> None:
+        script = self.folder / folder.SCRIPT
+        if old:
+            config["run_id"] = old["run_id"]
+            if old["script_sha256"] != config["script_sha256"] and script.exists():
+                script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
+        config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
+        config["versions"], config["hardware"] = hardware.describe_versions(), hardware.describe_hardware(self.device)
+        folder.write_json(self.folder / folder.CONFIG, config)
+        with folder.replacing(script) as file:
+            file.write(self._source)
+        self._config = config
+
+    def _evaluate(self, evaluate: Callable[[], Any]) -> dict[str, float]:
+        self._readings.read()  # if training has diverged, name the cause rather than a bad score
+        with self._clock.charging("aside"):
+            state = checkpoint.random_state(self.device)  # an outside simulator may draw from NumPy's or Python's
+            scores = evaluate().summary()
+            checkpoint.set_random_state(state, self.device)
+        self._readings.add({f"eval/{name}": value for name, value in scores.items()}, self.step, logged=False)
+        self._readings.read()
+        return scores
+
+    def _write_row(self, scores: Mapping[str, float]) -> None:
+        means = self._readings.pop_means()
+        episodes = self._env.pop_episode_statistics()
+        row = {
+            "step": self.step,
+            "wall_seconds": round(self._clock.wall(), 4),
+            "charts/SPS": round(self.step / self._clock.training(), 1),
+            **{f"charts/{name}": value for name, value in episodes.items()},
+            **means,
+            **{f"eval/{name}": value for name, value in scores.items() if name != "episodes"},
+        }
+        self._metrics.write(row)
+        if episodes:
+            self._bar.set_postfix_str(f"return {episodes['episodic_return']:.2f}", refresh=False)
+
+    def _save(self) -> None:
+        self._readings.read()
+        state = checkpoint.gather_state(self._parts)
+        # A gradient can ruin the weights while its loss is still finite. A simulator's state is its own business.
+        if name := checkpoint.first_non_finite({name: part for name, part in state.items() if name != "env"}):
+            raise Diverged(name, self.step)
+        self._metrics.sync()
+        content = {
+            "step": self.step,
+            "state": state,
+            "random": checkpoint.random_state(self.device),
+            "seconds": self._clock.state_dict(),
+            "metrics_bytes": self._metrics.size,
+            "unwritten_metrics": self._readings.totals,
+        }
+        checkpoint.save_checkpoint(self.folder / folder.CHECKPOINT, content)
+        # These describe an earlier checkpoint: that of a finished run now extended, or of an export on the way.
+        (self.folder / folder.RESULT).unlink(missing_ok=True)
+        (self.folder / folder.POLICY).unlink(missing_ok=True)
+        self._saved_step, self._saved_at = self.step, time.monotonic()

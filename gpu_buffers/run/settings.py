@@ -1,0 +1,54 @@
+"""What config.json records, and which differences from it stop a run from resuming."""
+
+import hashlib
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+from .errors import RunError
+from .flags import spell
+from .folder import FORMAT
+
+# Where and how fast a run goes, and what is said about it, but not what it computes.
+FREE_FLAGS = frozenset(
+    "device execution precision buffer_on_cpu run_dir preset checkpoint_seconds allow_changed_code progress "
+    "log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
+)
+
+
+def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, Any]:
+    simulator = Path(env.source_file).read_bytes() if env.source_file else None
+    config = {
+        "format": FORMAT,
+        "run_id": secrets.token_hex(8),
+        "script": script.name,
+        "args": {"preset": None, **vars(args)},
+        "env_kwargs": env.kwargs,
+        "script_sha256": hashlib.sha256(source).hexdigest(),
+        "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
+    }
+    return json.loads(json.dumps(config, default=str))  # as it will read back, so that the two compare
+
+
+def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuse to go on under other settings or, unless allowed, other code."""
+    changed = [name for name in ("script", "simulator") if old[f"{name}_sha256"] != new[f"{name}_sha256"]]
+    if changed and not new["args"]["allow_changed_code"]:
+        raise RunError(
+            f"The {' and the '.join(changed)} changed since the run in {folder} began. "
+            "Use another --run-dir, or go on with the new code by adding --allow-changed-code."
+        )
+
+    # A flag that only one version of an edited script has cannot be compared.
+    shared = (old["args"].keys() & new["args"].keys()) - FREE_FLAGS - {"env_kwargs"}
+    if new["args"]["total_timesteps"] >= old["args"]["total_timesteps"]:
+        shared.remove("total_timesteps")
+    pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
+    for name in sorted(old["env_kwargs"] | new["env_kwargs"]):
+        # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
+        if name in old["env_kwargs"] or name in new["args"]["env_kwargs"]:
+            pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
+    if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
+        remedy = "Repeat those settings to resume it, or use another --run-dir."
+        raise RunError("\n".join([f"The run in {folder} began with other settings:", *lines, remedy]))
