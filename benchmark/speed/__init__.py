@@ -1,0 +1,1 @@
+"""`gatherrl speed`: our sampling, environments and training, timed beside their peers in one run."""

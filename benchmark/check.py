@@ -1,0 +1,148 @@
+"""`gatherrl check`: would this script's closures do the same under CUDA graph replay?"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gpu_buffers.run
+from gpu_buffers.run import Run, RunError, parse_args
+from gpu_buffers.run.checkpoint import gather_state
+from gpu_buffers.run.execution import WARM_UP_CALLS
+
+from .capture import CaptureError, Replayed, call_on_meta, identical
+from .scripts import find_script, import_script
+
+REPLAYS = 8
+# Values that a driver changes once an iteration freeze too, so replays must span several iterations.
+ITERATIONS_AFTER_CAPTURE = 3
+
+
+def check(script: str, flags: tuple[str, ...] = (), /) -> None:
+    """Test, without a GPU, that a script's closures are safe to capture in a CUDA graph. It runs the script.
+
+    Args:
+        script: a file, or the name of a shipped script
+        flags: the script's own flags, for the set-up to check
+    """
+    path = find_script(script)
+    replayed = probe(path, flags, "replay")
+    names = ", ".join(replayed.calls)
+    if not replayed.calls:
+        raise RunError(f"{path} captures nothing with these flags, so there is nothing to check.")
+    if replayed.uncaptured:
+        print(f"Not captured, so not checked: {', '.join(replayed.uncaptured)}.")
+        print("Skipped the check for host reads, which needs every closure on the device.")
+    else:
+        probe(path, flags, "meta")
+        print(f"No host reads or CPU tensors in {names}.")
+
+    eager = probe(path, flags, "eager")
+    if not (differing := differences(eager, replayed)):
+        print(f"Replaying {names} gives exactly the eager results.")
+        return
+    if differences(eager, probe(path, flags, "eager")):
+        raise CaptureError(f"Two eager runs of {path} from one seed differ, so replay cannot be judged: seed it all.")
+    raise CaptureError(
+        f"Replaying {names} gives other results than eager calls, in: {', '.join(differing)}.\n"
+        "Something changes in Python between calls: a counter, a float such as a learning rate, a Python or NumPy "
+        "random number, or a tensor that is rebound. Keep it in a tensor, and update that in place."
+    )
+
+
+def differences(a: "Probe", b: "Probe") -> list[str]:
+    return [name for name in a.seen if name not in b.seen or not identical(a.seen[name], b.seen[name])]
+
+
+class Enough(Exception):
+    """Ends a probed script."""
+
+
+class Probe(Run):
+    """Takes the place of a script's `Run`: writes nothing, and stops the script once every closure is exercised."""
+
+    def __init__(self, mode: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.mode = mode
+        if mode == "meta":
+            self.device = torch.device("meta")
+        self.calls: Counter[str] = Counter()
+        self.uncaptured: list[str] = []
+        self.seen: dict[str, Any] = {}
+        self.iterations_after_capture = 0
+
+    def restore(self, env: Any, obs: torch.Tensor, **parts: Any) -> None:
+        self._parts = {**parts, "obs": obs, **({"env": env} if hasattr(env, "state_dict") else {})}
+        self._cleanup.callback(env.close)
+
+    def accelerate(self, function: Callable[[], Any], capturable: bool = True) -> Callable[[], Any]:
+        name = f"{getattr(function, '__name__', 'closure')}()"
+        if not capturable:
+            self.uncaptured.append(name)
+            return function
+        self.calls[name] = 0
+        wrapped = Replayed(function) if self.mode == "replay" else function
+        outputs: list[Any] = []
+
+        def call() -> Any:
+            self.calls[name] += 1
+            if self.mode != "meta":
+                return wrapped()
+            if self.calls[name] <= 2:  # meta is slow, and later calls would show nothing new
+                outputs.append(call_on_meta(function, name))
+            return outputs[-1]
+
+        return call
+
+    def __enter__(self) -> Self:
+        if self.mode == "meta":
+            self._cleanup.enter_context(DriverMayRead())
+        return self
+
+    def log(self, values: Any) -> None:
+        for name, value in values.items() if self.mode != "meta" else ():
+            self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
+
+    watch = log
+
+    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+        self._iteration_began = self.step
+        fewest = min(self.calls.values(), default=None)
+        self.iterations_after_capture += fewest is not None and fewest > WARM_UP_CALLS
+        if fewest is None or (self.mode == "meta" and fewest >= 2):
+            raise Enough(self)
+        if fewest > WARM_UP_CALLS + REPLAYS and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
+            self.seen.update(copy.deepcopy(gather_state(self._parts)) if self.mode != "meta" else {})
+            raise Enough(self)
+
+    def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+        raise RunError(
+            f"The run ended before its closures were replayed ({dict(self.calls)}): raise --total-timesteps."
+        )
+
+
+class DriverMayRead(TorchDispatchMode):
+    """Outside closures a script may read a number from the device. On `meta` there is none, so it reads 1."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype).item()
+        return func(*args, **(kwargs or {}))
+
+
+def probe(path: Path, flags: Sequence[str], mode: str) -> Probe:
+    """Run the script with a `Probe`, in mode "eager", "replay" or "meta"."""
+    with mock.patch.object(gpu_buffers.run, "Run", lambda *args, **kwargs: Probe(mode, *args, **kwargs)):
+        module = import_script(path)
+        args = parse_args(module.Args, getattr(module, "PRESETS", None), flags)
+        args.device, args.execution = "cpu", "eager"
+        try:
+            module.main(args)
+        except Enough as enough:
+            return enough.args[0]
+    raise RunError(f"{path} never called run.end_iteration(), so it cannot be checked.")

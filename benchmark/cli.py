@@ -1,0 +1,33 @@
+"""The `gatherrl` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+# Only the chosen command's module is imported: most of them need torch, which takes seconds.
+COMMANDS = {
+    "copy": ("scripts", "copy", "write a script into this folder, to run or edit"),
+    "check": ("check", "check", "test that a script is safe to capture in a CUDA graph"),
+    "speed": ("speed.command", "speed", "time GatherRL beside its peers"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    usage = "\n".join(["usage: gatherrl COMMAND [--help]", "", *(f"  {n:<10} {c[2]}" for n, c in COMMANDS.items())])
+    if name in ("-h", "--help"):
+        print(usage)
+        return
+    if name not in COMMANDS:
+        raise SystemExit(f"Error: There is no command {name!r}.\n{usage}")
+
+    from gpu_buffers.run.process import refusals_as_messages
+
+    module, function, _ = COMMANDS[name]
+    command = getattr(importlib.import_module(f".{module}", __package__), function)
+    with refusals_as_messages():
+        if name == "check" and rest and not rest[0].startswith("-"):
+            rest.insert(1, "--")  # what follows the script's name is for the script
+        tyro.cli(command, args=rest, prog=f"gatherrl {name}")

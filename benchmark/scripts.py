@@ -1,0 +1,59 @@
+"""Find, copy and import scripts."""
+
+import importlib.resources
+import importlib.util
+import secrets
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from gpu_buffers.run import RunError
+from gpu_envs.errors import suggest
+
+
+def shipped_scripts() -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("gpu_algos")))
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def copy(name: str, /, to: Path = Path()) -> None:
+    """Write one of GatherRL's scripts into a folder of yours, to run or edit.
+
+    Args:
+        name: the script, such as maddpg_gpu
+        to: a folder, or a file name that ends in .py
+    """
+    sources, name = shipped_scripts(), name.removesuffix(".py")
+    if name not in sources:
+        raise RunError(f"There is no script {name!r}. {suggest(name, sources)}")
+    target = to if to.suffix == ".py" else to / sources[name].name
+    if target.exists():
+        raise RunError(f"{target} exists, and was left as it is: choose another name with --to.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            file.write(sources[name].read_bytes())
+    except OSError as error:
+        raise RunError(f"Cannot write {target}: {error.strerror}.") from None
+    print(f"Wrote {target}")
+
+
+def find_script(name: str) -> Path:
+    """A file, or the name of a shipped script."""
+    if Path(name).is_file():
+        return Path(name)
+    if name in (shipped := shipped_scripts()):
+        return shipped[name]
+    raise RunError(f"There is no file or script {name!r}. {suggest(Path(name).stem, shipped)}")
+
+
+def import_script(path: Path) -> ModuleType:
+    """Run a script's top level, but not its `__main__` block."""
+    spec = importlib.util.spec_from_file_location(f"gatherrl_script_{secrets.token_hex(4)}", path)
+    if spec is None:
+        raise RunError(f"{path} is no Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # unlike an import, leaves no __pycache__ behind
+    if missing := [name for name in ("Args", "main") if not hasattr(module, name)]:
+        raise RunError(f"{path} is no GatherRL script: it defines no {missing[0]}.")
+    return module

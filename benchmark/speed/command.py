@@ -1,0 +1,153 @@
+"""The `gatherrl speed` command."""
+
+import importlib.util
+import math
+import os
+import platform
+import re
+import shutil
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+from . import docs as pages
+from . import machine
+from .measure import Measurements, measure
+from .plot import plot
+from .process import OUT_OF_TIME, Conditions
+from .report import tables
+from .suites import SUITES, Plan, Suite, build
+
+# Leaves room within 8 minutes for the last repeats and the report.
+CUDA_SECONDS = 450
+PLOT_REMEDY = "pip install matplotlib"
+
+
+def speed(
+    device: str = "cpu",
+    only: tuple[str, ...] = (),
+    agents: tuple[int, ...] = (),
+    repeats: int = 5,
+    threads: int | None = None,
+    peers: bool = True,
+    peer_cache: Path = Path("~/.cache/gatherrl/peers"),
+    out: Path | None = None,
+    docs: Path | None = None,
+    record: Path = Path("benchmark/results/speed.json"),
+) -> None:
+    """Time training, sampling and environment steps beside other libraries, and report the ratios.
+
+    Args:
+        device: cpu, cuda or cuda:N. A CUDA run has no peers and ends within 8 minutes.
+        only: Suites to run, of training, sampling and stepping. By default, all.
+        agents: Agent counts, in place of each suite's own.
+        repeats: Timings of each contender at each size.
+        threads: Cores that every contender is pinned to. By default 1 on the CPU, and all with CUDA.
+        peers: Measure the other libraries too. pip installs them on first use, in 4 GB or more.
+        peer_cache: Folder for the peers' virtual environments.
+        out: Folder for the raw JSON, tables, plot and workers' logs. By default, a new one under runs/.
+        docs: A Markdown page in which to rewrite the tables of the suites that ran. The plot goes beside it.
+        record: With --docs, the JSON file that keeps the raw results behind the page.
+    """
+    started = time.monotonic()
+    plan = Plan(device, agents, repeats, peers)
+    if threads is None:
+        threads = machine.usable_cores() if plan.cuda else 1
+    _check_flags(plan, only, threads)
+    hardware = f"{machine.describe(device)}, {threads} thread{'s' * (threads != 1)}"
+    suites = {plan.key(name): build(name, plan) for name in SUITES if name in (only or SUITES)}
+    can_plot = importlib.util.find_spec("matplotlib") is not None
+    if docs:
+        _check_docs(docs, record, suites, can_plot)
+    out = _make_folder(out)
+    setting = f"{hardware}; median of {repeats}; Python {platform.python_version()}; {time.strftime('%Y-%m-%d')}."
+
+    sections, broken = [], False
+    with tempfile.TemporaryDirectory(prefix="gatherrl-speed-", ignore_cleanup_errors=True) as scratch:
+        conditions = Conditions(Path(scratch), out / "logs", threads, started + CUDA_SECONDS if plan.cuda else math.inf)
+        conditions.prepare()
+        for key, suite in suites.items():
+            measurements = measure(key, suite, repeats, conditions, peer_cache.expanduser().resolve())
+            broken |= _ours_failed(suite, measurements)
+            text = tables(suite, measurements, setting)
+            print(f"\n## {key}\n\n{text}\n", flush=True)
+
+            picture = out / ("speed-cuda.png" if plan.cuda else "speed.png")
+            if suite.plotted and can_plot and plot(suite, measurements, hardware, picture):
+                text += f"\n\n![Time against agent count]({picture.name})"
+                if docs and docs.parent.resolve() != out.resolve():
+                    shutil.copy(picture, docs.parent)
+            sections.append(f"## {key}\n\n{text}\n")
+            (out / "report.md").write_text("\n".join(sections), encoding="utf-8")
+            raw = _raw(suite, measurements, setting)
+            pages.update_record(out / "speed.json", key, raw)
+            if docs:
+                pages.update_page(docs, key, text)
+                pages.update_record(record, key, raw)
+
+    print(f"Results are in {out}." + ("" if can_plot else f" There is no plot without matplotlib: {PLOT_REMEDY}."))
+    if broken:
+        _refuse("some of GatherRL's own measurements failed", f"Their logs are in {out / 'logs'}")
+
+
+def _refuse(cause: str, remedy: str) -> NoReturn:
+    raise SystemExit(f"gatherrl speed: {cause}. {remedy}.")
+
+
+def _check_flags(plan: Plan, only: tuple[str, ...], threads: int) -> None:
+    if os.name != "posix":
+        _refuse("its workers need Linux or macOS", "On Windows, run it under WSL")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", plan.device):
+        _refuse(f"there is no device {plan.device!r}", "Use --device cpu, cuda or cuda:N")
+    for name in only:
+        if name not in SUITES:
+            _refuse(f"there is no suite {name!r}", f"Give --only any of: {' '.join(SUITES)}")
+    if any(count < 1 for count in plan.agents):
+        _refuse(f"--agents has {min(plan.agents)}", "Give counts of 1 or more")
+    if plan.repeats < 1:
+        _refuse(f"--repeats is {plan.repeats}", "Give 1 or more")
+    if not 1 <= threads <= machine.usable_cores():
+        _refuse(f"--threads is {threads}", f"Give 1 to {machine.usable_cores()}, the cores that this process may use")
+
+
+def _check_docs(page: Path, record: Path, suites: dict[str, Suite], can_plot: bool) -> None:
+    """Find before the run, and not minutes into it, whatever would keep its results out of the docs."""
+    try:
+        for key in suites:
+            pages.replace_block(page.read_text(encoding="utf-8"), key, "")
+    except (OSError, ValueError) as error:
+        _refuse(f"cannot rewrite {page}: {error}", "Give --docs a page like docs/speed.md")
+    try:
+        pages.read_record(record)
+    except (OSError, ValueError) as error:
+        _refuse(f"cannot update {record}: {error}", "Give --record another file")
+    if not can_plot and any(suite.plotted for suite in suites.values()):
+        _refuse("the plot for --docs needs matplotlib", f"Run {PLOT_REMEDY}")
+
+
+def _make_folder(out: Path | None) -> Path:
+    out = out or Path("runs") / f"speed-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        pages.read_record(out / "speed.json")
+    except (OSError, ValueError) as error:
+        _refuse(f"cannot write results in {out}: {error}", "Give --out another folder")
+    return out
+
+
+def _ours_failed(suite: Suite, measurements: Measurements) -> bool:
+    ours = [contender.name for contender in suite.contenders if contender.peer is None]
+    return any(results[name].failure not in (None, OUT_OF_TIME) for results in measurements.values() for name in ours)
+
+
+def _raw(suite: Suite, measurements: Measurements, setting: str) -> dict[str, object]:
+    cases = {
+        case.label: {
+            "arguments": case.arguments,
+            "contenders": {name: asdict(result) for name, result in measurements[case.label].items()},
+        }
+        for case in suite.cases
+    }
+    return {"seconds_for": suite.unit, "setting": setting, "cases": cases}

@@ -1,0 +1,29 @@
+"""What the command and our own workers need to know about the machine."""
+
+import os
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(device: str) -> str:
+    """The models of the GPU, if `device` is one, and of the processor. Exits if there is no such device."""
+    from gpu_buffers.run.errors import RunError
+    from gpu_buffers.run.hardware import choose_device, describe_hardware
+
+    try:
+        hardware = describe_hardware(choose_device(device))
+    except RunError as error:
+        raise SystemExit(f"gatherrl speed: {error}") from None
+    return "; ".join(hardware[part] for part in ("gpu", "cpu") if hardware[part])
+
+
+def select(device: str, execution: str) -> None:
+    """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
+    from gpu_buffers.run.hardware import choose_device, missing_compiler
+
+    chosen = choose_device(device)
+    if execution != "eager" and (missing := missing_compiler(chosen)):
+        raise SystemExit(f"found no {missing}")

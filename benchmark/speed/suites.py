@@ -1,0 +1,163 @@
+"""What is measured: each suite's sizes, contenders and targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from . import peers
+from .sampling import transition_bytes
+
+BUFFER_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices of the command line that shape a suite."""
+
+    device: str = "cpu"
+    agents: tuple[int, ...] = ()
+    repeats: int = 5
+    peers: bool = True
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.startswith("cuda")
+
+    def key(self, suite: str) -> str:
+        """The name of a suite's results, so that a GPU run never replaces the CPU's tables."""
+        return f"{suite}-cuda" if self.cuda else suite
+
+
+@dataclass(frozen=True)
+class Case:
+    """One size of a suite's work, and one column of its tables. Every worker receives `arguments`."""
+
+    label: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One row of a suite's table. `worker` is ".module:function", and receives `arguments` after the case's."""
+
+    name: str
+    worker: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    peer: peers.Peer | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How many times as fast `ours` is as `other`. `targets` holds the least wanted ratio by the case's label."""
+
+    ours: str
+    other: str
+    targets: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The same work, done by several contenders at several sizes."""
+
+    unit: str
+    """The work that a worker's seconds are for, to follow the words "Milliseconds for"."""
+    cases: list[Case]
+    contenders: list[Contender]
+    comparisons: list[Comparison]
+    plotted: bool = False
+    """Whether to plot time against the cases' `agents`."""
+
+
+def _label(agents: int) -> str:
+    return f"{agents} agent{'s' * (agents != 1)}"
+
+
+def _by_agents(plan: Plan, default: tuple[int, ...], arguments: Callable[[int], dict[str, Any]]) -> list[Case]:
+    return [Case(_label(n), {"agents": n, **arguments(n)}) for n in sorted(set(plan.agents or default))]
+
+
+def _targets(ratio: float, *agents: int) -> dict[str, float]:
+    return {_label(n): ratio for n in agents}
+
+
+def _execution_modes(plan: Plan, worker: str) -> list[Contender]:
+    modes = ("eager", "compile", "graph") if plan.cuda else ("eager", "compile")
+    return [Contender(f"GatherRL {mode}", worker, {"device": plan.device, "execution": mode}) for mode in modes]
+
+
+def _against(ours: list[Contender], other: str, targets: dict[str, float]) -> list[Comparison]:
+    return [Comparison(contender.name, other, targets) for contender in ours]
+
+
+def _over_eager(ours: list[Contender]) -> list[Comparison]:
+    return _against(ours[1:], ours[0].name, {})
+
+
+def training(plan: Plan) -> Suite:
+    """MADDPG with `--preset original`."""
+    ours = _execution_modes(plan, ".training:ours")
+
+    def length(agents: int) -> dict[str, Any]:
+        return {"rounds": max(5, 120 // agents) * (4 if plan.cuda else 1), "repeats": plan.repeats}
+
+    return Suite(
+        "a round of MADDPG in float32: 100 environment steps and one update of every agent",
+        _by_agents(plan, (3, 12, 48) if plan.cuda else (3, 6, 12), length),
+        [*ours, Contender("BenchMARL", ".training:benchmarl", peer=peers.BENCHMARL)],
+        [*_against(ours, "BenchMARL", _targets(2.5, 3) | _targets(2, 6, 12)), *_over_eager(ours)],
+        plotted=True,
+    )
+
+
+def sampling(plan: Plan) -> Suite:
+    """Uniform draws from a full replay buffer."""
+    device = {"device": plan.device}
+    fresh = Contender("GatherRL", ".sampling:ours", device | {"reuse_output": False})
+    reused = Contender("GatherRL out=", ".sampling:ours", device | {"reuse_output": True})
+    targets = {
+        "cpprb": _targets(1, 3, 12, 48),
+        "torchrl": _targets(2, 3, 12, 48),
+        "Plain copy": {} if plan.cuda else _targets(1 / 1.5, 48),
+    }
+    return Suite(
+        "sampling 1,024 joint transitions",
+        _by_agents(plan, (3, 12, 48), lambda n: {"capacity": min(10**6, BUFFER_BYTES // transition_bytes(n) + 1024)}),
+        [
+            reused,
+            fresh,
+            Contender("cpprb", ".sampling:cpprb", peer=peers.CPPRB),
+            Contender("torchrl", ".sampling:torchrl", peer=peers.TORCHRL),
+            Contender("Plain copy", ".sampling:plain_copy", device),
+        ],
+        [Comparison(reused.name, other, wanted) for other, wanted in targets.items()]
+        + [Comparison(fresh.name, other) for other in targets],
+    )
+
+
+def stepping(plan: Plan) -> Suite:
+    """simple_spread's steps and resets."""
+    ours = _execution_modes(plan, ".stepping:ours")
+    targets = _targets(3, 3, 12, 48)
+    return Suite(
+        "a step of 1,024 simple_spread environments (128 from 48 agents up), resets included",
+        _by_agents(plan, (3, 12, 48), lambda n: {"num_envs": 1024 if n < 48 else 128}),
+        [
+            *ours,
+            Contender("VMAS", ".stepping:vmas", peer=peers.VMAS),
+            Contender("JaxMARL", ".stepping:jaxmarl", peer=peers.JAXMARL),
+        ],
+        [*_against(ours, "VMAS", targets), *_against(ours, "JaxMARL", targets), *_over_eager(ours)],
+    )
+
+
+# Suites run in this order, so under a time limit the last are the ones left out.
+SUITES: dict[str, Callable[[Plan], Suite]] = {"training": training, "sampling": sampling, "stepping": stepping}
+
+
+def build(name: str, plan: Plan) -> Suite:
+    """The suite as it will run: without the peers where they are unwanted, or cannot use the device."""
+    suite = SUITES[name](plan)
+    contenders = [each for each in suite.contenders if each.peer is None or (plan.peers and not plan.cuda)]
+    names = {contender.name for contender in contenders}
+    comparisons = [comparison for comparison in suite.comparisons if comparison.other in names]
+    return replace(suite, contenders=contenders, comparisons=comparisons)
