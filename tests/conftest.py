@@ -1,0 +1,23 @@
+import os
+
+# Tests run side by side, one to a core, and reach no network.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)

@@ -1,0 +1,80 @@
+"""Ways to run the scripts, shared by the tests."""
+
+import importlib
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+from gpu_buffers.run import Run, parse_args
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[!_]*.py"))
+
+COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
+# A fraction of a second of training that reaches every code path. Every script needs an entry.
+QUICK = {
+    "maddpg_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
+    "--steps-per-update 8 --hidden-size 16 --log-interval 100",
+}
+
+
+def module_of(script):
+    return importlib.import_module(f"gpu_algos.{script}")
+
+
+def quick_flags(script, flags=""):
+    return shlex.split(f"{COMMON} {QUICK[script]} {flags}")
+
+
+def train(script, flags="", quick=True):
+    """Run a script in this process, and return its result."""
+    module = module_of(script)
+    argv = quick_flags(script, flags) if quick else shlex.split(f"--device cpu --no-progress {flags}")
+    return module.main(parse_args(module.Args, module.PRESETS, argv))
+
+
+def command(script, flags=""):
+    return [sys.executable, str(ROOT / "algos" / f"{script}.py"), *quick_flags(script, flags)]
+
+
+def shell(argv, **kwargs):
+    return subprocess.run([str(word) for word in argv], capture_output=True, text=True, timeout=300, **kwargs)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def rows(folder, timeless=False):
+    """metrics.jsonl, optionally without the columns that depend on the clock."""
+    lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    dropped = ("wall_seconds", "charts/SPS") if timeless else ()
+    return [{name: value for name, value in row.items() if name not in dropped} for row in lines]
+
+
+def set_up(script, flags=""):
+    """Run a script up to its driver. Returns what it gave to `restore`, and its closures, by name."""
+    found = {}
+
+    class Ready(Exception):
+        pass
+
+    class Paused(Run):
+        def restore(self, env, obs, **parts):
+            found.update(parts, env=env, obs=obs)
+
+        def accelerate(self, function, capturable=True):
+            found[function.__name__] = function
+
+        def __enter__(self):
+            raise Ready
+
+    with mock.patch.object(module_of(script), "Run", Paused):
+        try:
+            train(script, flags)
+        except Ready:
+            return found
+    raise AssertionError("the script never reached its driver")

@@ -1,0 +1,66 @@
+"""`gatherrl check` must catch each kind of edit that capture would break."""
+
+from pathlib import Path
+
+import pytest
+from support import ROOT, quick_flags
+
+from gpu_benchmark.cli import main
+
+UPDATE = "        batch = replay.sample(args.batch_size)\n"
+CARRY = "        obs.copy_(next_obs)\n"
+COLLECT = "    def collect() -> dict[str, Tensor]:\n"
+
+
+def check_edited(edits):
+    source = (ROOT / "algos" / "maddpg_gpu.py").read_text()
+    for old, new in edits.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    main(["check", "mine.py", *quick_flags("maddpg_gpu")])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "batch['reward'].mean().item()",
+        "scale = 2 if batch['terminated'].any() else 1",
+        "batch['reward'][batch['terminated']]",
+        "batch['reward'][batch['terminated']] = 0",
+        "batch['reward'] + torch.zeros(())",
+        "torch.tensor([1.0, 2.0], device=obs.device)",
+        "torch.distributions.Normal(batch['reward'], batch['reward'].exp())",
+        "batch['reward'].tolist()",
+    ],
+)
+def test_host_reads_are_named_with_their_line(line):
+    with pytest.raises(SystemExit, match=r"update\(\) reads from the device") as stop:
+        check_edited({UPDATE: f"{UPDATE}        {line}\n"})
+    assert "mine.py:" in str(stop.value) and line in str(stop.value)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {UPDATE: f"{UPDATE}        args.tau *= 0.9\n"},
+        {UPDATE: f"{UPDATE}        batch['reward'] += __import__('random').random()\n"},
+        {COLLECT: f"{COLLECT}        nonlocal obs\n", CARRY: "        obs = next_obs\n"},
+        {"            run.step += args.num_envs\n": "            run.step += 8; args.exploration_noise *= 0.99\n"},
+    ],
+    ids=["python-counter", "python-random", "rebinding", "schedule-in-the-driver"],
+)
+def test_frozen_values_are_found(edits):
+    with pytest.raises(SystemExit, match="other results than eager calls"):
+        check_edited(edits)
+
+
+def test_a_read_in_the_driver_is_allowed_and_nothing_is_written(capsys):
+    check_edited({"            run.end_iteration(": "            obs.mean().item()\n            run.end_iteration("})
+    assert "exactly the eager results" in capsys.readouterr().out
+    assert [path.name for path in Path().iterdir()] == ["mine.py"]
+
+
+def test_a_run_too_short_to_judge_does_not_pass():
+    with pytest.raises(SystemExit, match="raise --total-timesteps"):
+        main(["check", "maddpg_gpu", *quick_flags("maddpg_gpu", "--learning-starts 1e6")])

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from gpu_benchmark.capture import Replayed
+from gpu_buffers.run import Adam, RunError, accelerate, hardware
+
+CPU = torch.device("cpu")
+
+
+def quadratic(device="cpu"):
+    torch.manual_seed(0)
+    weights = [torch.randn(3, 4).to(device).requires_grad_(), torch.randn(5).to(device).requires_grad_()]
+    return weights, lambda: (weights[0].T.sin() * 3).square().sum() + weights[1].pow(4).sum()
+
+
+@pytest.mark.parametrize(
+    ("execution", "device"),
+    [("eager", "cpu"), ("compile", "cpu"), pytest.param("graph", "cuda", marks=pytest.mark.cuda)],
+)
+def test_adam_gives_the_numbers_of_torch_with_a_changing_learning_rate(execution, device):
+    (ours, our_loss), (theirs, their_loss) = quadratic(device), quadratic(device)
+    adam, reference = Adam(ours, 0.1, eps=1e-5), torch.optim.Adam(theirs, 0.1, eps=1e-5)
+    step = accelerate(lambda: adam.step(adam.gradients(our_loss())), execution, torch.device(device))
+    for iteration in range(1, 20):
+        adam.learning_rate.fill_(0.1 / iteration)
+        reference.param_groups[0]["lr"] = 0.1 / iteration
+        step()
+        reference.zero_grad()
+        their_loss().backward()
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
+    weights, loss = quadratic(device)
+    adam = Adam(weights, 0.1)
+
+    def update():
+        adam.step(adam.gradients(loss()))
+        return torch.randn(4, device=device)
+
+    step = Replayed(update) if device == "cpu" else accelerate(update, "graph", torch.device(device))
+    history = [(step().clone(), weights[0].detach().clone()) for _ in range(7)]
+    assert not torch.equal(history[-1][0], history[-2][0]) and not torch.equal(history[-1][1], history[-2][1])
+    adam.learning_rate.zero_()
+    step()
+    assert torch.equal(weights[0], history[-1][1])
+
+
+def test_auto_on_cpu_follows_the_rule():
+    assert hardware.choose_execution("auto", CPU, compile_pays=False) == "eager"
+    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "compile"
+
+
+def test_a_missing_compiler_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert hardware.choose_execution("compile", CPU, compile_pays=False) == "eager"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "no C++ compiler" in line and "eager" in line
+
+
+def test_a_missing_gpu_gets_one_sentence(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert hardware.choose_device("auto") == CPU
+    with pytest.raises(RunError, match="use --device cpu"):
+        hardware.choose_device("cuda:1")
+    with pytest.raises(RunError, match="needs a GPU"):
+        hardware.choose_execution("graph", CPU, compile_pays=False)
+    with pytest.raises(RunError, match="auto, cpu, cuda or cuda:N"):
+        hardware.choose_device("gpu")
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("avx512f", "fp32"), ("avx512f avx512_bf16", "bf16")])
+def test_auto_precision_follows_the_cpu(monkeypatch, flags, expected):
+    monkeypatch.setattr(hardware, "cpu_info", lambda: f"flags : {flags}\n")
+    assert hardware.choose_precision("auto", CPU) == expected

@@ -1,0 +1,195 @@
+"""What every script in algos/ must do."""
+
+import ast
+import dataclasses
+import hashlib
+import itertools
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from gymnasium import spaces
+from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, train
+
+import gpu_envs
+from gpu_benchmark.capture import identical
+from gpu_benchmark.cli import main as gatherrl
+from gpu_buffers.run import Run
+from gpu_envs import registry
+
+pytestmark = pytest.mark.parametrize("script", SCRIPTS)
+
+# For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
+PROBES = {
+    "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+}
+# Set-ups that take other paths through the script.
+VARIANTS = {
+    "maddpg_gpu": [
+        "--preset original",
+        "--env-id simple_speaker_listener --env-kwargs continuous_actions=False",
+        "--env-id simple_tag --precision bf16",
+    ],
+}
+
+
+def tree_of(script):
+    return ast.parse((ROOT / "algos" / f"{script}.py").read_text())
+
+
+def saved_state(folder):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["state"]
+
+
+def test_imports_are_public_and_permitted(script):
+    allowed = {"torch", "gymnasium", "numpy", *sys.stdlib_module_names}
+    for node in ast.walk(tree_of(script)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
+                assert name in ("gpu_buffers", "gpu_buffers.run", "gpu_envs") or name.split(".")[0] in allowed
+
+
+def test_flags_are_flat_documented_and_include_the_common_ones(script):
+    args = module_of(script).Args
+    common = "env_id env_kwargs seed total_timesteps num_envs learning_rate gamma device execution precision run_dir"
+    assert set(common.split()) <= {field.name for field in dataclasses.fields(args)}
+    assert args.__bases__ == (object,)
+    (body,) = [node.body for node in tree_of(script).body if getattr(node, "name", "") == "Args"]
+    for node, following in itertools.pairwise([*body, None]):
+        if isinstance(node, ast.AnnAssign):
+            assert isinstance(following, ast.Expr) and following.value.value, f"{node.target.id} has no help"
+
+
+def test_the_run_folder(script):
+    result = train(script, "--seed 7")
+    (folder,) = Path("runs").iterdir()
+    source = (ROOT / "algos" / f"{script}.py").read_bytes()
+    names = {"config.json", "script.py", "metrics.jsonl", "result.json", "policy.pt2", "checkpoint.pt"}
+    assert {path.name for path in folder.glob("[!.]*")} == names
+    assert (folder / "script.py").read_bytes() == source
+
+    config = read_json(folder / "config.json")
+    assert config["format"] == 1 and config["args"]["seed"] == 7
+    assert config["args"].keys() == {"preset", *(field.name for field in dataclasses.fields(module_of(script).Args))}
+    assert config["env_kwargs"].keys() == gpu_envs.default_kwargs(config["args"]["env_id"]).keys()
+    assert config["script_sha256"] == hashlib.sha256(source).hexdigest()
+    assert config["versions"]["torch"] == torch.__version__ and config["hardware"]["threads"] >= 1
+
+    assert read_json(folder / "result.json") == result
+    assert result["env_steps"] == config["args"]["total_timesteps"] and result["eval_episodes"] == 4
+    assert 0 < result["startup_seconds"] < result["wall_seconds"]
+    assert result["steps_per_second"] > result["env_steps"] / result["wall_seconds"]
+    metrics = rows(folder)
+    assert metrics[-1]["step"] == result["env_steps"]
+    assert all(a["step"] < b["step"] and a["wall_seconds"] <= b["wall_seconds"] for a, b in itertools.pairwise(metrics))
+    columns = set().union(*metrics)
+    assert {"charts/SPS", "charts/episodic_return"} <= columns and any(name.startswith("losses/") for name in columns)
+
+
+def test_a_seed_repeats_exactly_and_another_does_not(script):
+    for folder, seed in (("a", 1), ("b", 1), ("c", 2)):
+        train(script, f"--seed {seed} --run-dir {folder}")
+    assert rows("a", timeless=True) == rows("b", timeless=True) != rows("c", timeless=True)
+    assert identical(saved_state("a"), saved_state("b"))
+
+
+def test_the_exported_policy_is_the_one_that_was_scored(script):
+    for number, flags in enumerate(["", *VARIANTS[script]]):
+        result = train(script, f"{flags} --run-dir {number}")
+        config = read_json(f"{number}/config.json")
+        policy = torch.export.load(f"{number}/policy.pt2").module()
+        env_id, kwargs = config["args"]["env_id"], config["env_kwargs"]
+        scores = gpu_envs.evaluate(policy, env_id, 4, env_kwargs=kwargs).summary()
+        assert scores["episodic_return"] == pytest.approx(result["eval_return"], abs=1e-4)
+        for batch in (1, 33):
+            env = gpu_envs.make(env_id, batch, **kwargs)
+            assert all(env.single_action_space.contains(action.numpy()) for action in policy(env.reset()[0] * 50))
+
+
+def test_the_policy_loads_with_torch_alone(script):
+    train(script, "--run-dir run")
+    config = read_json("run/config.json")
+    shape = gpu_envs.make(config["args"]["env_id"]).single_observation_space.shape
+    code = (
+        "import sys, torch; sys.modules.update(gpu_algos=None, gpu_buffers=None, gpu_envs=None, gymnasium=None);"
+        f"print(len(torch.export.load('run/policy.pt2').module()(torch.zeros(5, *{shape}))))"
+    )
+    assert shell([sys.executable, "-c", code]).stdout == "5\n"
+
+
+def test_closures_are_safe_to_capture(script, capsys):
+    for flags in ["", *VARIANTS[script]]:
+        gatherrl(["check", script, *quick_flags(script, f"{flags} --total-timesteps 1e6")])
+        output = capsys.readouterr().out
+        assert "No host reads" in output and "exactly the eager results" in output
+
+
+def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch):
+    """In this run a replay buffer wraps three times."""
+    torch._dynamo.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    train(script, "--execution compile --run-dir run")
+    assert read_json("run/config.json")["resolved"]["execution"] == "compile"
+    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2
+
+
+class Constant(gpu_envs.BatchedEnv):
+    """Reward 1 at every step. The observation is 0 at the start of an episode and 1 after it."""
+
+    def __init__(self, num_envs, device, multi_agent=False, terminates=False):
+        agents = gpu_envs.Agents(("a", "b"), ("a", "b"), (1, 1), (2, 2)) if multi_agent else None
+        self.shape, self.terminates = (2,) if multi_agent else (), terminates
+        action_space = spaces.MultiDiscrete([2, 2]) if multi_agent else spaces.Discrete(2)
+        super().__init__(num_envs, device, spaces.Box(0, 1, (*self.shape, 1)), action_space, 2, agents)
+
+    def initial_state(self):
+        return {"started": torch.zeros(self.num_envs, *self.shape, 1)}
+
+    def transition(self, state, action):
+        terminated = (state["started"].flatten(1)[:, 0] > 0) & self.terminates
+        return {"started": torch.ones_like(state["started"])}, torch.ones(self.num_envs, *self.shape), terminated
+
+    def observe(self, state):
+        return state["started"]
+
+
+@pytest.mark.parametrize(("terminates", "mean_value"), [(False, 2.0), (True, 1.25)])
+def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch):
+    """With γ = 0.5 the two steps are worth 2 and 2 if a time limit follows them, and 1.5 and 1 if the end does."""
+    monkeypatch.setitem(registry.BUILT_IN, "constant", Constant)
+    multi_agent, flags, metric = PROBES[script]
+    kwargs = f"multi_agent={multi_agent} terminates={terminates}"
+    train(script, f"--env-id constant --env-kwargs {kwargs} --gamma 0.5 {flags} --log-interval 500 --run-dir run")
+    assert rows("run")[-1][metric] == pytest.approx(mean_value, abs=0.05)
+
+
+def test_bad_input_gets_a_few_lines_and_leaves_nothing_behind(script):
+    for flags, cause in [
+        ("--env-id simple_sprad", "simple_spread"),
+        ("--gama 0.9", "--gamma"),
+        ("--gamma 2", "0 to 1"),
+    ]:
+        done = shell(command(script, flags))
+        assert done.returncode != 0 and cause in done.stderr and len(done.stderr.splitlines()) <= 3
+    assert not list(Path().iterdir())
+
+
+def test_schedules_count_every_period_that_a_step_crosses(script):
+    run, events = Run(module_of(script).Args(device="cpu"), __file__), 0
+    for _ in range(1000):
+        run._iteration_began, run.step = run.step, run.step + 64
+        events += run.crossed(1000)
+    assert events == 64
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("execution", ["eager", "compile", "graph"])
+def test_training_on_a_gpu_exports_a_cpu_policy(script, execution):
+    result = train(script, f"--device cuda --execution {execution} --eval-episodes 500 --run-dir run")
+    config = read_json("run/config.json")
+    policy = torch.export.load("run/policy.pt2").module()
+    on_cpu = gpu_envs.evaluate(policy, config["args"]["env_id"], 500, env_kwargs=config["env_kwargs"])
+    assert on_cpu.summary()["episodic_return"] == pytest.approx(result["eval_return"], rel=0.2)
