@@ -99,7 +99,7 @@ class Run:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Matrix products inside it use `--precision`."""
-        if self.precision == "fp32":
+        if self.precision == "fp32" or self.device.type == "meta":
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
