@@ -3,7 +3,7 @@
 Lowe et al., "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments" (2017), arXiv:1706.02275.
 
 Agents share no weights. Theirs are stacked, so that one matrix product serves all of them.
-Unlike the paper's code, one draw from replay serves every agent, and all agents update at once rather than in turn.
+Unlike the paper's code, one draw from replay serves every agent, and all networks update at once rather than in turn.
 The defaults are tuned for wall time; `--preset original` has the settings of the paper's code.
 
     python maddpg_gpu.py --env-id simple_tag --env-kwargs num_adversaries=4
@@ -40,7 +40,7 @@ class Args:
     """Adam's step size, for actors and critics"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.9
+    gamma: float = 0.8
     """discount factor"""
     tau: float = 0.05
     """how far the target networks move towards the learned ones in each update"""
@@ -116,16 +116,19 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class StackedLinear(nn.Module):
-    """A separate linear layer for each agent: [agents, batch, inputs] to [agents, batch, outputs]."""
+    """A separate linear layer for each agent: [agents, inputs, batch] to [agents, outputs, batch].
+
+    The batch comes last because products and softmaxes with a short last axis are several times slower.
+    """
 
     def __init__(self, agents: int, inputs: int, outputs: int) -> None:
         super().__init__()
         bound = (6 / (inputs + outputs)) ** 0.5  # Glorot's
-        self.weight = nn.Parameter(torch.empty(agents, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(agents, 1, outputs))
+        self.weight = nn.Parameter(torch.empty(agents, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(agents, outputs, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        return torch.baddbmm(self.bias, self.weight, x)
 
 
 def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
@@ -151,26 +154,25 @@ class Policy(nn.Module):
         self.action_size = max(env.agents.action_sizes)
         hidden = args.hidden_size
         self.actors = stacked_mlp(len(env.agents), max(env.agents.obs_sizes), hidden, hidden, self.action_size)
-        self.register_buffer("real", (torch.arange(self.action_size) < sizes[:, None, None]).float())
+        self.register_buffer("real", (torch.arange(self.action_size)[:, None] < sizes[:, None, None]).float())
         if isinstance(space, spaces.Box):
             self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
             self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
 
     def logits(self, obs: Tensor) -> Tensor:
-        """[batch, agents, obs] to [agents, batch, action]."""
-        return self.actors(obs.transpose(0, 1)).float()
+        """[batch, agents, obs] to [agents, action, batch]."""
+        return self.actors(obs.permute(1, 2, 0)).float()
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
-        """A noisy action that gradients pass through, [agents, batch, action]."""
+        """A noisy action that gradients pass through, [agents, action, batch]."""
         if not self.softmax:
             return (logits + noise * torch.randn_like(logits) if noise else logits).sigmoid() * self.real
         if noise:
             logits = logits - noise * (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
-        # Softmax is several times faster along the axis before a long one than along a short last one.
-        action = (logits + self.real.log()).mT.softmax(1).mT
+        action = (logits + self.real.log()).softmax(1)
         if not self.discrete:
             return action
-        chosen = torch.zeros_like(action).scatter(2, action.argmax(2, keepdim=True), 1.0)
+        chosen = torch.zeros_like(action).scatter(1, action.argmax(1, keepdim=True), 1.0)
         return chosen + (action - action.detach())  # one-hot, with the gradient of the softmax
 
     def to_env(self, action: Tensor) -> Tensor:
@@ -179,7 +181,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.sample(self.logits(obs.float()), noise=0.0).transpose(0, 1))
+        return self.to_env(self.sample(self.logits(obs.float()), noise=0.0).permute(2, 0, 1))
 
 
 class Critics(nn.Module):
@@ -191,25 +193,27 @@ class Critics(nn.Module):
         self.rest = stacked_mlp(agents, hidden, hidden, 1)
 
     def first_layer(self, obs: Tensor, action: Tensor) -> Tensor:
+        """[agents, hidden, batch]. All critics read the same input, so this is one plain product."""
         joint = torch.cat([obs.flatten(1), action.flatten(1)], dim=1)
-        return self.first(joint.expand(obs.shape[1], -1, -1))
+        hidden = torch.addmm(self.first.bias.flatten(0, 1), self.first.weight.flatten(0, 1), joint.T)
+        return hidden.unflatten(0, self.first.weight.shape[:2])
+
+    def value(self, first_layer: Tensor) -> Tensor:
+        """[agents, batch]."""
+        return self.rest(first_layer.relu()).squeeze(1).float()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        """[agents, batch]."""
-        return self.rest(self.first_layer(obs, action).relu_()).squeeze(2).float()
+        return self.value(self.first_layer(obs, action))
 
-    def with_own_action(self, obs: Tensor, action: Tensor, own_action: Tensor) -> Tensor:
-        """Each critic's value when its own agent alone switches to `own_action` [agents, batch, action].
+    def with_own_change(self, first_layer: Tensor, change: Tensor) -> Tensor:
+        """Each critic's value when its own agent's action alone moves by `change` [agents, action, batch].
 
         The first layer is linear, so only that agent's slice of it is redone.
         """
-        _, agents, size = action.shape
-        with torch.no_grad():
-            replayed = self.first_layer(obs, action)
-            action_weights = self.first.weight[:, -agents * size :].unflatten(1, (agents, size))
-            own_weights = action_weights.diagonal(dim1=0, dim2=1).permute(2, 0, 1)
-        hidden = torch.baddbmm(replayed, own_action - action.transpose(0, 1), own_weights)
-        return self.rest(hidden.relu_()).squeeze(2).float()
+        agents, size, _ = change.shape
+        action_weights = self.first.weight.detach()[..., -agents * size :].unflatten(2, (agents, size))
+        own_weights = action_weights.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        return self.value(torch.baddbmm(first_layer.detach(), own_weights, change))
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -225,7 +229,7 @@ def critic_loss(value: Tensor, target: Tensor) -> Tensor:
 
 def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float) -> Tensor:
     """Each agent's negated value, plus a penalty that keeps its real logits from saturating. [agents]."""
-    mean_square = (logits.square().mean(1, keepdim=True) * real).sum((1, 2)) / real.sum((1, 2))
+    mean_square = (logits.square().mean(2, keepdim=True) * real).sum((1, 2)) / real.sum((1, 2))
     return logit_penalty * mean_square - value.mean(1)
 
 
@@ -269,7 +273,7 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = policy.sample(policy.logits(obs), args.exploration_noise).transpose(0, 1)
+        action = policy.sample(policy.logits(obs), args.exploration_noise).permute(2, 0, 1)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
         replay.add(
             obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), terminated=terminated
@@ -281,22 +285,23 @@ def main(args: Args) -> dict[str, Any]:
         batch = replay.sample(args.batch_size)
         with torch.no_grad(), run.autocast():
             next_action = target_policy.sample(target_policy.logits(batch["next_obs"]), args.exploration_noise)
-            next_value = target_critics(batch["next_obs"], next_action.transpose(0, 1))
+            next_value = target_critics(batch["next_obs"], next_action.permute(2, 0, 1))
             target = td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma)
 
-        # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
         with run.autocast():
-            value = critics(batch["obs"], batch["action"])
-        critic_losses = critic_loss(value, target)
-        critic_optimizer.step(clip_per_agent(critic_optimizer.gradients(critic_losses.sum()), args.max_grad_norm))
-
-        with run.autocast():
+            first_layer = critics.first_layer(batch["obs"], batch["action"])
+            value = critics.value(first_layer)
             logits = policy.logits(batch["obs"])
-            own_action = policy.sample(logits, args.exploration_noise)
-            own_value = critics.with_own_action(batch["obs"], batch["action"], own_action)
+            change = policy.sample(logits, args.exploration_noise) - batch["action"].permute(1, 2, 0)
+            own_value = critics.with_own_change(first_layer, change)
+        critic_losses = critic_loss(value, target)
         actor_losses = actor_loss(own_value, logits, policy.real, args.logit_penalty)
-        actor_optimizer.step(clip_per_agent(actor_optimizer.gradients(actor_losses.sum()), args.max_grad_norm))
 
+        # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
+        critic_gradients = critic_optimizer.gradients(critic_losses.sum())
+        actor_gradients = actor_optimizer.gradients(actor_losses.sum())
+        critic_optimizer.step(clip_per_agent(critic_gradients, args.max_grad_norm))
+        actor_optimizer.step(clip_per_agent(actor_gradients, args.max_grad_norm))
         with torch.no_grad():
             torch._foreach_lerp_(target_weights, weights, args.tau)
         return {

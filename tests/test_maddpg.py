@@ -21,7 +21,7 @@ def test_losses_by_hand():
     assert maddpg.critic_loss(value, torch.tensor([[2.0, 0.0], [0.0, 0.0]])).tolist() == [5, 2]
     logits = torch.tensor([[[1.0, 1.0], [3.0, 3.0]], [[2.0, 99.0], [4.0, 99.0]]])
     real = torch.tensor([[[1.0, 1.0]], [[1.0, 0.0]]])
-    assert maddpg.actor_loss(value, logits, real, 0.1).tolist() == pytest.approx([0.5 - 2, 1.0 + 1])
+    assert maddpg.actor_loss(value, logits.mT, real.mT, 0.1).tolist() == pytest.approx([0.5 - 2, 1.0 + 1])
 
 
 def test_clipping_by_hand():
@@ -33,7 +33,7 @@ def plain_network(stacked_layers, agent, rows, outputs):
     """One agent's network as ordinary layers, without the padded inputs and outputs."""
     layers = []
     for depth, stacked in enumerate(stacked_layers):
-        weight, bias = stacked.weight[agent].detach(), stacked.bias[agent, 0].detach()
+        weight, bias = stacked.weight[agent].detach().T, stacked.bias[agent, :, 0].detach()
         weight = weight[rows] if depth == 0 else weight
         weight, bias = (weight[:, :outputs], bias[:outputs]) if depth == 2 else (weight, bias)
         linear = nn.Linear(*weight.shape)
@@ -83,7 +83,7 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
     targets = plain_agents(parts["target_policy"], parts["target_critics"], agents)
 
     draw = torch.randn if kind == "sigmoid" else torch.rand
-    draws = [draw(len(agents), 13, 5) for _ in range(2)]
+    draws = [draw(len(agents), 5, 13) for _ in range(2)]
     actor_optimizer, critic_optimizer = parts["actor_optimizer"], parts["critic_optimizer"]
     with (
         mock.patch.object(parts["replay"], "sample", return_value=batch),
@@ -102,7 +102,7 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
         return [batch[name][:, i, :size] for i, size in enumerate(sizes)]
 
     def act(logits, random):
-        random = random[:, : logits.shape[1]]
+        random = random.T[:, : logits.shape[1]]
         if kind == "sigmoid":
             return (logits + random).sigmoid()
         soft = (logits - (-random.log()).log()).softmax(1)
@@ -110,13 +110,12 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
             nn.functional.one_hot(soft.argmax(1), soft.shape[1]) + soft - soft.detach() if kind == "discrete" else soft
         )
 
-    def descend(network, loss, ours):
+    def compare(network, loss, ours):
         network.zero_grad()
         loss.backward()
         for parameter, our_gradient in zip(network.parameters(), ours.parameters(), strict=True):
             clipped.append(nn.utils.clip_grad_norm_(parameter, 0.5) > 0.5)
             torch.testing.assert_close(our_gradient, parameter.grad, atol=2e-5, rtol=1e-4)
-        torch.optim.Adam(network.parameters(), 0.01).step()
 
     obs, next_obs = unpadded("obs", agents.obs_sizes), unpadded("next_obs", agents.obs_sizes)
     action, clipped = unpadded("action", agents.action_sizes), []
@@ -124,11 +123,11 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
     for i, (actor, critic) in enumerate(learned):
         next_value = targets[i][1](torch.cat(next_obs + next_action, 1))[:, 0].detach()
         target = batch["reward"][:, i] + 0.9 * next_value * ~batch["terminated"]
-        descend(critic, nn.functional.mse_loss(critic(torch.cat(obs + action, 1))[:, 0], target), our_gradients[i][1])
+        compare(critic, nn.functional.mse_loss(critic(torch.cat(obs + action, 1))[:, 0], target), our_gradients[i][1])
         logits = actor(obs[i])
         joint_action = [*action[:i], act(logits, draws[1][i]), *action[i + 1 :]]
         loss = -critic(torch.cat(obs + joint_action, 1)).mean() + 0.1 * logits.square().mean()
-        descend(actor, loss, our_gradients[i][0])
+        compare(actor, loss, our_gradients[i][0])
     assert any(clipped) and not all(clipped)
 
     def weights(networks):
@@ -155,7 +154,7 @@ def test_noise_differs_by_row_and_agent_and_never_reaches_padding(continuous, sq
     policy = maddpg.Policy(env, maddpg.Args(squash=squash))
     logits = torch.zeros(2, 4000, 5)
     logits[0, :, 3:] = 50
-    action = policy.sample(logits, noise=1.0)
+    action = policy.sample(logits.mT, noise=1.0).mT
     assert not action[0, :, 3:].any()
     assert action[..., :3].std(1).min() > 0.1
     assert torch.corrcoef(action[..., 0])[0, 1].abs() < 0.06
@@ -164,7 +163,7 @@ def test_noise_differs_by_row_and_agent_and_never_reaches_padding(continuous, sq
 def test_discrete_actions_follow_the_softmax_of_the_logits():
     policy = maddpg.Policy(gpu_envs.make("simple_spread", N=1), maddpg.Args())
     probabilities = torch.tensor([0.05, 0.1, 0.15, 0.3, 0.4])
-    action = policy.sample(probabilities.log().expand(1, 50_000, 5), noise=1.0)
+    action = policy.sample(probabilities.log().expand(1, 50_000, 5).mT, noise=1.0).mT
     torch.testing.assert_close(action.mean((0, 1)), probabilities, atol=0.01, rtol=0)
 
 
