@@ -67,6 +67,21 @@ def choose_precision(flag: str, device: torch.device) -> str:
     return "bf16" if re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info()) else "fp32"
 
 
+def choose_products(device: torch.device) -> None:
+    """Send float32 matrix products to oneDNN on AMD processors with AVX-512, where MKL reaches half its speed.
+
+    torch's only switch for that is its permission to round to bfloat16. oneDNN takes that up only on processors with
+    AMX, and the check at the end withdraws it if a product is ever less exact than float32.
+    """
+    info, products = cpu_info(), torch.backends.mkldnn.matmul
+    if device.type != "cpu" or "AuthenticAMD" not in info or "avx512_bf16" not in info or "amx" in info:
+        return
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    needs_21_bits = torch.full((256, 256), 1 + 2**-20)
+    if not torch.equal(needs_21_bits @ torch.eye(256), needs_21_bits):
+        products.fp32_precision = before
+
+
 def cpu_info() -> str:
     path = Path("/proc/cpuinfo")
     return path.read_text() if path.exists() else ""

@@ -39,6 +39,7 @@ class Run:
         self.device = hardware.choose_device(args.device)
         self.execution = hardware.choose_execution(args.execution, self.device, compile_pays)
         self.precision = hardware.choose_precision(args.precision, self.device)
+        hardware.choose_products(self.device)
         self.step = 0
         """Environment steps so far. The script adds to it."""
         self._args, self._script = args, Path(script)
