@@ -66,7 +66,7 @@ class Args:
     device: str = "auto"
     """auto, cpu, cuda or cuda:N"""
     execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 50,000 updates or more"""
+    """auto is graph on CUDA; on CPU it compiles for 15,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the matrix products in updates; auto is bf16 where the hardware has it"""
     buffer_on_cpu: bool = False
@@ -242,7 +242,7 @@ def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 50_000 * args.steps_per_update)
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 15_000 * args.steps_per_update)
     has_choice = "continuous_actions" in gpu_envs.default_kwargs(args.env_id)
     env_kwargs = {"continuous_actions": True, **args.env_kwargs} if has_choice else args.env_kwargs
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)

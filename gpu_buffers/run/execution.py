@@ -1,5 +1,6 @@
 """One closure, three ways to run it: eager, compiled, or compiled and replayed as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,8 @@ def accelerate(function: Callable[[], T], execution: str, device: torch.device) 
 def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
     import torch._dynamo  # takes seconds, which an eager run need not pay
 
+    # torch's compiler warns about its own use of this, which nobody who trains can act on.
+    warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
     # Forward pass, gradient and optimiser step then form one graph.
     torch._dynamo.config.trace_autograd_ops = True
     options: dict[str, Any] = {"size_asserts": False}
