@@ -156,8 +156,8 @@ class Policy(nn.Module):
         self.actors = stacked_mlp(len(env.agents), max(env.agents.obs_sizes), hidden, hidden, self.action_size)
         self.register_buffer("real", (torch.arange(self.action_size)[:, None] < sizes[:, None, None]).float())
         if isinstance(space, spaces.Box):
-            self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
-            self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
+            self.register_buffer("low", torch.tensor(space.low))
+            self.register_buffer("high", torch.tensor(space.high))
 
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""
@@ -177,7 +177,7 @@ class Policy(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         """[batch, agents, action] as the environment takes it."""
-        return action.argmax(2) if self.discrete else torch.lerp(self.low, self.high, action)
+        return action.argmax(2) if self.discrete else torch.lerp(self.low, self.high, action.to(self.low.dtype))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -250,7 +250,10 @@ def main(args: Args) -> dict[str, Any]:
         raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs = env.reset(seed=args.seed)[0].float()
+    obs, info = env.reset(seed=args.seed)
+    if "action_mask" in info:
+        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}.")
+    obs = obs.float()
     agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
 
     example = {

@@ -104,7 +104,7 @@ class Probe(Run):
             self._cleanup.enter_context(DriverMayRead())
         return self
 
-    def log(self, values: Any) -> None:
+    def log(self, values: Any, steps: int | None = None) -> None:
         for name, value in values.items() if self.mode != "meta" else ():
             self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
 

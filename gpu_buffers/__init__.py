@@ -1,5 +1,6 @@
 """Preallocated device buffers for reinforcement learning."""
 
 from .replay import ReplayBuffer
+from .rollout import RolloutBuffer
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["ReplayBuffer", "RolloutBuffer"]

@@ -42,19 +42,25 @@ class RowLayout:
     def allocate(self, rows: int, device: torch.device) -> dict[torch.dtype, Tensor]:
         return {dtype: torch.empty(rows, width, dtype=dtype, device=device) for dtype, width in self.widths.items()}
 
-    def pack(self, values: Mapping[str, Tensor]) -> dict[torch.dtype, Tensor]:
-        """Fields [n, ...] to blocks [n, width]. Nothing is broadcast or cast."""
+    def check(self, values: Mapping[str, Tensor], count: int | None = None) -> int:
+        """How many rows the values hold, which must be `count` if that is given. Nothing is broadcast or cast."""
         if set(values) != set(self.fields):
             raise ValueError(f"This buffer stores {sorted(self.fields)}, but was given {sorted(values)}.")
-        count = next(iter(values.values())).shape[0]
-        columns: dict[torch.dtype, list[Tensor]] = {dtype: [] for dtype in self.widths}
+        count = count or next(iter(values.values())).shape[0]
         for name, field in self.fields.items():
             value = values[name]
             if value.dtype != field.dtype:
                 raise TypeError(f"Field {name!r} is stored as {field.dtype}, but was given {value.dtype}.")
             if tuple(value.shape) != (count, *field.shape):
                 raise ValueError(f"Field {name!r} should have shape {(count, *field.shape)}, not {tuple(value.shape)}.")
-            columns[field.dtype].append(value.detach().reshape(count, field.stop - field.start))
+        return count
+
+    def pack(self, values: Mapping[str, Tensor]) -> dict[torch.dtype, Tensor]:
+        """Fields [n, ...] to blocks [n, width]."""
+        count = self.check(values)
+        columns: dict[torch.dtype, list[Tensor]] = {dtype: [] for dtype in self.widths}
+        for name, field in self.fields.items():
+            columns[field.dtype].append(values[name].detach().reshape(count, field.stop - field.start))
         return {dtype: torch.cat(parts, dim=1) for dtype, parts in columns.items()}
 
     def unpack(self, blocks: dict[torch.dtype, Tensor]) -> Batch:

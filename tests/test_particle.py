@@ -42,16 +42,7 @@ def original(env_id):
 
 def copy_state(env, references):
     for row, reference in enumerate(references):
-        world = reference.unwrapped.world
-        first = world.agents[0]
-        goal = getattr(first, "_goal_b", None) or getattr(first, "_goal_a", None)
-        values = {
-            "position": [agent.state.p_pos for agent in world.agents],
-            "velocity": [agent.state.p_vel for agent in world.agents],
-            "landmarks": [landmark.state.p_pos for landmark in world.landmarks],
-            "goal": world.landmarks.index(goal) if goal else None,
-            "message": first.state.c,
-        }
+        values = env.state_from(reference.unwrapped)
         for name, tensor in env.state.items():
             tensor[row] = torch.as_tensor(np.array(values[name])).view_as(tensor[row])
 

@@ -4,5 +4,18 @@ from .base import Agents, BatchedEnv, Env, State
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate
 from .registry import default_kwargs, make
+from .single import to_gymnasium, to_pettingzoo
 
-__all__ = ["Agents", "BatchedEnv", "Env", "EnvError", "Evaluation", "State", "default_kwargs", "evaluate", "make"]
+__all__ = [
+    "Agents",
+    "BatchedEnv",
+    "Env",
+    "EnvError",
+    "Evaluation",
+    "State",
+    "default_kwargs",
+    "evaluate",
+    "make",
+    "to_gymnasium",
+    "to_pettingzoo",
+]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -14,6 +15,12 @@ from .statistics import EpisodeStatistics
 
 State = dict[str, Tensor]
 Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Env(ABC):
 
     capturable = False
     """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
+    render_fps = 30
+    """The frames a second at which `render`'s pictures play."""
 
     def __init__(
         self,
@@ -70,6 +79,10 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Tensor) -> Step:
         """Returns observation, reward, terminated, truncated, info. `info["final_obs"]` is from before any reset."""
+
+    def render(self) -> np.ndarray:
+        """A picture of the first environment: RGB bytes, [height, width, 3]."""
+        raise EnvError(f"{type(self).__name__} cannot be drawn: give it a render() that returns an RGB array.")
 
     def close(self) -> None:  # noqa: B027 (tensors need no closing)
         """Release what an outside simulator holds."""
@@ -112,6 +125,10 @@ class BatchedEnv(Env):
     def observe(self, state: State) -> Tensor:
         """The observation of every environment."""
 
+    def state_from(self, original: Any) -> dict[str, Any] | None:
+        """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
+        return None
+
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -120,6 +137,12 @@ class BatchedEnv(Env):
             torch.manual_seed(seed)
         state = self.initial_state()
         if self._state is None:
+            for name, value in state.items():
+                if not isinstance(value, Tensor) or value.shape[:1] != (self.num_envs,):
+                    raise EnvError(
+                        f"initial_state() must give tensors with a row for each of the {self.num_envs} environments, "
+                        f"but state[{name!r}] is {describe(value)}. Keep constants on self."
+                    )
             # Later resets write into these tensors, which a captured graph may hold.
             self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
             self._elapsed = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
@@ -137,6 +160,7 @@ class BatchedEnv(Env):
         self._check_action(action)
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
         state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
+        self._check_transition(state, reward, terminated)
         final_obs = self.observe(state)
 
         elapsed = self._elapsed + 1
@@ -153,6 +177,24 @@ class BatchedEnv(Env):
         for name, value in state.items():
             self.state[name].copy_(value)
         return self.observe(state), reward, terminated, truncated, {"final_obs": final_obs}
+
+    def _check_transition(self, state: State, reward: Tensor, terminated: Tensor) -> None:
+        """A wrong shape would broadcast, and a wrong dtype would round, without a word."""
+        reward_shape = (self.num_envs, len(self.agents)) if self.agents else (self.num_envs,)
+        if not isinstance(reward, Tensor) or reward.shape != reward_shape:
+            raise EnvError(f"transition() must return a reward of shape {reward_shape}, not {describe(reward)}.")
+        if not isinstance(terminated, Tensor) or (terminated.shape, terminated.dtype) != ((self.num_envs,), torch.bool):
+            raise EnvError(
+                f"transition() must return `terminated` as bool of shape {(self.num_envs,)}, not {describe(terminated)}."
+            )
+        if state.keys() != self.state.keys():
+            raise EnvError(f"transition() must return a state with the keys {list(self.state)}, not {list(state)}.")
+        for name, own in self.state.items():
+            if state[name].shape != own.shape or state[name].dtype != own.dtype:
+                raise EnvError(
+                    f"transition() made state[{name!r}] {describe(state[name])}, "
+                    f"but initial_state() makes it {describe(own)}: the two must agree."
+                )
 
     @property
     def state(self) -> State:

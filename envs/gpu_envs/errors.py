@@ -1,8 +1,10 @@
 """Refusals of bad environment ids and arguments."""
 
 import difflib
+import importlib
 import math
 from collections.abc import Iterable
+from typing import Any
 
 
 class EnvError(ValueError):
@@ -17,7 +19,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.6)
     if near:
         return f"Did you mean {' or '.join(by_lower[name] for name in near)}?"
+    if len(by_lower) > 30:
+        return "Nothing has a similar name."
     return f"The choices are: {', '.join(by_lower.values())}." if by_lower else "There are none to choose from."
+
+
+def import_extra(module: str, package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise EnvError(f"{purpose} needs {error.name}, which is not installed: pip install {package}") from None
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

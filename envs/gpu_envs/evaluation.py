@@ -1,9 +1,13 @@
 """Score a policy without touching training's environments or random stream."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +15,7 @@ from .registry import make
 from .statistics import summarise_returns
 
 EVALUATION_SEED = 2**31 - 1
+LONGEST_UNLIMITED_EPISODE = 30_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,18 @@ class Evaluation:
         return {**returns, "episodic_length": self.lengths.double().mean().item(), "episodes": len(self.lengths)}
 
 
+@contextlib.contextmanager
+def separate_randomness() -> Iterator[None]:
+    """Puts back every global generator: torch's on all devices, NumPy's and Python's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 @torch.no_grad()
 def evaluate(
     policy: Callable[[Tensor], Tensor],
@@ -37,15 +54,22 @@ def evaluate(
     seed: int = EVALUATION_SEED,
 ) -> Evaluation:
     """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often."""
-    # Seeding reaches every GPU's generator, so all of them are put back.
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    with separate_randomness():
         env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
         try:
             obs, _ = env.reset(seed=seed)
             playing = torch.ones(episodes, dtype=torch.bool, device=device)
             returns = torch.zeros(episodes, len(env.agents or [None]), dtype=torch.float64, device=device)
             lengths = torch.zeros(episodes, dtype=torch.int64, device=device)
+            steps = 0
             while playing.any():
+                if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and env.max_episode_steps is None:
+                    warnings.warn(
+                        f"Evaluation cut {int(playing.sum())} episodes of {env_id} at {steps - 1:,} steps. "
+                        "Give it a time limit of its own with max_episode_steps.",
+                        stacklevel=3,
+                    )
+                    break
                 obs, reward, terminated, truncated, _ = env.step(policy(obs))
                 returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
                 lengths += playing

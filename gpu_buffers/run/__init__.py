@@ -6,5 +6,6 @@ from .execution import accelerate
 from .flags import check_flags, parse_args
 from .process import launch
 from .run import Run
+from .tanh import FastTanh
 
-__all__ = ["Adam", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]
+__all__ = ["Adam", "FastTanh", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]

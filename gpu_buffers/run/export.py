@@ -16,8 +16,11 @@ def export_policy(policy: nn.Module, obs: Tensor) -> Any:
     example = torch.zeros(2, *obs.shape[1:], dtype=obs.dtype)
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    for node in program.graph.nodes:
+    for node in list(program.graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)  # a cast's input may be of any dtype, and on any device
         node.meta.pop("stack_trace", None)  # the author's paths and source lines
+    program.graph_module.recompile()
     return program
 
 

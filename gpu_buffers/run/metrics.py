@@ -1,18 +1,19 @@
 """Numbers on their way from the device to metrics.jsonl."""
 
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .errors import RunError
 
-MAX_WAITING = 1000
+MAX_WAITING = 300
 
 
 class Diverged(RunError):
@@ -20,33 +21,55 @@ class Diverged(RunError):
         super().__init__(f"Training diverged: {name} was the first to be non-finite ({value}), near step {step:,}.")
 
 
+class Waiting(NamedTuple):
+    names: tuple[str, ...]
+    steps: Sequence[int]
+    logged: bool
+    numbers: Tensor | list[float]
+    """One for each name, step after step."""
+
+
 class Readings:
-    """Scalars that wait on the device, in order, to be read in one transfer, checked and averaged."""
+    """Numbers that wait on the device, in order, to be read in one transfer, checked and averaged."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.waiting: list[tuple[str, int, bool, Tensor | float]] = []
+        self.waiting: list[Waiting] = []
         self.totals: dict[str, tuple[float, int]] = {}
 
     def add(self, values: Mapping[str, Tensor | float], step: int, logged: bool) -> None:
-        for name, value in values.items():
-            if isinstance(value, Tensor):
-                # Reducing also copies, which the outputs of a graph replay need. A sum keeps any NaN or infinity.
-                value = value.detach()
-                value = value.mean(dtype=torch.float32) if logged and value.dim() else value.sum(dtype=torch.float32)
-            self.waiting.append((name, step, logged, value))
+        # A sum keeps any NaN or infinity. Stacking copies, which the outputs of a graph replay need.
+        reduce = torch.mean if logged else torch.sum
+        tensors = {
+            name: reduce(value, dtype=torch.float32) if value.dim() else value
+            for name, value in values.items()
+            if isinstance(value, Tensor)
+        }
+        if tensors:
+            self._wait(Waiting(tuple(tensors), [step], logged, torch.stack(list(tensors.values())).detach()))
+        if floats := {name: float(value) for name, value in values.items() if name not in tensors}:
+            self._wait(Waiting(tuple(floats), [step], logged, list(floats.values())))
+
+    def add_rollout(self, values: Mapping[str, Tensor], steps: Sequence[int]) -> None:
+        """Values whose first axis is `steps`."""
+        sums = [value.detach().reshape(len(steps), -1).sum(1, dtype=torch.float32) for value in values.values()]
+        self._wait(Waiting(tuple(values), steps, False, torch.stack(sums, dim=1).flatten()))
+
+    def _wait(self, entry: Waiting) -> None:
+        self.waiting.append(entry)
         if len(self.waiting) >= MAX_WAITING:
             self.read()
 
     def read(self) -> None:
         waiting, self.waiting = self.waiting, []
-        tensors = [value.to(self.device) for *_, value in waiting if isinstance(value, Tensor)]
-        numbers = iter(torch.stack(tensors).tolist() if tensors else [])
-        for name, step, logged, value in waiting:
-            number = next(numbers) if isinstance(value, Tensor) else float(value)
-            if not math.isfinite(number):
-                raise Diverged(name, step, number)
-            if logged:
+        tensors = [entry.numbers.to(self.device) for entry in waiting if isinstance(entry.numbers, Tensor)]
+        arrived = iter(torch.cat(tensors).tolist() if tensors else [])
+        for names, steps, logged, given in waiting:
+            numbers = list(itertools.islice(arrived, len(names) * len(steps))) if isinstance(given, Tensor) else given
+            if not all(map(math.isfinite, numbers)):
+                first = [*map(math.isfinite, numbers)].index(False)
+                raise Diverged(names[first % len(names)], steps[first // len(names)], numbers[first])
+            for name, number in zip(names, numbers, strict=True) if logged else ():
                 total, count = self.totals.get(name, (0.0, 0))
                 self.totals[name] = (total + number, count + 1)
 

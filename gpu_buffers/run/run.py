@@ -126,9 +126,16 @@ class Run:
         """How many multiples of `period` this iteration's steps have passed. None if the period is 0."""
         return self.step // period - self._iteration_began // period if period else 0
 
-    def watch(self, values: Mapping[str, Tensor]) -> None:
-        """Stop the run, a little later, if any of these is not finite. Nothing is read from the device now."""
-        self._readings.add(values, self.step, logged=False)
+    def watch(self, values: Mapping[str, Tensor], steps: int | None = None) -> None:
+        """Stop the run, a little later, if any of these is not finite. Nothing is read from the device now.
+
+        List them in the order in which they arise. For a whole rollout, `steps` is the length of their first axis.
+        """
+        if steps is None:
+            self._readings.add(values, self.step, logged=False)
+        else:
+            stride = self._args.num_envs
+            self._readings.add_rollout(values, range(self.step - (steps - 1) * stride, self.step + 1, stride))
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""

@@ -47,7 +47,7 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
     for name in sorted(old["env_kwargs"] | new["env_kwargs"]):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
-        if name in old["env_kwargs"] or name in new["args"]["env_kwargs"]:
+        if name != "worker_processes" and (name in old["env_kwargs"] or name in new["args"]["env_kwargs"]):
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
         remedy = "Repeat those settings to resume it, or use another --run-dir."

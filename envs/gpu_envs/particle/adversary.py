@@ -1,9 +1,12 @@
 """simple_adversary: N good agents reach a goal landmark while hiding which it is from one adversary."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..base import Agents, State
+from ..drawing import BLUE, DARK, GREEN, RED
 from ..errors import require_count
 from .sight import sights
 from .world import ACCELERATION, MOVES, ParticleEnv, integrate, pick, squared_distances, thrust
@@ -57,3 +60,11 @@ class SimpleAdversary(ParticleEnv):
         goal = pick(state["landmarks"], state["goal"]) - position[:, 1:]
         adversary = torch.nn.functional.pad(seen[:, :1], (0, 2))
         return torch.cat([adversary, torch.cat([goal, seen[:, 1:]], dim=2)], dim=1)
+
+    def state_from(self, original: Any) -> dict[str, Any]:
+        world = original.world
+        return {**super().state_from(original), "goal": world.landmarks.index(world.agents[0]._goal_a)}
+
+    def looks(self) -> list[tuple[float, str]]:
+        landmarks = [(0.08, GREEN if index == self.state["goal"][0] else DARK) for index in range(self.num_good)]
+        return [*landmarks, (0.15, RED), *[(0.15, BLUE)] * self.num_good]

@@ -1,9 +1,12 @@
 """simple_speaker_listener: a speaker that cannot move tells a listener which of three landmarks to go to."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..base import Agents, State
+from ..drawing import BLUE, GREEN, GREY, RED
 from .world import ACCELERATION, MOVES, ParticleEnv, integrate, pick, squared_distances, thrust
 
 WORDS = 3
@@ -44,3 +47,13 @@ class SimpleSpeakerListener(ParticleEnv):
         listener = torch.cat([state["velocity"][:, 1], landmarks, state["message"]], dim=1)
         speaker = torch.nn.functional.pad(self.colours[state["goal"]], (0, listener.shape[1] - 3))
         return torch.stack([speaker, listener], dim=1)
+
+    def state_from(self, original: Any) -> dict[str, Any]:
+        speaker = original.world.agents[0]
+        goal = original.world.landmarks.index(speaker._goal_b)
+        return {**super().state_from(original), "goal": goal, "message": speaker.state.c}
+
+    def looks(self) -> list[tuple[float, str]]:
+        """The listener has the colour of its goal."""
+        colours = [RED, GREEN, BLUE]
+        return [*((0.04, colour) for colour in colours), (0.075, GREY), (0.075, colours[int(self.state["goal"][0])])]

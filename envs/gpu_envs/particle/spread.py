@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..base import Agents, State
+from ..drawing import BLUE, DARK
 from ..errors import require_bool, require_count, require_number
 from .sight import sights
 from .world import ACCELERATION, MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
@@ -62,3 +63,6 @@ class SimpleSpread(ParticleEnv):
         landmarks = self.landmark_sight.positions(position, state["landmarks"])
         others = self.agent_sight.positions(position, position)
         return torch.cat([state["velocity"], position, landmarks, others, torch.zeros_like(others)], dim=2)
+
+    def looks(self) -> list[tuple[float, str]]:
+        return [(0.05, DARK)] * self.num_agents + [(AGENT_RADIUS, BLUE)] * self.num_agents

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..base import Agents, State
+from ..drawing import GREEN, GREY, RED
 from ..errors import require_bool, require_count
 from .sight import Seen, read, sights
 from .world import MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
@@ -97,3 +98,11 @@ class SimpleTag(ParticleEnv):
         slots, real = self.good_slots
         assert real is not None
         return Seen(others.index.gather(2, slots), visible.gather(2, slots.expand(len(visible), -1, -1)) & real)
+
+    def looks(self) -> list[tuple[float, str]]:
+        obstacles, adversaries = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles, self.num_adversaries
+        return (
+            obstacles
+            + [(ADVERSARY_RADIUS, RED)] * adversaries
+            + [(GOOD_RADIUS, GREEN)] * (self.num_agents - adversaries)
+        )

@@ -1,5 +1,6 @@
 """What the particle scenarios share: spaces, the meaning of actions, and the physics of discs."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..base import Agents, BatchedEnv, State, Step
+from ..drawing import Canvas
 from ..errors import require_bool, require_count
 
 TIME_STEP = 0.1
@@ -28,6 +30,8 @@ class ParticleEnv(BatchedEnv):
         "benchmark_data": "per-agent diagnostics are not collected; compute them from env.state",
         "curriculum": "its stages change by Python calls, which a captured graph would not see",
     }
+
+    render_fps = 10
 
     def __init__(
         self,
@@ -55,6 +59,26 @@ class ParticleEnv(BatchedEnv):
         obs, reward, terminated, truncated, info = super().step(action)
         # mpe2 reports success on the last cycle as termination alone.
         return obs, reward, terminated, truncated & ~terminated, info
+
+    def state_from(self, original: Any) -> dict[str, Any]:
+        world = original.world
+        return {
+            "position": np.array([agent.state.p_pos for agent in world.agents]),
+            "velocity": np.array([agent.state.p_vel for agent in world.agents]),
+            "landmarks": np.array([landmark.state.p_pos for landmark in world.landmarks]).reshape(-1, 2),
+        }
+
+    def render(self) -> np.ndarray:
+        points = torch.cat([self.state["landmarks"][0], self.state["position"][0]])
+        canvas = Canvas(max(1.3, points.abs().max().item() + 0.2))
+        discs = zip(points.tolist(), self.looks(), strict=True)
+        for point, (radius, colour) in sorted(discs, key=lambda disc: -disc[1][0]):  # small ones stay visible
+            canvas.disc(point, radius, colour)
+        return canvas.frame()
+
+    @abstractmethod
+    def looks(self) -> list[tuple[float, str]]:
+        """The radius and colour of each landmark, then of each agent, in the first environment."""
 
     def constant(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)

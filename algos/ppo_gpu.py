@@ -1,0 +1,422 @@
+"""PPO: several epochs of clipped policy-gradient steps on each rollout.
+
+Schulman et al., "Proximal Policy Optimization Algorithms" (2017), arXiv:1707.06347, with the advantages of
+"High-Dimensional Continuous Control Using Generalized Advantage Estimation" (2015), arXiv:1506.02438.
+
+Beyond the paper: observations and rewards are normalised, gradients are clipped, a time limit bootstraps from the
+last observation, and first episodes are staggered so that short rollouts see every part of an episode.
+
+    python ppo_gpu.py --env-id my_sim.py:MySim --num-envs 4096
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import RolloutBuffer
+from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"
+    """a single-agent environment: built in, gym:ID, envpool:ID or my_sim.py:MySim"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 204_800
+    """environment steps, summed over environments; the last rollout is always finished"""
+    num_envs: int = 128
+    """environments stepped together"""
+
+    learning_rate: float = 2e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.99
+    """discount factor"""
+    gae_lambda: float = 0.95
+    """how far advantages rely on later rewards rather than on the critic"""
+    num_steps: int = 32
+    """steps of each environment in a rollout"""
+    num_minibatches: int = 4
+    """updates in each epoch"""
+    update_epochs: int = 4
+    """passes over each rollout"""
+    clip_coef: float = 0.2
+    """how far the probability ratio may leave 1 before its gradient is cut"""
+    clip_vloss: bool = False
+    """also cut the critic's gradient once a value has moved by --clip-coef"""
+    ent_coef: float = 0.0
+    """weight of the entropy bonus"""
+    vf_coef: float = 0.5
+    """weight of the critic's loss"""
+    max_grad_norm: float = 0.5
+    """largest norm of the whole gradient; 0 turns clipping off"""
+    target_kl: float = 0.0
+    """skip the remaining epochs once the policy has moved this far; 0 never does"""
+    norm_adv: bool = True
+    """standardise each minibatch's advantages"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running deviation of the discounted return"""
+    stagger: bool = True
+    """give each environment's first episode a random time limit"""
+    hidden_size: int = 64
+    """width of the two hidden layers of the actor and of the critic"""
+    initial_log_std: float = 0.0
+    """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 5 million steps, or 30,000 updates, or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 10_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 1_000_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="num_envs num_steps num_minibatches update_epochs clip_coef hidden_size",
+            non_negative="learning_rate ent_coef vf_coef max_grad_norm target_kl",
+            fractions="gamma gae_lambda",
+        )
+        if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise RunError("One transition has no deviation: lower --num-minibatches, or add --no-norm-adv.")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # With one update on the whole rollout the ratio is 1, so PPO's gradient is A2C's.
+    "a2c": {
+        "num_steps": 5,
+        "num_envs": 64,
+        "num_minibatches": 1,
+        "update_epochs": 1,
+        "gae_lambda": 1.0,
+        "norm_adv": False,
+    },
+    "acrobot": {"env_id": "Acrobot-v1", "total_timesteps": 1_024_000},
+    "pendulum": {"env_id": "Pendulum-v1", "total_timesteps": 1_024_000, "gamma": 0.95},
+    "mujoco": {
+        "env_id": "envpool:HalfCheetah-v5",
+        "total_timesteps": 1_998_848,
+        "num_envs": 32,
+        "num_steps": 128,
+        "num_minibatches": 16,
+        "update_epochs": 10,
+        "learning_rate": 5e-4,
+        "initial_log_std": -1.0,
+        "eval_episodes": 20,
+    },
+}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        return (x * (self.variance + 1e-8).rsqrt()).clamp(-10, 10).float()
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
+
+
+class Categorical(nn.Module):
+    """An independent choice for each entry of a Discrete or MultiDiscrete action. Actions are [batch, entries]."""
+
+    padding: Tensor
+    start: Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        choices = torch.tensor(np.int64(space.n if isinstance(space, spaces.Discrete) else space.nvec)).reshape(-1, 1)
+        self.register_buffer("padding", torch.where(torch.arange(int(choices.max())) < choices, 0.0, -1e9)[..., None])
+        self.register_buffer("start", torch.tensor(np.int64(space.start)))
+        self.size = self.padding.numel()
+
+    def logits(self, output: Tensor) -> Tensor:
+        """[entries, choices, batch]. Softmaxes over a short last axis are several times slower."""
+        return output.T.unflatten(0, self.padding.shape[:2]) + self.padding
+
+    def mode(self, output: Tensor) -> Tensor:
+        return self.logits(output).max(1).indices.T
+
+    def sample(self, output: Tensor) -> Tensor:
+        return self.mode(output - (-torch.rand_like(output).clamp(min=1e-20).log()).log())  # the Gumbel-max trick
+
+    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.logits(output).log_softmax(1)
+        chosen = action.T[:, None] == torch.arange(log_probs.shape[1], device=action.device)[:, None]
+        return (log_probs * chosen).sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, *self.start.shape) + self.start
+
+
+class Gaussian(nn.Module):
+    """Normal noise whose deviation is learned, and the same in every state. Actions are [batch, entries]."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    reach: Tensor
+
+    def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
+        super().__init__()
+        low, high = torch.tensor(space.low), torch.tensor(space.high)
+        bounded = high - low < 1e9  # some simulators write "no bound" as the largest float
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+        self.register_buffer("centre", torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
+        self.register_buffer("reach", torch.where(bounded, (high - low) / 2, 1.0))
+        self.size = low.numel()
+        self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
+
+    def mode(self, output: Tensor) -> Tensor:
+        return output
+
+    def sample(self, output: Tensor) -> Tensor:
+        return output + self.log_std.exp() * torch.randn_like(output)
+
+    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_scale = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        distance = ((action - output) * (-self.log_std).exp()).square().sum(1)
+        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand_as(distance)
+
+    def to_env(self, action: Tensor) -> Tensor:
+        """Only the environment sees the clipped action: probabilities are those of the one that was drawn."""
+        action = action.reshape(-1, *self.low.shape).to(self.low.dtype)
+        return (self.centre + self.reach * action).clamp(self.low, self.high)
+
+
+class Policy(nn.Module):
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space = env.single_action_space
+        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            self.distribution: Gaussian | Categorical = Gaussian(space, args.initial_log_std)
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            self.distribution = Categorical(space)
+        else:
+            raise RunError(f"PPO needs Discrete, MultiDiscrete or floating-point Box actions, not {space}.")
+        self.obs_size = math.prod(env.single_observation_space.shape or ())
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        self.actor = mlp(self.obs_size, args.hidden_size, self.distribution.size, output_gain=0.01)
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
+        obs = obs.reshape(-1, self.obs_size)
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The deterministic action, for evaluation and export."""
+        return self.distribution.to_env(self.distribution.mode(self.actor(self.features(obs))))
+
+
+def gae(
+    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, gae_lambda: float
+) -> Tensor:
+    """Generalised advantage estimates. Every tensor is [steps, environments]."""
+    # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
+    advantage = reward + gamma * torch.where(terminated, 0.0, next_value) - value
+    carry = gamma * gae_lambda * ~done
+    # advantage[t] += carry[t] * advantage[t + 1] from the end, in log2(steps) passes that each double the reach.
+    for doubling in range((len(reward) - 1).bit_length()):
+        shift = (0, 0, -(2**doubling), 2**doubling)
+        advantage = advantage + carry * nn.functional.pad(advantage, shift)
+        carry = carry * nn.functional.pad(carry, shift)
+    return advantage
+
+
+def policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage).mean()
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip_coef is not None:
+        error = torch.maximum(error, (value.clamp(old_value - clip_coef, old_value + clip_coef) - target).square())
+    return 0.5 * error.mean()
+
+
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
+
+
+def main(args: Args) -> dict[str, Any]:
+    batch_size = args.num_envs * args.num_steps
+    updates = args.total_timesteps // batch_size * args.update_epochs * args.num_minibatches
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000 or updates >= 30_000)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use maddpg_gpu.")
+    obs = env.reset(seed=args.seed, options={"stagger": args.stagger})[0]
+
+    policy = Policy(env, args).to(run.device)
+    distribution = policy.distribution
+    critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+    optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
+    return_moments = RunningMoments().to(run.device)
+    running_return = torch.zeros(args.num_envs, device=run.device)
+
+    example = {
+        "obs": policy.features(obs),
+        "action": distribution.mode(running_return.new_zeros(args.num_envs, distribution.size)),
+        "log_prob": running_return,
+        "reward": running_return,
+        "next_obs": policy.features(obs),
+        "terminated": running_return.bool(),
+        "done": running_return.bool(),
+    }
+    rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
+    values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
+
+    def apply(network: nn.Sequential, features: Tensor) -> Tensor:
+        """The last layer stays in float32: rounded means and values would drown small ratios and advantages."""
+        with run.autocast():
+            hidden = network[:-1](features)
+        return network[-1](hidden.float())
+
+    @torch.no_grad()
+    def collect() -> None:
+        features = policy.features(obs, learn_moments=True)
+        output = apply(policy.actor, features)
+        action = distribution.sample(output)
+        next_obs, reward, terminated, truncated, info = env.step(distribution.to_env(action))
+        reward, done = reward.float(), terminated | truncated
+        if args.norm_reward:
+            return_moments.update(running_return.mul_(args.gamma).add_(reward))
+            running_return.masked_fill_(done, 0.0)
+        rollout.add(
+            obs=features,
+            action=action,
+            log_prob=distribution.log_prob_and_entropy(output, action)[0],
+            reward=reward,
+            next_obs=policy.features(info["final_obs"]),
+            terminated=terminated,
+            done=done,
+        )
+        obs.copy_(next_obs)
+
+    @torch.no_grad()
+    def prepare() -> None:
+        reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
+        value, next_value = (apply(critic, rollout[name]).squeeze(2) for name in ("obs", "next_obs"))
+        values.copy_(value)
+        advantages.copy_(
+            gae(reward, value, next_value, rollout["terminated"], rollout["done"], args.gamma, args.gae_lambda)
+        )
+
+    def update() -> dict[str, Tensor]:
+        batch = rollout.minibatch("obs", "action", "log_prob", value=values, advantage=advantages)
+        advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
+        if args.norm_adv:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        log_prob, entropy = distribution.log_prob_and_entropy(apply(policy.actor, batch["obs"]), batch["action"])
+        log_ratio = log_prob - batch["log_prob"]
+        ratio, value = log_ratio.exp(), apply(critic, batch["obs"]).squeeze(1)
+        actor_loss = policy_loss(ratio, advantage, args.clip_coef)
+        critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
+        loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
+        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
+        with torch.no_grad():
+            return {
+                "losses/value_loss": critic_loss.detach(),
+                "losses/policy_loss": actor_loss.detach(),
+                "losses/entropy": entropy.mean(),
+                "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+                "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+                "losses/values": value.mean(),
+                "losses/grad_norm": norm,
+            }
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    run.restore(
+        env,
+        obs,
+        policy=policy,
+        critic=critic,
+        optimizer=optimizer,
+        return_moments=return_moments,
+        running_return=running_return,
+    )
+
+    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            if args.anneal_lr:
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+            for _ in range(args.num_steps):
+                collect_fast()
+            run.step += batch_size
+            seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
+            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            prepare_fast()
+            for _ in range(args.update_epochs):
+                rollout.shuffle()
+                for _ in range(args.num_minibatches):
+                    run.log(metrics := update_fast())
+                if args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
+                    break
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

@@ -1,0 +1,1 @@
+"""Simulators that run on the host, behind the same interface as the built-in environments."""

@@ -1,0 +1,117 @@
+"""The tensor side of every adapter."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base import Agents, Env, Step
+from ..errors import EnvError
+from .conversion import Space
+
+Arrays = dict[str, np.ndarray]
+NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Description:
+    observation_space: Space
+    action_space: Space
+    max_episode_steps: int | None = None
+    """The simulator's own time limit, where it tells it."""
+    agents: Agents | None = None
+    can_cut: bool = True
+    """Whether one episode can be ended from outside while the others go on."""
+
+
+class Simulators(ABC):
+    """A group of simulators. Every array that it returns is new, and has one row for each of them."""
+
+    description: Description
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int] | None) -> Arrays:
+        """What the agents see: `obs`, and perhaps `alive` and `action_mask`."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
+        """`reward`, `terminated`, `truncated`, what is seen after any reset, and its `final_` twins from before.
+
+        Episodes marked in `cut` are truncated by this step.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def originals(self) -> list[Any]:
+        raise EnvError("This needs a plain Gymnasium or PettingZoo environment, without worker processes.")
+
+
+def seed_globals(seed: int) -> None:
+    """Many simulators ignore the seed that `reset` gives them, and draw from one of these."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class HostEnv(Env):
+    """Outside simulators as one batched environment. `time_limit` is imposed on top of any that they have."""
+
+    def __init__(
+        self, simulators: Simulators, num_envs: int, device: torch.device | str, time_limit: int | None = None
+    ) -> None:
+        self.simulators, about = simulators, simulators.description
+        if time_limit and not about.can_cut:
+            raise EnvError("This vector environment resets itself, so it must apply max_episode_steps itself too.")
+        limit = min(filter(None, (time_limit, about.max_episode_steps)), default=None)
+        super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
+        self._time_limit = time_limit or NEVER
+        self._steps_left: np.ndarray | None = None
+        self._random = np.random.default_rng()
+
+    def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        stagger = self._wants_stagger(options) and self.simulators.description.can_cut
+        seeds = None
+        if seed is not None:
+            seed_globals(seed)
+            # Hashed: with seed + index, runs with neighbouring seeds would share all their streams but one.
+            self._random = np.random.default_rng(seed)
+            seeds = self._random.choice(2**31 - 1, self.num_envs, replace=False).tolist()
+        self._steps_left = np.full(self.num_envs, self._time_limit)
+        if stagger:
+            self._steps_left = 1 + self._random.integers(self.max_episode_steps or 1, size=self.num_envs)
+        self._statistics.reset(count_first_episodes=not stagger)
+        seen = self._tensors(self.simulators.reset(seeds))
+        info = {**seen, **{f"final_{name}": value.clone() for name, value in seen.items()}}
+        return info.pop("obs"), info
+
+    def step(self, action: Tensor) -> Step:
+        if self._steps_left is None:
+            raise EnvError("Call reset() before using the environment.")
+        self._check_action(action)
+        self._steps_left -= 1
+        arrays = self.simulators.step(action.detach().cpu().numpy(), self._steps_left == 0)
+        self._steps_left[arrays["terminated"] | arrays["truncated"]] = self._time_limit
+        info = self._tensors(arrays)
+        obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
+        self._statistics.record(reward, terminated | truncated)
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> np.ndarray:
+        frame = self.simulators.originals()[0].render()
+        if not isinstance(frame, np.ndarray):
+            raise EnvError("The simulator drew no image: it needs render_mode=rgb_array.")
+        return frame
+
+    def close(self) -> None:
+        self.simulators.close()
+
+    def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}

@@ -1,0 +1,55 @@
+"""CartPole-v1: push a cart left or right to keep a pole upright."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from ..base import State
+from ..drawing import BLUE, DARK, GREY, Canvas
+from ..errors import require_bool
+from .task import ClassicTask
+
+GRAVITY, PUSH, TIME_STEP = 9.8, 10.0, 0.02
+POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
+MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
+
+
+class CartPole(ClassicTask):
+    """State and observation: the cart's position and velocity, the pole's angle and angular velocity."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        sutton_barto_reward: bool = False,
+        max_episode_steps: int | None = 500,
+    ) -> None:
+        require_bool("sutton_barto_reward", sutton_barto_reward)
+        self.sutton_barto_reward = sutton_barto_reward
+        bounds = [(-high, high) for high in (2 * MAX_POSITION, math.inf, 2 * MAX_ANGLE, math.inf)]
+        super().__init__(num_envs, device, dtype, bounds, [(-0.05, 0.05)] * 4, spaces.Discrete(2), max_episode_steps)
+
+    def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
+        _, velocity, angle, spin = state["physics"].unbind(1)
+        sin, cos = angle.sin(), angle.cos()
+        push = PUSH * (2 * action.to(self.dtype) - 1)
+        drive = (push + POLE_MASS * HALF_LENGTH * spin * spin * sin) / TOTAL_MASS
+        spin_rate = (GRAVITY * sin - cos * drive) / (HALF_LENGTH * (4 / 3 - POLE_MASS / TOTAL_MASS * cos * cos))
+        acceleration = drive - POLE_MASS * HALF_LENGTH / TOTAL_MASS * spin_rate * cos
+        physics = state["physics"] + TIME_STEP * torch.stack([velocity, acceleration, spin, spin_rate], dim=1)
+
+        fallen = (physics[:, 0].abs() > MAX_POSITION) | (physics[:, 2].abs() > MAX_ANGLE)
+        reward = -fallen.to(self.dtype) if self.sutton_barto_reward else torch.ones_like(push)
+        return {"physics": physics}, reward, fallen
+
+    def render(self) -> np.ndarray:
+        x, _, angle, _ = self.state["physics"][0].tolist()
+        canvas = Canvas(MAX_POSITION + 0.3, centre=(0, 0.5))
+        canvas.line([(-MAX_POSITION, 0), (MAX_POSITION, 0)], 0.03, GREY)
+        canvas.line([(x - 0.25, 0), (x + 0.25, 0)], 0.28, DARK)
+        canvas.line([(x, 0), (x + 2 * HALF_LENGTH * math.sin(angle), 2 * HALF_LENGTH * math.cos(angle))], 0.09, BLUE)
+        return canvas.frame()

@@ -1,0 +1,71 @@
+"""Find the class or function that an id names, in a user's file or an importable module."""
+
+import functools
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import EnvError, suggest
+
+
+@dataclass(frozen=True)
+class LastResort:
+    """Lets imports find modules in a user's folder, but only under names that nothing installed has."""
+
+    folder: str
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.PathFinder.find_spec(name, [self.folder]) if path is None else None
+
+
+def allow_imports_from(folder: Path) -> None:
+    if (finder := LastResort(str(folder.resolve()))) not in sys.meta_path:
+        sys.meta_path.append(finder)
+
+
+def import_module(name: str) -> ModuleType:
+    """An installed module, or one in the current folder."""
+    allow_imports_from(Path())
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise EnvError(f"{name!r} is neither a module's name nor a file that ends in .py.")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise EnvError(f"There is no module {error.name!r}, installed or in {Path.cwd()}.") from None
+        raise EnvError(f"{name} imports {error.name}, which is not installed.") from None
+
+
+@functools.cache  # like an import: an edit during a run must not change the simulator that evaluates it
+def import_file(path: Path) -> ModuleType:
+    allow_imports_from(path.parent)
+    name = f"gatherrl_simulator_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never from stale bytecode
+    except ModuleNotFoundError as error:
+        raise EnvError(f"{path.name} imports {error.name}, which is not installed.") from None
+    return module
+
+
+def find(env_id: str) -> tuple[Any, str | None]:
+    """What `file.py:name` or `module:name` refers to, and the file that it is in."""
+    place, _, name = env_id.rpartition(":")
+    if not place.endswith(".py"):
+        module = import_module(place)
+    elif (path := Path(place).expanduser()).is_file():
+        module = import_file(path.resolve())
+    else:
+        raise EnvError(f"There is no file {path.absolute()}.")
+    if not callable(found := getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise EnvError(f"{place} has no class or function {name!r}. {suggest(name, own)}")
+    return found, getattr(module, "__file__", None)

@@ -1,0 +1,70 @@
+"""On-policy storage: the latest steps of every environment, handed out in shuffled minibatches."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .memory import BufferSizeError, require_memory
+from .rows import RowLayout
+
+
+class RolloutBuffer:
+    """Holds `num_steps` steps as [steps, environments, ...], with the fields, shapes and dtypes of `example`.
+
+    Both `add` and `minibatch` go round: after the last step or minibatch comes the first again.
+    """
+
+    def __init__(
+        self,
+        num_steps: int,
+        example: Mapping[str, Tensor],
+        device: torch.device | str = "cpu",
+        num_minibatches: int = 1,
+    ) -> None:
+        self._layout = RowLayout(example)
+        self.num_steps, self.num_envs = num_steps, len(next(iter(example.values())))
+        self.device = torch.device(device)
+        if not all(isinstance(size, int) and size > 0 for size in (num_steps, self.num_envs, num_minibatches)):
+            raise BufferSizeError("A rollout's numbers of steps, environments and minibatches must be at least 1.")
+        size = num_steps * self.num_envs
+        if size % num_minibatches:
+            raise BufferSizeError(
+                f"{num_steps:,} steps of {self.num_envs:,} environments do not split into {num_minibatches:,} equal "
+                f"minibatches: choose a --num-minibatches that divides {size:,}."
+            )
+        require_memory(size, self._layout.row_bytes + 8, self.device, "lower --num-envs or --num-steps")
+        self._fields = {
+            name: torch.zeros(num_steps, self.num_envs, *field.shape, dtype=field.dtype, device=device)
+            for name, field in self._layout.fields.items()
+        }
+        self._order = torch.arange(size, device=device).view(num_minibatches, -1)
+        # Tensors, because a captured graph would freeze Python integers.
+        self._step = torch.zeros(1, dtype=torch.int64, device=device)
+        self._minibatch = torch.zeros_like(self._step)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A field's live storage, [steps, environments, ...]. The next rollout overwrites it."""
+        return self._fields[name]
+
+    def add(self, **fields: Tensor) -> None:
+        """Copy in one step of every environment."""
+        self._layout.check(fields, self.num_envs)
+        for name, value in fields.items():
+            self._fields[name].index_copy_(0, self._step, value.detach()[None].to(self.device))
+        self._step.add_(1).remainder_(self.num_steps)
+
+    def shuffle(self) -> None:
+        """Deal the transitions into new minibatches, and start again at the first."""
+        torch.randperm(self._order.numel(), out=self._order.view(-1))
+        self._minibatch.zero_()
+
+    def minibatch(self, *names: str, **derived: Tensor) -> dict[str, Tensor]:
+        """The next minibatch of the named fields (by default all) and of any further [steps, environments, ...]."""
+        for name, value in derived.items():
+            if name in self._fields or value.shape[:2] != (self.num_steps, self.num_envs):
+                raise ValueError(f"{name!r} needs a new name, and a shape that starts {self.num_steps, self.num_envs}.")
+        index = self._order.index_select(0, self._minibatch)[0]
+        self._minibatch.add_(1).remainder_(self._order.shape[0])
+        sources = {**{name: self._fields[name] for name in names or self._fields}, **derived}
+        return {name: value.flatten(0, 1).index_select(0, index) for name, value in sources.items()}
