@@ -60,8 +60,6 @@ class Args:
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of the whole gradient; 0 turns clipping off"""
-    target_kl: float = 0.0
-    """skip the remaining epochs once the policy has moved this far; 0 never does"""
     norm_adv: bool = True
     """standardise each minibatch's advantages"""
     norm_obs: bool = True
@@ -100,7 +98,7 @@ class Args:
         check_flags(
             self,
             positive="num_envs num_steps num_minibatches update_epochs clip_coef hidden_size",
-            non_negative="learning_rate ent_coef vf_coef max_grad_norm target_kl",
+            non_negative="learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
         if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
@@ -395,15 +393,14 @@ def main(args: Args) -> dict[str, Any]:
         running_return=running_return,
     )
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
-            for _ in range(args.num_steps):
-                collect_fast()
+            collect_fast()
             run.step += batch_size
             seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
             run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
@@ -411,9 +408,7 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 for _ in range(args.num_minibatches):
-                    run.log(metrics := update_fast())
-                if args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
-                    break
+                    run.log(update_fast())
             run.end_iteration(evaluate)
         return run.finish(evaluate)
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError, parse_args
 from gpu_buffers.run.checkpoint import gather_state
-from gpu_buffers.run.execution import WARM_UP_CALLS
+from gpu_buffers.run.execution import WARM_UP_CALLS, repeated
 
 from .capture import CaptureError, Replayed, call_on_meta, identical
 from .scripts import find_script, import_script
@@ -80,13 +80,13 @@ class Probe(Run):
         self._parts = {**parts, "obs": obs, **({"env": env} if hasattr(env, "state_dict") else {})}
         self._cleanup.callback(env.close)
 
-    def accelerate(self, function: Callable[[], Any], capturable: bool = True) -> Callable[[], Any]:
+    def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:
         name = f"{getattr(function, '__name__', 'closure')}()"
         if not capturable:
             self.uncaptured.append(name)
-            return function
+            return repeated(function, calls)
         self.calls[name] = 0
-        wrapped = Replayed(function) if self.mode == "replay" else function
+        wrapped = Replayed(repeated(function, calls)) if self.mode == "replay" else repeated(function, calls)
         outputs: list[Any] = []
 
         def call() -> Any:

@@ -8,8 +8,9 @@ import tyro
 
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
-    "copy": ("scripts", "copy", "write a script into this folder, to run or edit"),
+    "copy": ("scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
     "check": ("check", "check", "test that a script is safe to capture in a CUDA graph"),
+    "check-env": ("check_env", "check_env", "test an environment, alone or beside its original"),
     "speed": ("speed.command", "speed", "time GatherRL beside its peers"),
 }
 

@@ -10,6 +10,8 @@ from types import ModuleType
 from gpu_buffers.run import RunError
 from gpu_envs.errors import suggest
 
+TEMPLATE = Path(__file__).with_name("my_sim.py")
+
 
 def shipped_scripts() -> dict[str, Path]:
     folder = Path(str(importlib.resources.files("gpu_algos")))
@@ -20,10 +22,10 @@ def copy(name: str, /, to: Path = Path()) -> None:
     """Write one of GatherRL's scripts into a folder of yours, to run or edit.
 
     Args:
-        name: the script, such as maddpg_gpu
+        name: a script such as ppo_gpu, or env for the template of a batched simulator
         to: a folder, or a file name that ends in .py
     """
-    sources, name = shipped_scripts(), name.removesuffix(".py")
+    sources, name = {**shipped_scripts(), "env": TEMPLATE}, name.removesuffix(".py")
     if name not in sources:
         raise RunError(f"There is no script {name!r}. {suggest(name, sources)}")
     target = to if to.suffix == ".py" else to / sources[name].name

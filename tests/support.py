@@ -18,6 +18,8 @@ COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-
 QUICK = {
     "maddpg_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
     "--steps-per-update 8 --hidden-size 16 --log-interval 100",
+    "ppo_gpu": "--total-timesteps 640 --num-envs 8 --num-steps 5 --num-minibatches 2 --update-epochs 2 "
+    "--hidden-size 16 --log-interval 100",
 }
 
 
@@ -66,7 +68,7 @@ def set_up(script, flags=""):
         def restore(self, env, obs, **parts):
             found.update(parts, env=env, obs=obs)
 
-        def accelerate(self, function, capturable=True):
+        def accelerate(self, function, capturable=True, calls=1):
             found[function.__name__] = function
 
         def __enter__(self):

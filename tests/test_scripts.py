@@ -23,6 +23,7 @@ pytestmark = pytest.mark.parametrize("script", SCRIPTS)
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
 PROBES = {
     "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+    "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
 # Set-ups that take other paths through the script.
 VARIANTS = {
@@ -30,6 +31,10 @@ VARIANTS = {
         "--preset original",
         "--env-id simple_speaker_listener --env-kwargs continuous_actions=False",
         "--env-id simple_tag --precision bf16",
+    ],
+    "ppo_gpu": [
+        "--env-id Pendulum-v1 --clip-vloss --precision bf16",
+        "--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --no-norm-obs --no-norm-reward --no-norm-adv",
     ],
 }
 

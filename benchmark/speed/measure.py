@@ -21,6 +21,7 @@ class Measurement:
     startup_seconds: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
     failure: str | None = None
+    peak_bytes: int | None = None
 
 
 Measurements = dict[str, dict[str, Measurement]]
@@ -67,7 +68,7 @@ def _measure_case(
                 print(title, file=sys.stderr, flush=True)
                 ready = workers[contender.name].ask(_request(case, contender))
                 startup_seconds = ready["startup_seconds"] or time.perf_counter() - started
-                results[contender.name] = Measurement([], startup_seconds, ready["versions"])
+                results[contender.name] = Measurement([], startup_seconds, ready["versions"], None, ready["peak_bytes"])
         for _ in range(repeats):
             for name in list(workers):
                 with recording_failure(name):

@@ -67,7 +67,8 @@ def _ratio_cell(comparison: Comparison, label: str, results: dict[str, Measureme
 def _time_cell(result: Measurement) -> str:
     if result.failure:
         return NOT_MEASURED
-    return f"{figure(1000 * median(result.seconds))} ({result.startup_seconds:.1f} s)"
+    memory = f", {result.peak_bytes / 1e6:,.0f} MB" if result.peak_bytes else ""
+    return f"{figure(1000 * median(result.seconds))} ({result.startup_seconds:.1f} s{memory})"
 
 
 def _failures(measurements: Measurements) -> str:

@@ -86,7 +86,8 @@ def _execution_modes(plan: Plan, worker: str) -> list[Contender]:
 
 
 def _against(ours: list[Contender], other: str, targets: dict[str, float]) -> list[Comparison]:
-    return [Comparison(contender.name, other, targets) for contender in ours]
+    """Targets are for the last of our modes, which is what `--execution auto` picks for a long run."""
+    return [Comparison(contender.name, other, targets if contender is ours[-1] else {}) for contender in ours]
 
 
 def _over_eager(ours: list[Contender]) -> list[Comparison]:
@@ -150,8 +151,45 @@ def stepping(plan: Plan) -> Suite:
     )
 
 
+def ppo(plan: Plan) -> Suite:
+    """PPO on CartPole."""
+    ours = _execution_modes(plan, ".ppo:ours")
+    wide, narrow = "256 environments × 32 steps", "4 × 128"
+    return Suite(
+        "10,000 steps of PPO on CartPole in float32, updates included",
+        [
+            Case(wide, {"num_envs": 256, "num_steps": 32, "rollouts": 16, "repeats": plan.repeats}),
+            Case(narrow, {"num_envs": 4, "num_steps": 128, "rollouts": 48, "repeats": plan.repeats}),
+        ],
+        [
+            *ours,
+            Contender("rejax", ".ppo:rejax", peer=peers.REJAX),
+            Contender("Stable-Baselines3", ".ppo:stable_baselines3", peer=peers.SB3),
+        ],
+        [*_against(ours, "rejax", {wide: 1}), *_against(ours, "Stable-Baselines3", {narrow: 8}), *_over_eager(ours)],
+    )
+
+
+def scaling(plan: Plan) -> Suite:
+    """PPO with more and more environments, and minibatches of one size."""
+    ours = _execution_modes(plan, ".ppo:ours")
+
+    def size(count: int) -> dict[str, Any]:
+        return {"num_envs": count, "num_minibatches": count // 250, "rollouts": max(1, 8000 // count)}
+
+    fixed = {"num_steps": 8, "repeats": plan.repeats, "with_memory": True}
+    return Suite(
+        "10,000 steps of PPO on CartPole, with the process's peak memory",
+        [Case(f"{count:,} environments", size(count) | fixed) for count in (1_000, 10_000, 100_000)],
+        ours,
+        _over_eager(ours),
+    )
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
-SUITES: dict[str, Callable[[Plan], Suite]] = {"training": training, "sampling": sampling, "stepping": stepping}
+SUITES: dict[str, Callable[[Plan], Suite]] = {
+    suite.__name__: suite for suite in (training, ppo, sampling, stepping, scaling)
+}
 
 
 def build(name: str, plan: Plan) -> Suite:

@@ -17,6 +17,7 @@ class Trial:
     """Measures once, and returns the seconds that one unit of work takes."""
     startup_seconds: float | None = None
     """None stands for all the time since the worker's process started."""
+    peak_bytes: int | None = None
 
 
 def seconds_of(work: Callable[[], object], calls: int = 1, wait: Callable[[], object] = lambda: None) -> float:
@@ -36,13 +37,15 @@ def repeated(work: Callable[[], object], wait: Callable[[], object] = lambda: No
     return Trial(lambda: seconds_of(work, calls, wait))
 
 
-def from_progress(progress: Sequence[tuple[float, float]], repeats: int, startup_seconds: float) -> Trial:
+def from_progress(
+    progress: Sequence[tuple[float, float]], repeats: int, startup_seconds: float, peak_bytes: int | None = None
+) -> Trial:
     """The last `repeats` intervals of a finished run, from its readings of (units of work done, clock)."""
     if len(progress) <= repeats:
         raise ValueError(f"{repeats} repeats need {repeats + 1} readings of the clock, and the run has {len(progress)}")
     intervals = pairwise(progress[-repeats - 1 :])
     seconds = ((end - start) / (after - before) for (before, start), (after, end) in intervals)
-    return Trial(lambda: next(seconds), startup_seconds)
+    return Trial(lambda: next(seconds), startup_seconds, peak_bytes)
 
 
 def torch_wait(device: str) -> Callable[[], object]:

@@ -4,18 +4,14 @@ A round is one step of 100 environments, then one update of every agent. Each wo
 are that run's last intervals of `rounds` rounds.
 """
 
-import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from . import machine
 from .sampling import BATCH_SIZE
+from .script import time_script
 from .stepping import EPISODE_STEPS
 from .timing import Trial, from_progress
 
@@ -41,20 +37,8 @@ def script_flags(agents: int, rounds: int, repeats: int, device: str, execution:
 
 
 def ours(agents: int, rounds: int, repeats: int, device: str, execution: str) -> Trial:
-    """The script as a user runs it, timed by its own run folder."""
-    machine.select(device, execution)
-    with tempfile.TemporaryDirectory() as temporary:
-        run = Path(temporary) / "run"
-        flags = script_flags(agents, rounds, repeats, device, execution)
-        script = subprocess.run([sys.executable, "-m", "gpu_algos.maddpg_gpu", *flags, "--run-dir", str(run)])
-        if script.returncode:
-            # The script's own last words stay at the end of the log, where the report looks for the cause.
-            raise SystemExit(script.returncode)
-        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        result = json.loads((run / "result.json").read_text())
-    # A row's losses are read from the device before its time is taken, so on a GPU its work is done by then.
-    progress = [(row["step"] / ROUND_STEPS, row["wall_seconds"]) for row in rows]
-    return from_progress(progress, repeats, result["startup_seconds"])
+    flags = script_flags(agents, rounds, repeats, device, execution)
+    return time_script("maddpg_gpu", flags, ROUND_STEPS, repeats, device, execution)
 
 
 class _NoLogger:

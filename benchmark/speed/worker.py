@@ -26,7 +26,8 @@ def serve(cores: set[int]) -> None:
     module, _, function = request["worker"].partition(":")
     trial: Trial = getattr(importlib.import_module(module, __package__), function)(**request["arguments"])
     versions = {package: version(package) for package in request["packages"]}
-    print(json.dumps({"startup_seconds": trial.startup_seconds, "versions": versions}), file=replies, flush=True)
+    ready = {"startup_seconds": trial.startup_seconds, "peak_bytes": trial.peak_bytes, "versions": versions}
+    print(json.dumps(ready), file=replies, flush=True)
     while sys.stdin.readline():
         print(json.dumps({"seconds": trial.repeat()}), file=replies, flush=True)
 

@@ -91,6 +91,9 @@ class Env(ABC):
         """Mean return and length of the episodes that ended since the last call. It reads from the device."""
         return self._statistics.pop()
 
+    def _end_next_step(self, row: int) -> None:  # noqa: B027
+        """For the checker: truncate one environment's episode, where that can be done."""
+
     def _check_action(self, action: Tensor) -> None:
         if tuple(action.shape) != self._action_shape:
             raise EnvError(f"Actions must have shape {self._action_shape}, not {tuple(action.shape)}.")
@@ -125,9 +128,9 @@ class BatchedEnv(Env):
     def observe(self, state: State) -> Tensor:
         """The observation of every environment."""
 
-    def state_from(self, original: Any) -> dict[str, Any] | None:
+    def state_from(self, original: Any) -> dict[str, Any]:
         """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
-        return None
+        raise NotImplementedError
 
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
@@ -178,6 +181,9 @@ class BatchedEnv(Env):
             self.state[name].copy_(value)
         return self.observe(state), reward, terminated, truncated, {"final_obs": final_obs}
 
+    def _end_next_step(self, row: int) -> None:
+        self._elapsed[row] = self.max_episode_steps or 0
+
     def _check_transition(self, state: State, reward: Tensor, terminated: Tensor) -> None:
         """A wrong shape would broadcast, and a wrong dtype would round, without a word."""
         reward_shape = (self.num_envs, len(self.agents)) if self.agents else (self.num_envs,)
@@ -185,7 +191,7 @@ class BatchedEnv(Env):
             raise EnvError(f"transition() must return a reward of shape {reward_shape}, not {describe(reward)}.")
         if not isinstance(terminated, Tensor) or (terminated.shape, terminated.dtype) != ((self.num_envs,), torch.bool):
             raise EnvError(
-                f"transition() must return `terminated` as bool of shape {(self.num_envs,)}, not {describe(terminated)}."
+                f"transition() must give `terminated` as bool of shape {(self.num_envs,)}, not {describe(terminated)}."
             )
         if state.keys() != self.state.keys():
             raise EnvError(f"transition() must return a state with the keys {list(self.state)}, not {list(state)}.")

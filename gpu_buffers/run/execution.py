@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,25 +11,55 @@ from .hardware import missing_compiler
 
 T = TypeVar("T")
 WARM_UP_CALLS = 3
+MAX_UNROLLED = 8
 
 
-def accelerate(function: Callable[[], T], execution: str, device: torch.device) -> Callable[[], T]:
-    """Wrap a closure that keeps everything that changes in tensors, and updates them in place."""
+def accelerate(
+    function: Callable[[], T], execution: str, device: torch.device, calls: int = 1, unroll: bool = False
+) -> Callable[[], T]:
+    """Wrap a closure that keeps everything that changes in tensors, and updates them in place.
+
+    The result calls it `calls` times, and returns the last outputs. `unroll` compiles several of those calls as one,
+    for closures so small that a call costs more than its work.
+    """
     if execution not in ("eager", "compile", "graph"):
         raise ValueError(f"execution must be eager, compile or graph, not {execution!r}.")
     if execution == "compile" or (execution == "graph" and not missing_compiler(device)):
-        function = compile_whole(function, device)
+        together = max(count for count in range(1, MAX_UNROLLED + 1) if calls % count == 0) if unroll else 1
+        function, calls = compile_whole(repeated(function, together), device, together > 1), calls // together
+    function = repeated(function, calls)
     return CudaGraph(function) if execution == "graph" else function
 
 
-def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
+def repeated(function: Callable[[], T], calls: int) -> Callable[[], T]:
+    def call_repeatedly() -> T:
+        for _ in range(calls - 1):
+            function()
+        return function()
+
+    return function if calls == 1 else call_repeatedly
+
+
+def compile_whole(function: Callable[[], T], device: torch.device, many_kernels: bool) -> Callable[[], T]:
     import torch._dynamo  # takes seconds, which an eager run need not pay
+
+    from .small_products import FuseSmallProducts
 
     # torch's compiler warns about its own use of this, which nobody who trains can act on.
     warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
     # Forward pass, gradient and optimiser step then form one graph.
     torch._dynamo.config.trace_autograd_ops = True
     options: dict[str, Any] = {"size_asserts": False}
+    if device.type == "cpu":
+        options["post_grad_custom_pre_pass"] = FuseSmallProducts()
+        options["fallback_random"] = True  # the generated generator is scalar, and four times slower than torch's own
+        options["cpp.enable_loop_tail_vec"] = False  # on short axes, masked vector loads are slower than scalar ones
+        options["cpp_wrapper"] = many_kernels  # calls them from C++, at the price of a longer compilation
+    # torch counts compilations by code object, and after eight it runs that code eagerly. Every run makes new closures
+    # of the same code, so each gets a copy of its own.
+    if isinstance(function, FunctionType):
+        code, defaults = function.__code__.replace(), function.__defaults__
+        function = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
     return torch.compile(function, dynamic=False, options=options)
 
 

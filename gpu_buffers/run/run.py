@@ -22,6 +22,7 @@ from .process import start_time
 from .signals import Signals
 
 T = TypeVar("T")
+FEW_ENVIRONMENTS = 32
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
@@ -81,11 +82,12 @@ class Run:
                 cleanup.callback(self._metrics.close)
             self._cleanup = cleanup.pop_all()
 
-    def accelerate(self, function: Callable[[], T], capturable: bool = True) -> Callable[[], T]:
-        """The closure in this run's execution mode. One that calls an outside simulator is not `capturable`."""
+    def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
+        """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`."""
         if self.execution == "eager" or not capturable:
-            return function
-        fast = execution.accelerate(function, self.execution, self.device)
+            return execution.repeated(function, calls)
+        unroll = self.device.type == "cpu" and self._args.num_envs <= FEW_ENVIRONMENTS
+        fast = execution.accelerate(function, self.execution, self.device, calls, unroll)
         compiled = False
 
         def call() -> T:

@@ -113,5 +113,9 @@ class HostEnv(Env):
     def close(self) -> None:
         self.simulators.close()
 
+    def _end_next_step(self, row: int) -> None:
+        if self._steps_left is not None and self.simulators.description.can_cut:
+            self._steps_left[row] = 1
+
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
         return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}

@@ -1,0 +1,79 @@
+"""`gatherrl check-env`: does this environment keep the interface, and match its original?"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gpu_envs
+from gpu_buffers.run import RunError
+from gpu_buffers.run.flags import parse_pairs
+from gpu_envs.checker import CHECKS, COPIES, opened, random_actions
+from gpu_envs.comparison import compare
+
+from .capture import CaptureError, Replayed, call_on_meta, identical
+
+
+def check_env(
+    env_id: str,
+    /,
+    env_kwargs: tuple[str, ...] = (),
+    against: str | None = None,
+    against_kwargs: tuple[str, ...] | None = None,
+    steps: int = 300,
+    tolerance: float = 1e-4,
+) -> None:
+    """Test an environment's shapes, bounds, seeding, aliasing, resets, final observations and capture safety.
+
+    Args:
+        env_id: as for a script's --env-id, such as my_sim.py:MySim
+        env_kwargs: its arguments, such as N=6
+        against: the Gymnasium or PettingZoo simulator that it is a port of, to step beside it
+        against_kwargs: the original's arguments, if they are not those of --env-kwargs
+        steps: random steps in each test
+        tolerance: the absolute and relative difference that --against allows
+    """
+    if steps < 1 or not tolerance >= 0:
+        raise RunError("--steps must be 1 or more, and --tolerance 0 or more.")
+    kwargs = parse_pairs(env_kwargs)
+    make = partial(gpu_envs.make, env_id, **kwargs)
+    make(1).close()  # a wrong id or argument is the caller's fault, not a finding
+
+    tests: dict[str, Callable[[], str]] = {name: partial(test, make, steps) for name, test in CHECKS.items()}
+    tests["capture"] = partial(check_capture, make)
+    if against:
+        their_kwargs = kwargs if against_kwargs is None else parse_pairs(against_kwargs)
+        make_original = partial(gpu_envs.make, against, **their_kwargs)
+        make_original(1).close()
+        tests[f"against {against}"] = partial(compare, make, make_original, steps, tolerance)
+
+    for name, test in tests.items():
+        try:
+            print(f"{name}: {test()}.", flush=True)
+        except (gpu_envs.EnvError, CaptureError) as fault:
+            # Each test relies on those before it, so later findings would be echoes of this one.
+            raise SystemExit(f"{name}: FAULT. {fault}") from None
+    print(f"Found no fault in {env_id}.")
+
+
+def check_capture(make: Callable[..., gpu_envs.Env]) -> str:
+    with opened(make) as env:
+        if not env.capturable:
+            return "does not apply: scripts step it eagerly, and capture only their updates"
+        action = next(random_actions(env, 0))
+
+        def outputs(wrap: Callable[[Callable[[], Any]], Callable[[], Any]]) -> list[Any]:
+            env.reset(seed=1, options={"stagger": True})
+            step = wrap(lambda: env.step(action))
+            return [copy.deepcopy(step()) for _ in range(30)]
+
+        eager = outputs(lambda step: step)
+        elsewhere, elsewhere_action = make(COPIES, "meta"), action.to("meta")
+        call_on_meta(elsewhere.reset, "reset()")
+        call_on_meta(lambda: elsewhere.step(elsewhere_action), "step()")
+        if not identical(eager, outputs(Replayed)):
+            raise CaptureError(
+                "A replayed step gives other results than an eager one. Something changes in Python between steps, "
+                "such as a counter or a random number: keep it in the state, as a tensor."
+            )
+    return "no host reads or CPU tensors, and replay gives exactly the eager results"

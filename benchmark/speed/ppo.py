@@ -1,0 +1,79 @@
+"""Workers that train PPO on CartPole. A repeat is `rollouts` rollouts, each with its updates."""
+
+from dataclasses import replace
+from typing import Any
+
+from .script import peak_bytes_of_children, time_script
+from .timing import Trial, seconds_of
+
+UNIT_STEPS = 10_000
+EPOCHS, MINIBATCHES, LEARNING_RATE = 4, 4, 2.5e-4
+
+
+def ours(
+    num_envs: int,
+    num_steps: int,
+    rollouts: int,
+    repeats: int,
+    device: str,
+    execution: str,
+    num_minibatches: int = MINIBATCHES,
+    with_memory: bool = False,
+) -> Trial:
+    interval = num_envs * num_steps * rollouts
+    flags = (
+        f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
+        f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward "
+        f"--total-timesteps {interval * (repeats + 1)} --log-interval {interval} --eval-interval 0 --eval-episodes 2 "
+        f"--execution {execution} --precision fp32 --device {device}"
+    )
+    trial = time_script("ppo_gpu", flags.split(), UNIT_STEPS, repeats, device, execution)
+    return replace(trial, peak_bytes=peak_bytes_of_children()) if with_memory else trial
+
+
+def rejax(num_envs: int, num_steps: int, rollouts: int, repeats: int) -> Trial:
+    import jax
+    from rejax import PPO
+
+    algorithm = PPO.create(
+        env="CartPole-v1",
+        num_envs=num_envs,
+        num_steps=num_steps,
+        num_epochs=EPOCHS,
+        num_minibatches=MINIBATCHES,
+        learning_rate=LEARNING_RATE,
+        max_grad_norm=0.5,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+    )
+    advance = jax.jit(lambda state: jax.lax.fori_loop(0, rollouts, lambda _, s: algorithm.train_iteration(s), state))
+    latest: list[Any] = [algorithm.init_state(jax.random.PRNGKey(1))]
+
+    def train() -> None:
+        latest[0] = jax.block_until_ready(advance(latest[0]))
+
+    seconds_of(train, calls=2)  # the second call compiles again if the first changed a dtype
+    return Trial(lambda: seconds_of(train) * UNIT_STEPS / (num_envs * num_steps * rollouts))
+
+
+def stable_baselines3(num_envs: int, num_steps: int, rollouts: int, repeats: int) -> Trial:
+    import gymnasium
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    batch_size = num_envs * num_steps
+    model = PPO(
+        "MlpPolicy",  # separate 64×64 tanh networks
+        DummyVecEnv([lambda: gymnasium.make("CartPole-v1", disable_env_checker=True)] * num_envs),
+        learning_rate=LEARNING_RATE,
+        n_steps=num_steps,
+        batch_size=batch_size // MINIBATCHES,
+        n_epochs=EPOCHS,
+        ent_coef=0.01,
+        clip_range_vf=0.2,
+        policy_kwargs={"optimizer_kwargs": {"eps": 1e-5, "fused": True}},
+        seed=1,
+        device="cpu",
+    )
+    model.learn(batch_size)
+    steps = batch_size * max(1, rollouts // 4)  # so that its repeats last about as long as the others'
+    return Trial(lambda: seconds_of(lambda: model.learn(steps, reset_num_timesteps=False)) * UNIT_STEPS / steps)

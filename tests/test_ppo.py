@@ -1,0 +1,163 @@
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, module_of, set_up, train
+from torch import distributions, nn
+
+import gpu_envs
+from gpu_algos import ppo_gpu as ppo
+from gpu_buffers.run import FastTanh, RunError, parse_args
+
+
+def column(*values):
+    return torch.tensor(values)[:, None]
+
+
+@pytest.mark.parametrize(("terminated", "target"), [(False, 10), (True, 1)])
+def test_only_termination_stops_the_bootstrap(terminated, target):
+    advantage = ppo.gae(column(1.0), column(2.0), column(10.0), column(terminated), column(True), 0.9, 0.95)
+    assert advantage.item() + 2 == pytest.approx(target)
+
+
+def test_advantages_stop_at_an_episodes_end():
+    zeros, done = torch.zeros(4, 1), column(False, True, False, False)
+    advantage = ppo.gae(zeros + 1, zeros, zeros, zeros.bool(), done, 0.9, 1.0)
+    assert advantage[:, 0].tolist() == pytest.approx([1.9, 1, 1.9, 1])
+
+
+@given(steps=st.integers(1, 40), gamma=st.floats(0, 1), gae_lambda=st.floats(0, 1))
+def test_advantages_equal_the_backward_loop(steps, gamma, gae_lambda):
+    reward, value, next_value = torch.randn(3, steps, 5)
+    terminated, truncated = torch.rand(2, steps, 5) < 0.05
+    done, wanted = terminated | truncated, torch.zeros(steps + 1, 5)
+    for t in reversed(range(steps)):
+        error = reward[t] + gamma * next_value[t] * ~terminated[t] - value[t]
+        wanted[t] = error + gamma * gae_lambda * ~done[t] * wanted[t + 1]
+    advantage = ppo.gae(reward, value, next_value, terminated, done, gamma, gae_lambda)
+    torch.testing.assert_close(advantage, wanted[:-1], atol=1e-4, rtol=1e-4)
+
+
+def test_losses_and_clipping_by_hand():
+    ratio = torch.tensor([1.5, 1.5, 0.5, 0.5], requires_grad=True)
+    loss = ppo.policy_loss(ratio, torch.tensor([2.0, -2.0, 2.0, -2.0]), 0.2)
+    assert loss.item() == pytest.approx(-(2.4 - 3 + 1 - 1.6) / 4)
+    assert torch.autograd.grad(loss, ratio)[0].tolist() == [0, 0.5, -0.5, 0]
+    value, old, target = torch.tensor([[1.0, -1.0], [0.0, 0.0], [2.0, 2.0]])
+    assert ppo.value_loss(value, old, target, None).item() == pytest.approx((1 + 9) / 4)
+    assert ppo.value_loss(value, old, target, 0.5).item() == pytest.approx((2.25 + 9) / 4)
+    for limit, wanted in ((0.5, [0.3, 0.4]), (9, [3, 4]), (0, [3, 4])):
+        clipped, norm = ppo.clip_gradients([torch.tensor([3.0]), torch.tensor([4.0])], limit)
+        assert torch.cat(clipped).tolist() == pytest.approx(wanted) and norm == 5
+
+
+def test_running_moments_are_those_of_all_rows_even_far_from_zero():
+    moments, rows = ppo.RunningMoments(3), 1e6 + torch.randn(50, 3, dtype=torch.float64)
+    for part in rows.split([1, 20, 29]):
+        moments.update(part)
+    torch.testing.assert_close((moments.mean, moments.variance), (rows.mean(0), rows.var(0, correction=0)))
+
+
+def test_fast_tanh():
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([-1e30, 1e30])]).requires_grad_()
+    y = FastTanh()(x)
+    torch.testing.assert_close(y.double(), x.double().tanh(), atol=2e-7, rtol=0)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 1 - x.tanh() ** 2, atol=1e-6, rtol=0)
+
+
+def test_choices_match_torchs_distribution_and_never_reach_padding():
+    ours = ppo.Categorical(spaces.MultiDiscrete([2, 4], start=[10, -1]))
+    output = torch.tensor([0.3, -0.2, 50, 50, 0.0, 1.0, -1.0, 0.5]).expand(40_000, -1)
+    theirs = [distributions.Categorical(logits=output[:, :2]), distributions.Categorical(logits=output[:, 4:])]
+    action = ours.sample(output)
+    log_prob, entropy = ours.log_prob_and_entropy(output, action)
+    torch.testing.assert_close(log_prob, theirs[0].log_prob(action[:, 0]) + theirs[1].log_prob(action[:, 1]))
+    torch.testing.assert_close(entropy, theirs[0].entropy() + theirs[1].entropy())
+    joint = torch.bincount(4 * action[:, 0] + action[:, 1]) / len(action)
+    torch.testing.assert_close(joint, torch.outer(theirs[0].probs[0], theirs[1].probs[0]).flatten(), atol=0.01, rtol=0)
+    assert ours.to_env(ours.mode(output[:1])).tolist() == [[10, 0]]
+
+
+def test_continuous_actions_match_torchs_distribution_and_span_their_bounds():
+    ours = ppo.Gaussian(spaces.Box(np.float32([0, -np.inf, 5]), np.float32([10, np.inf, np.inf])), math.log(0.5))
+    output = torch.tensor([0.5, -7.0, 1.0]).expand(20_000, -1)
+    action, theirs = ours.sample(output), distributions.Normal(output, 0.5)
+    wanted = theirs.log_prob(action).sum(1), theirs.entropy().sum(1)
+    torch.testing.assert_close(ours.log_prob_and_entropy(output, action), wanted)
+    torch.testing.assert_close(action.T.cov(), 0.25 * torch.eye(3), atol=0.01, rtol=0)
+    assert ours.to_env(torch.tensor([[0.5, -7, 1], [3, 3, -3]])).tolist() == [[7.5, -7, 6], [10, 3, 5]]
+
+
+def gathered(flags, steps=5):
+    """A script's parts after one rollout, with the buffer and advantages that only its closures hold."""
+    parts = set_up("ppo_gpu", flags)
+    for _ in range(steps):
+        parts["collect"]()
+    parts["prepare"]()
+    update = parts["update"]
+    return parts | {n: c.cell_contents for n, c in zip(update.__code__.co_freevars, update.__closure__, strict=True)}
+
+
+def test_a_rollout_bootstraps_from_the_observation_before_the_reset():
+    flags = f"--env-id {ROOT}/tests/simulators.py:Counter --env-kwargs truncates=True end=2 --gamma 0.9 --gae-lambda 0"
+    with mock.patch.object(ppo.Categorical, "sample", lambda self, output: torch.zeros(8, 1, dtype=torch.int64)):
+        parts = gathered(f"{flags} --no-norm-obs --no-norm-reward")
+    assert parts["rollout"]["obs"][:, 0, 0].tolist() == [0, 1, 0, 1, 0]
+    value = parts["critic"](torch.arange(3.0)[:, None])[:, 0].detach()
+    torch.testing.assert_close((parts["values"] + parts["advantages"])[:, 0], 1 + 0.9 * value[[1, 2, 1, 2, 1]])
+
+
+def test_rewards_are_scaled_by_the_deviation_of_returns_that_restart():
+    parts = gathered("--env-kwargs max_episode_steps=3 --no-stagger --gamma 0.5 --gae-lambda 0")
+    deviation = np.std([1, 1.5, 1.75, 1, 1.5])
+    reward = parts["values"] + parts["advantages"] - 0.5 * parts["critic"](parts["rollout"]["next_obs"])[..., 0]
+    torch.testing.assert_close(reward, torch.full((5, 8), 1 / deviation))
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_ratios_start_at_1_although_the_normaliser_moves(env_id):
+    metrics = gathered(f"--env-id {env_id}")["update"]()
+    assert metrics["losses/approx_kl"].abs() < 1e-7 and metrics["losses/clipfrac"] == 0
+
+
+def test_the_a2c_preset_takes_the_plain_policy_gradient():
+    args = parse_args(ppo.Args, ppo.PRESETS, ["--preset", "a2c"])
+    assert (args.num_minibatches, args.update_epochs, args.gae_lambda, args.norm_adv) == (1, 1, 1, False)
+    parts = gathered("--preset a2c --num-minibatches 1 --max-grad-norm 0 --ent-coef 0.1")
+    rollout, optimizer = parts["rollout"], parts["optimizer"]
+    policy = distributions.Categorical(logits=parts["policy"].actor(rollout["obs"]))
+    loss = -(policy.log_prob(rollout["action"][..., 0]) * parts["advantages"] + 0.1 * policy.entropy()).mean()
+    error = nn.functional.mse_loss(parts["critic"](rollout["obs"])[..., 0], parts["values"] + parts["advantages"])
+    wanted = optimizer.gradients(loss + 0.25 * error)
+    with mock.patch.object(optimizer, "step") as step:
+        parts["update"]()
+    torch.testing.assert_close(step.call_args.args[0], wanted)
+
+
+def test_evaluation_leaves_the_normaliser_alone():
+    policy = gathered("")["policy"]
+    before = {name: value.clone() for name, value in policy.state_dict().items()}
+    gpu_envs.evaluate(policy, "CartPole-v1", 3)
+    assert before["obs_moments.count"] == 40
+    torch.testing.assert_close(dict(policy.state_dict()), before, atol=0, rtol=0)
+
+
+def test_refusals():
+    with pytest.raises(RunError, match="trains one agent"):
+        train("ppo_gpu", "--env-id simple_spread")
+    with pytest.raises(RunError, match="no deviation"):
+        module_of("ppo_gpu").Args(num_envs=1, num_steps=4, num_minibatches=4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [("", 475), ("--preset a2c", 200), ("--preset pendulum --total-timesteps 4e5", -400)],
+)
+def test_it_learns(flags, least):
+    """Random actions score 22 on CartPole and −1,200 on Pendulum."""
+    assert train("ppo_gpu", flags, quick=False)["eval_return"] >= least
