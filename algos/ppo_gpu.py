@@ -147,7 +147,7 @@ class RunningMoments(nn.Module):
     def update(self, rows: Tensor) -> None:
         share = rows.shape[0] / self.count.add_(rows.shape[0])
         mean = rows.double().mean(0)
-        variance = (rows - mean).square().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
 

@@ -117,11 +117,11 @@ def test_gymnasium_instances_that_share_their_state():
             r"(?s)At step 1, the next observation at \[0\] is .* in the port.*action",
         ),
         (("-(level - 1).abs()", "-(level - 1).square()"), "At step 1, the reward is"),
-        (("level > 1.8", "level > 1.5"), "terminated is True in the port and False in the original"),
+        (("reward, overflows\n", "reward, level > 1.5\n"), "terminated is True in the port and False in the original"),
         (("max_episode_steps=50", "max_episode_steps=30"), "truncated is True.*"),
         (("0.2 + 1.4 *", "0.2 + 0.7 *"), "Correct initial_state"),
         (("def state_from", "def unused"), "give the port a state_from"),
-        (("Box(0, 1, (1,))", "Box(0, 2, (1,))"), "The action space is"),
+        (("Box(0, 1, (1,))", "Box(0, 0.9, (1,))"), "The action space is"),
     ],
 )
 def test_the_first_difference_from_the_original_is_reported(edits, message):

@@ -1,6 +1,7 @@
 """The classic control tasks, stepped beside Gymnasium's, and our environments behind other libraries' interfaces."""
 
 import inspect
+import itertools
 
 import gymnasium
 import numpy as np
@@ -40,14 +41,16 @@ def test_whole_episodes_in_float64(env_id, kwargs):
     for seed in range(4):
         obs, _ = theirs.reset(seed=seed)
         ours.reset()
-        ours.state["physics"][0] = torch.tensor(theirs.unwrapped.state)
-        ends = [False]
-        while not any(ends):
+        for step in itertools.count():
+            if step == 0 or (env_id == "Acrobot-v1" and step % 50 == 0):  # chaos magnifies even float64's rounding
+                ours.state["physics"][0] = torch.tensor(theirs.unwrapped.state)
             action = pump(env_id, obs, random)
             obs, reward, *ends, _ = theirs.step(action)
             _, our_reward, *our_ends, info = ours.step(torch.tensor(action)[None])
             np.testing.assert_allclose(info["final_obs"][0], obs, atol=1e-4)
             assert our_reward.item() == pytest.approx(reward, abs=1e-6) and [end.item() for end in our_ends] == ends
+            if any(ends):
+                break
         terminations += ends[0]
     assert terminations or env_id == "Pendulum-v1"
 

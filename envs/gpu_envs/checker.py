@@ -173,7 +173,7 @@ def check_isolation(make: Make, steps: int) -> str:
 
 def check_final_observations(make: Make, steps: int) -> str:
     with opened(make) as env:
-        history = record(play(env, steps))[1:]
+        history = record(play(env, steps, disturb_last=True))[1:]
     ends = [outputs["terminated"] | outputs["truncated"] for outputs in history]
     restarted = []
     for step, (outputs, ended) in enumerate(zip(history, ends, strict=True), start=1):

@@ -43,7 +43,7 @@ def repeated(function: Callable[[], T], calls: int) -> Callable[[], T]:
 def compile_whole(function: Callable[[], T], device: torch.device, many_kernels: bool) -> Callable[[], T]:
     import torch._dynamo  # takes seconds, which an eager run need not pay
 
-    from .small_products import FuseSmallProducts
+    from .product_fusion import FuseProducts
 
     # torch's compiler warns about its own use of this, which nobody who trains can act on.
     warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
@@ -51,7 +51,7 @@ def compile_whole(function: Callable[[], T], device: torch.device, many_kernels:
     torch._dynamo.config.trace_autograd_ops = True
     options: dict[str, Any] = {"size_asserts": False}
     if device.type == "cpu":
-        options["post_grad_custom_pre_pass"] = FuseSmallProducts()
+        options["post_grad_custom_post_pass"] = FuseProducts()
         options["fallback_random"] = True  # the generated generator is scalar, and four times slower than torch's own
         options["cpp.enable_loop_tail_vec"] = False  # on short axes, masked vector loads are slower than scalar ones
         options["cpp_wrapper"] = many_kernels  # calls them from C++, at the price of a longer compilation
