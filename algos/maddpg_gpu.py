@@ -85,6 +85,14 @@ class Args:
     """episodes in each evaluation"""
     progress: bool = True
     """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(

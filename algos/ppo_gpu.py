@@ -93,6 +93,14 @@ class Args:
     """episodes in each evaluation"""
     progress: bool = True
     """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -152,7 +160,8 @@ class RunningMoments(nn.Module):
         self.mean.lerp_(mean, share)
 
     def scale(self, x: Tensor) -> Tensor:
-        return (x * (self.variance + 1e-8).rsqrt()).clamp(-10, 10).float()
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:

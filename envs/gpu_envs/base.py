@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from .errors import EnvError, require_count
+from .interface import outline_actions, pack_space
 from .statistics import EpisodeStatistics
 
 State = dict[str, Tensor]
@@ -90,6 +91,21 @@ class Env(ABC):
     def pop_episode_statistics(self) -> dict[str, float]:
         """Mean return and length of the episodes that ended since the last call. It reads from the device."""
         return self._statistics.pop()
+
+    def interface(self) -> dict[str, Any]:
+        """The spaces and agents as plain data, for a checkpoint."""
+        return {
+            "observation_space": pack_space(self.single_observation_space),
+            "action_space": pack_space(self.single_action_space),
+            "max_episode_steps": self.max_episode_steps,
+            "agents": asdict(self.agents) if self.agents else None,
+        }
+
+    def outline(self) -> dict[str, str]:
+        """What another environment must share with this one for a policy to fit both."""
+        sizes = self.agents.action_sizes if self.agents else None
+        actions = outline_actions(self.single_action_space, sizes)
+        return {"observations": f"shape {self.single_observation_space.shape}", "actions": actions}
 
     def _end_next_step(self, row: int) -> None:  # noqa: B027
         """For the checker: truncate one environment's episode, where that can be done."""

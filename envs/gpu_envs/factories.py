@@ -12,6 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from . import sources
+from .base import Env
 from .errors import EnvError, suggest
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
@@ -23,6 +24,10 @@ class Factory:
     build: Callable[..., Any]
     parameters: Mapping[str, inspect.Parameter]
     source_file: str | None = None
+
+    @property
+    def is_batched(self) -> bool:
+        return isinstance(self.build, type) and issubclass(self.build, Env)
 
     def defaults(self) -> dict[str, Any]:
         """The defaults that read the same in every process."""
@@ -45,8 +50,7 @@ class Factory:
 
     def __call__(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Any:
         """`where_taken` goes only to a factory that names those arguments, or to a class of ours."""
-        is_ours = hasattr(self.build, "capturable")
-        extra = {name: value for name, value in where_taken.items() if is_ours or name in self.parameters}
+        extra = {name: value for name, value in where_taken.items() if self.is_batched or name in self.parameters}
         try:
             return self.build(**extra, **kwargs)
         except gymnasium.error.Error as error:

@@ -11,7 +11,7 @@ from . import classic, particle
 from .adapters.copies import Copies, GymnasiumCopy
 from .adapters.host import HostEnv, Simulators
 from .adapters.parallel import ParallelCopy
-from .adapters.pool import Pool
+from .adapters.pool import Pool, pool_arguments
 from .adapters.vector import open_vector
 from .adapters.workers import Workers
 from .base import Env
@@ -43,8 +43,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
         return pool
 
     factory, own = factory_of(env_id), dict(kwargs)
-    is_ours = isinstance(factory.build, type) and issubclass(factory.build, Env)
-    for_adapter = () if is_ours else {"worker_processes", "max_episode_steps"} - factory.parameters.keys()
+    for_adapter = () if factory.is_batched else {"worker_processes", "max_episode_steps"} - factory.parameters.keys()
     options = {name: own.pop(name) for name in for_adapter if name in own}
     factory.check(own)
     if env_id in BUILT_IN and own.get("dtype", torch.float32) not in (torch.float32, torch.float64):
@@ -71,6 +70,13 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
 def default_kwargs(env_id: str) -> dict[str, Any]:
     """The arguments of a built-in environment, with their defaults. Empty for any other id."""
     return factory_of(env_id).defaults() if env_id in BUILT_IN else {}
+
+
+def argument_names(env_id: str) -> set[str]:
+    if env_id.startswith("envpool:"):
+        return set(pool_arguments(env_id.removeprefix("envpool:")))
+    factory = factory_of(env_id)
+    return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps"])}
 
 
 def factory_of(env_id: str) -> Factory:

@@ -1,9 +1,10 @@
 """Everything needed to go on, as one file that loads with `weights_only=True`."""
 
+import contextlib
 import pickle
 import random
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .errors import RunError
-from .folder import FORMAT, replacing
+from .folder import FORMAT, replacing, require_intact_archive
 
 
 def gather_state(parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,10 +63,8 @@ def without_unused_storage(tensor: Tensor) -> Tensor:
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """The tensors stay mapped from the file, on the CPU, so that loading does not double memory."""
     try:
-        # torch.load does not verify the checksums, and would hand back flipped bits as weights.
-        with zipfile.ZipFile(path) as archive:
-            if (bad := archive.testzip()) is not None:
-                raise zipfile.BadZipFile(f"wrong checksum for {bad}")
+        with path.open("rb") as file:
+            require_intact_archive(file)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if not isinstance(checkpoint, dict) or "format" not in checkpoint:
             raise ValueError("it is no GatherRL checkpoint")
@@ -91,6 +90,13 @@ def random_state(device: torch.device) -> dict[str, Any]:
         "cpu": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }
+
+
+@contextlib.contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    state = random_state(device)
+    yield
+    set_random_state(state, device)
 
 
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import time
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -66,6 +67,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
+def require_intact_archive(file: IO[bytes]) -> None:
+    """torch does not verify the checksums in its files, and would hand back flipped bits as weights."""
+    with zipfile.ZipFile(file) as archive:
+        if (bad := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"wrong checksum for {bad}")
+    file.seek(0)
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
@@ -87,4 +96,4 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise RunError(f"{folder} is no run folder: it has no {CONFIG}.")
     if (found := read_json(path, ("format",))["format"]) != FORMAT:
         raise RunError(f"{path} has format {found}, and this GatherRL reads format {FORMAT}: upgrade GatherRL.")
-    return read_json(path, ("args", "env_kwargs", "script_sha256", "simulator_sha256", "resolved", "run_id"))
+    return read_json(path, ("args", "env_kwargs", "spaces", "script_sha256", "simulator_sha256", "resolved", "run_id"))

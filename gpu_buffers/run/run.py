@@ -20,9 +20,11 @@ from .flags import check_flags
 from .metrics import Diverged, MetricsFile, Readings
 from .process import start_time
 from .signals import Signals
+from .trackers import Trackers, require_installed
 
 T = TypeVar("T")
 FEW_ENVIRONMENTS = 32
+OBS_SAMPLE = 64
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
@@ -37,6 +39,7 @@ class Run:
         check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
         if not 0 <= args.seed <= MAX_SEED:
             raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
+        require_installed(args)
         self.device = hardware.choose_device(args.device)
         self.execution = hardware.choose_execution(args.execution, self.device, compile_pays)
         self.precision = hardware.choose_precision(args.precision, self.device)
@@ -80,6 +83,9 @@ class Run:
                 self._write_config(config, old)
                 self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
                 cleanup.callback(self._metrics.close)
+                with checkpoint.keeping_random_state(self.device):
+                    self._trackers = Trackers(self.folder, config, self.step)
+                cleanup.callback(lambda: self._trackers.close(self._result))
             self._cleanup = cleanup.pop_all()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
@@ -180,6 +186,7 @@ class Run:
             **{f"eval_{name.removeprefix('episodic_')}": value for name, value in scores.items()},
         }
         folder.write_json(self.folder / folder.RESULT, result)
+        self._result = result
         returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
         print(f"{returns} after {self.step:,} steps and {result['wall_seconds']:.1f} s, in {self.folder}")
         return result
@@ -233,14 +240,11 @@ class Run:
         folder.write_json(self.folder / folder.CONFIG, config)
         with folder.replacing(script) as file:
             file.write(self._source)
-        self._config = config
 
     def _evaluate(self, evaluate: Callable[[], Any]) -> dict[str, float]:
         self._readings.read()  # if training has diverged, name the cause rather than a bad score
-        with self._clock.charging("aside"):
-            state = checkpoint.random_state(self.device)  # an outside simulator may draw from NumPy's or Python's
+        with self._clock.charging("aside"), checkpoint.keeping_random_state(self.device):
             scores = evaluate().summary()
-            checkpoint.set_random_state(state, self.device)
         self._readings.add({f"eval/{name}": value for name, value in scores.items()}, self.step, logged=False)
         self._readings.read()
         return scores
@@ -257,6 +261,7 @@ class Run:
             **{f"eval/{name}": value for name, value in scores.items() if name != "episodes"},
         }
         self._metrics.write(row)
+        self._trackers.write(row)
         if episodes:
             self._bar.set_postfix_str(f"return {episodes['episodic_return']:.2f}", refresh=False)
 
@@ -270,6 +275,8 @@ class Run:
         content = {
             "step": self.step,
             "state": state,
+            "interface": self._env.interface(),
+            "obs_sample": self._obs[:OBS_SAMPLE].clone(),
             "random": checkpoint.random_state(self.device),
             "seconds": self._clock.state_dict(),
             "metrics_bytes": self._metrics.size,

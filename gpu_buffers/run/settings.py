@@ -25,6 +25,7 @@ def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, A
         "script": script.name,
         "args": {"preset": None, **vars(args)},
         "env_kwargs": env.kwargs,
+        "spaces": env.outline(),
         "script_sha256": hashlib.sha256(source).hexdigest(),
         "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
     }

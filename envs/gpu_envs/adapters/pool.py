@@ -17,12 +17,19 @@ REFUSED = {
 UNLIMITED = 2**31 - 1
 
 
+def pool_arguments(task: str) -> tuple[str, ...]:
+    envpool = import_extra("envpool", "envpool", f"envpool:{task}")
+    if task not in (tasks := envpool.list_all_envs()):
+        raise EnvError(f"envpool has no environment {task!r}. {suggest(task, tasks)}")
+    return envpool.make_spec(task).config._fields
+
+
 class Pool(Simulators):
     def __init__(self, task: str, count: int, kwargs: Mapping[str, Any]) -> None:
-        self.envpool = import_extra("envpool", "envpool", f"envpool:{task}")
-        if task not in (tasks := self.envpool.list_all_envs()):
-            raise EnvError(f"envpool has no environment {task!r}. {suggest(task, tasks)}")
-        known = self.envpool.make_spec(task).config._fields
+        known = pool_arguments(task)
+        import envpool
+
+        self.envpool = envpool
         for name in kwargs:
             if name in REFUSED:
                 raise EnvError(f"envpool:{task} does not support {name}: {REFUSED[name]}.")

@@ -1,0 +1,91 @@
+"""`gatherrl eval`: score a run's policy, in its own environment or another."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import gpu_envs
+from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.errors import notify
+from gpu_buffers.run.flags import parse_pairs
+from gpu_envs.evaluation import EVALUATION_SEED
+from gpu_envs.registry import argument_names
+
+from .intervals import mean_with_interval
+from .trained import load_program
+from .video import write_video
+
+
+def evaluate(
+    run: Path,
+    /,
+    env_id: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+    episodes: int | None = None,
+    seed: int = EVALUATION_SEED,
+    video: Path | None = None,
+    video_episodes: int = 3,
+) -> None:
+    """Play a run's deterministic policy on the CPU, and print its mean return with a 95% interval.
+
+    Args:
+        run: a run folder; opening one can run its code
+        env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
+        env_kwargs: arguments for the environment, on top of those that training set
+        episodes: by default, the run's --eval-episodes
+        seed: of the episodes; by default, that of the run's own evaluations
+        video: a .gif file to draw episodes in
+        video_episodes: episodes in the video
+    """
+    config = folder.read_config(run)
+    episodes = config["args"]["eval_episodes"] if episodes is None else episodes
+    if episodes < 1 or video_episodes < 1 or not 0 <= seed < 2**32:
+        raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
+    env_id = env_id or config["args"]["env_id"]
+    kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
+    policy = policy_for(run, config, env_id, kwargs)
+    if video:
+        write_video(video, policy, env_id, kwargs, video_episodes, seed)
+
+    scores = gpu_envs.evaluate(policy, env_id, episodes, "cpu", kwargs, seed)
+    returns = scores.returns.reshape(episodes, -1)
+    print(f"{env_id}, {episodes:,} episodes of {scores.lengths.double().mean():.1f} steps on average")
+    print(f"return: {mean_with_interval(returns.mean(1).tolist())}")
+    teams = scores.teams or ()
+    for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():
+        members = [name == team for name in teams]
+        print(f"return of {team}: {mean_with_interval(returns[:, members].mean(1).tolist())}")
+
+
+def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
+    """Training's arguments. Another environment gets those that were set, where it has their names."""
+    trained_on, used = config["args"]["env_id"], config["env_kwargs"]
+    defaults = gpu_envs.default_kwargs(trained_on)
+    if env_id == trained_on:
+        return dict(used)
+    chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
+    chosen.pop("worker_processes", None)
+    known = argument_names(env_id)
+    if left_out := [f"{name}={value}" for name, value in chosen.items() if name not in known]:
+        notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
+    return {name: value for name, value in chosen.items() if name in known}
+
+
+def policy_for(
+    run: Path, config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]
+) -> Callable[[Tensor], Tensor]:
+    """The run's policy, once it is known to fit the environment."""
+    with contextlib.closing(gpu_envs.make(env_id, **kwargs)) as env:
+        if env_id == config["args"]["env_id"] and env.source_file:
+            digest = hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
+            if digest != config["simulator_sha256"]:
+                notify(f"{env.source_file} has changed since training.")
+        outline = env.outline()
+    for name, here in outline.items():
+        if (trained := config["spaces"][name]) != here:
+            raise RunError(f"The policy was trained for {name} of {trained}, and {env_id} has {here}.")
+    return load_program(run).module()

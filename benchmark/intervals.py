@@ -1,0 +1,26 @@
+"""95% intervals of a mean."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def t_quantile(degrees: int) -> float:
+    """The 97.5% point of Student's t. With t = √degrees · tan(angle), the density is cos(angle)^(degrees − 1)."""
+    edges = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    mean, reach = statistics.fmean(values), t_quantile(len(values) - 1) * float(np.std(values, ddof=1))
+    return mean - reach / math.sqrt(len(values)), mean + reach / math.sqrt(len(values))
+
+
+def mean_with_interval(values: Sequence[float]) -> str:
+    if len(values) < 2:
+        return f"{values[0]:.2f} (one value gives no interval)"
+    low, high = interval(values)
+    return f"{statistics.fmean(values):.2f} (95% interval {low:.2f} to {high:.2f})"

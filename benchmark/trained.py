@@ -1,0 +1,79 @@
+"""The policy of a run folder."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gpu_envs
+from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
+from gpu_buffers.run.errors import notify
+from gpu_buffers.run.export import export_policy
+from gpu_envs.interface import unpack_space
+from gpu_envs.sources import allow_imports_from
+
+from .scripts import import_script
+
+
+@dataclasses.dataclass(frozen=True)
+class Rebuilt:
+    program: Any
+    step: int
+    obs: Tensor
+    """Some observations from training."""
+
+
+def rebuild(run: Path) -> Rebuilt:
+    """From the checkpoint's weights, and the `Policy(env, args)` of the script as it ran."""
+    config, path, script = folder.read_config(run), run / folder.CHECKPOINT, run / folder.SCRIPT
+    for needed in (path, script):
+        if not needed.exists():
+            raise RunError(f"{run} has no {needed.name}, so its policy cannot be rebuilt.")
+    if hashlib.sha256(script.read_bytes()).hexdigest() != config["script_sha256"]:
+        notify(f"{script} has changed since it ran, so this may not be the policy that was trained.")
+    saved = load_checkpoint(path)
+    allow_imports_from(Path())  # an edited script may import its neighbours
+    module = import_script(script)
+    if not hasattr(module, "Policy"):
+        raise RunError(f"{script} has no class Policy(env, args), so its policy cannot be rebuilt.")
+    args = module.Args(
+        **{field.name: config["args"][field.name] for field in dataclasses.fields(module.Args) if field.init}
+    )
+    try:
+        policy = module.Policy(stand_in(saved["interface"]), args)
+    except AttributeError:  # an edited Policy wants more than the spaces
+        env = gpu_envs.make(args.env_id, **config["env_kwargs"])
+        policy = module.Policy(env, args)
+        env.close()
+    scatter_state({"policy": policy}, saved["state"], path)
+    return Rebuilt(export_policy(policy, saved["obs_sample"]), saved["step"], saved["obs_sample"].clone())
+
+
+def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
+    """What a policy needs to know of its environment, with no simulator behind it."""
+    packed = {f"single_{name}": interface[name] for name in ("observation_space", "action_space")}
+    return SimpleNamespace(
+        **{name: unpack_space(space) for name, space in packed.items() if space},
+        max_episode_steps=interface["max_episode_steps"],
+        agents=interface["agents"] and gpu_envs.Agents(**interface["agents"]),
+    )
+
+
+def load_program(run: Path) -> Any:
+    """policy.pt2 where there is one that this torch opens, and else the policy of the last checkpoint."""
+    path = run / folder.POLICY
+    if path.exists():
+        try:
+            with path.open("rb") as file:
+                folder.require_intact_archive(file)
+                return torch.export.load(file)
+        except Exception as error:
+            notify(f"{path} is damaged or from another torch ({str(error).splitlines()[0]}). It was left as it is.")
+    rebuilt = rebuild(run)
+    notify(f"Using the checkpoint from step {rebuilt.step:,}.")
+    return rebuilt.program

@@ -1,0 +1,45 @@
+"""Episodes as an animated GIF."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import gpu_envs
+from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.errors import notify
+from gpu_envs.errors import import_extra
+from gpu_envs.registry import argument_names
+
+MAX_FRAMES = 3000
+
+
+def write_video(
+    path: Path, policy: Callable[[Tensor], Tensor], env_id: str, kwargs: Mapping[str, Any], episodes: int, seed: int
+) -> None:
+    if path.suffix.lower() != ".gif":
+        raise RunError(f"--video must name a .gif file, not {path}.")
+    image = import_extra("PIL.Image", "pillow", "--video")
+    kwargs = {name: value for name, value in kwargs.items() if name != "worker_processes"}
+    if "render_mode" in argument_names(env_id) or env_id.startswith("gym:"):
+        kwargs["render_mode"] = "rgb_array"
+    with contextlib.closing(gpu_envs.make(env_id, **kwargs)) as env, folder.replacing(path) as file:
+        pictures = (image.fromarray(frame) for frame in frames(env, policy, episodes, seed))
+        next(pictures).save(file, "GIF", save_all=True, append_images=pictures, duration=1000 / env.render_fps, loop=0)
+    print(f"Wrote {path}")
+
+
+@torch.no_grad()
+def frames(env: gpu_envs.Env, policy: Callable[[Tensor], Tensor], episodes: int, seed: int) -> Iterator[np.ndarray]:
+    obs, _ = env.reset(seed=seed)
+    for _ in range(MAX_FRAMES):
+        yield env.render()
+        obs, _, terminated, truncated, _ = env.step(policy(obs))
+        episodes -= int(terminated | truncated)
+        if not episodes:
+            return
+    notify(f"The video stops at {MAX_FRAMES:,} frames.")

@@ -1,0 +1,42 @@
+"""An environment's spaces and agents as plain data, so that a policy can be rebuilt without its simulator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+FIELDS = {"Box": ("low", "high"), "Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start")}
+
+
+def pack_space(space: spaces.Space[Any]) -> dict[str, Any] | None:
+    kind = next((name for name in FIELDS if isinstance(space, getattr(spaces, name))), None)
+    if kind is None:
+        return None
+    return {"kind": kind, **{name: torch.from_numpy(np.array(getattr(space, name))) for name in FIELDS[kind]}}
+
+
+def unpack_space(packed: Mapping[str, Any]) -> spaces.Space[Any]:
+    first, second = (packed[name].numpy().copy() for name in FIELDS[packed["kind"]])
+    if packed["kind"] == "Discrete":
+        return spaces.Discrete(int(first), start=int(second))
+    if packed["kind"] == "MultiDiscrete":
+        return spaces.MultiDiscrete(first, dtype=first.dtype.type, start=second)
+    return spaces.Box(first, second, first.shape, dtype=first.dtype.type)
+
+
+def outline_actions(space: spaces.Space[Any], agent_sizes: tuple[int, ...] | None) -> str:
+    """A description that leaves out what is no matter to a policy: dtypes, and the bounds of padding."""
+    if isinstance(space, spaces.Box):
+        real = np.arange(space.shape[-1]) < np.array(agent_sizes)[:, None] if agent_sizes else ...
+        return f"shape {space.shape} from {brief(space.low[real])} to {brief(space.high[real])}"
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return f"shape {space.shape} with {brief(choices)} choices from {brief(space.start)}"
+    return str(space)
+
+
+def brief(values: Any) -> str:
+    texts = [f"{value:g}" for value in np.ravel(values).tolist()]
+    return texts[0] if len(set(texts)) == 1 else f"[{' '.join(texts)}]"

@@ -1,0 +1,109 @@
+"""Copies of the metrics for wandb and TensorBoard. metrics.jsonl is the record, so their failures stop no run."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .errors import RunError, notify
+from .folder import SCRIPT
+
+WAIT_SECONDS = 30
+
+
+def require_installed(args: Any) -> None:
+    for flag, package in (("track", "wandb"), ("tensorboard", "tensorboard")):
+        if getattr(args, flag) and importlib.util.find_spec(package) is None:
+            raise RunError(f"--{flag} needs {package}, which is not installed: pip install {package}")
+
+
+class Wandb:
+    def __init__(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+        import wandb
+
+        args = config["args"]
+        options: dict[str, Any] = {
+            "project": args["wandb_project_name"],
+            "entity": args["wandb_entity"],
+            "id": config["run_id"],
+            "name": folder.resolve().name,
+            "dir": folder,
+            "config": {**args, **{key: config[key] for key in ("env_kwargs", "script", "resolved", "versions")}},
+            "allow_val_change": True,
+            "reinit": "create_new",
+            "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS),
+        }
+        mode = wandb.setup().settings.mode
+        self.run = None
+        if mode in ("online", "run"):
+            try:
+                if not wandb.login(prompt=False, verify=False):
+                    raise RunError("there is no login; `wandb login` makes one")
+                self.run = wandb.init(resume="allow", **options)
+            except Exception as error:
+                notify(
+                    f"wandb logs offline ({first_line(error)}). To upload later: wandb sync {folder}/wandb/offline-*"
+                )
+        self.run = self.run or wandb.init(mode="disabled" if mode == "disabled" else "offline", **options)
+        # Not wandb's own step, which must rise: it would drop the rows that a resumed run writes again.
+        self.run.define_metric("*", step_metric="global_step")
+        self.run.save(str(folder / SCRIPT), base_path=str(folder), policy="now", glob=False)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        assert self.run is not None
+        self.run.log({"global_step": step, **values})
+
+    def close(self, result: Mapping[str, Any] | None) -> None:
+        assert self.run is not None
+        self.run.summary.update(dict(result or {}))
+        self.run.finish(exit_code=0 if result else 1)
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # TensorBoard then hides the rows that a killed run wrote after its last checkpoint.
+        self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self.writer.add_scalar(name, value, step)
+
+    def close(self, result: Mapping[str, Any] | None) -> None:
+        self.writer.close()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+class Trackers:
+    """The trackers that the flags ask for. One that fails is reported once, and left out from then on."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+        self.active: list[Wandb | TensorBoard] = []
+        for flag, kind in (("track", Wandb), ("tensorboard", TensorBoard)):
+            try:
+                self.active += [kind(folder, config, step)] if config["args"][flag] else []
+            except Exception as error:
+                self._report(kind, error)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._each("write", row["step"], {name: value for name, value in row.items() if name != "step"})
+
+    def close(self, result: Mapping[str, Any] | None) -> None:
+        self._each("close", result)
+
+    def _each(self, method: str, *arguments: Any) -> None:
+        for tracker in list(self.active):
+            try:
+                getattr(tracker, method)(*arguments)
+            except Exception as error:
+                self.active.remove(tracker)
+                self._report(type(tracker), error)
+
+    def _report(self, kind: type, error: Exception) -> None:
+        notify(
+            f"{kind.__name__} failed ({first_line(error)}). The run goes on without it, and its own files are whole."
+        )
