@@ -3,10 +3,13 @@
 import importlib
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
+
+import pytest
 
 from gpu_buffers.run import Run, parse_args
 
@@ -36,6 +39,20 @@ def train(script, flags="", quick=True):
     module = module_of(script)
     argv = quick_flags(script, flags) if quick else shlex.split(f"--device cpu --no-progress {flags}")
     return module.main(parse_args(module.Args, module.PRESETS, argv))
+
+
+def stop_at(script, step, flags):
+    """Run a script until it gets SIGTERM at that step."""
+
+    class Terminated(Run):
+        def end_iteration(self, evaluate):
+            if self.step >= step:
+                signal.raise_signal(signal.SIGTERM)
+            super().end_iteration(evaluate)
+
+    with mock.patch.object(module_of(script), "Run", Terminated), pytest.raises(SystemExit) as stopped:
+        train(script, flags)
+    assert stopped.value.code == 128 + signal.SIGTERM
 
 
 def command(script, flags=""):

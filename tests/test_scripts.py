@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from gymnasium import spaces
-from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, train
+from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, stop_at, train
 
 import gpu_envs
 from gpu_benchmark.capture import identical
@@ -136,7 +136,9 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     counters = torch._dynamo.utils.counters
     counters.clear()
     monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
-    train(script, "--execution compile --run-dir run")
+    stop_at(script, 80, "--run-dir run")  # a checkpoint from one mode opens in another
+    stop_at(script, 160, "--execution compile --run-dir run")
+    train(script, "--execution auto --run-dir run")  # and auto keeps the recorded one
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2
 

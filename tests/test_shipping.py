@@ -1,0 +1,242 @@
+"""From a run folder to scores, videos, exported policies and trackers."""
+
+import json
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import psutil
+import pytest
+import torch
+import wandb
+from PIL import Image
+from support import ROOT, SCRIPTS, command, read_json, rows, shell, stop_at, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto import wandb_internal_pb2
+
+import gpu_envs
+from gpu_benchmark import export, video
+from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.intervals import interval, t_quantile
+from gpu_buffers.run import RunError, trackers
+from gpu_envs.registry import BUILT_IN
+
+every_script = pytest.mark.parametrize("script", SCRIPTS)
+ORIGINALS = {"maddpg_gpu": "pettingzoo:mpe2.simple_spread_v4", "ppo_gpu": "gym:CartPole-v1"}
+
+
+def printed_return(capsys, *argv):
+    capsys.readouterr()
+    gatherrl(["eval", *argv])
+    output = capsys.readouterr()
+    return [
+        float(number) for number in re.search(r"return: (\S+) \(95% interval (\S+) to (\S+)\)", output.out).groups()
+    ]
+
+
+def test_intervals_by_hand():
+    assert [t_quantile(n) for n in (1, 2, 9, 10**6)] == pytest.approx([12.706, 4.303, 2.262, 1.960], abs=1e-3)
+    assert interval([1.0, 2.0, 3.0]) == pytest.approx((2 - 2.484, 2 + 2.484), abs=1e-3)
+
+
+@every_script
+def test_eval_repeats_the_runs_score_and_agrees_with_the_original(script, capsys):
+    result = train(script, "--run-dir run --eval-episodes 60")
+    mean, low, high = printed_return(capsys, "run")
+    assert mean == pytest.approx(result["eval_return"], abs=0.006) and low < mean < high
+    _, their_low, their_high = printed_return(capsys, "run", "--env-id", ORIGINALS[script])
+    assert their_low < high and low < their_high
+
+
+def test_eval_carries_arguments_over_and_refuses_other_spaces(capsys):
+    train("maddpg_gpu", "--env-id simple_tag --env-kwargs max_cycles=7 num_good=2 --run-dir run")
+    gatherrl(["eval", "run", "--env-id", "pettingzoo:mpe2.simple_tag_v4"])
+    assert re.search("(?s)of 7.0 steps.*return of adversary.*return of agent", capsys.readouterr().out)
+    for flags, message in [
+        ("--env-kwargs num_good=3", r"trained for observations of shape \(5, 20\)"),
+        ("--env-kwargs continuous_actions=False", "trained for actions of shape .* from 0 to 1"),
+        ("--video out.mp4", r"\.gif"),
+        ("--episodes 0", "1 or more"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            gatherrl(["eval", "run", *flags.split()])
+    with pytest.raises(SystemExit, match="no run folder"):
+        gatherrl(["eval", "."])
+
+
+@pytest.mark.parametrize("env_id", BUILT_IN)
+def test_every_built_in_environment_is_drawn(env_id):
+    space = gpu_envs.make(env_id).single_action_space
+    space.seed(0)
+    limit = next(name for name in gpu_envs.default_kwargs(env_id) if name.startswith("max_"))
+    video.write_video(Path("out.gif"), lambda obs: torch.tensor(space.sample())[None], env_id, {limit: 7}, 2, seed=1)
+    with Image.open("out.gif") as image:
+        assert 2 < image.n_frames <= 14 and len(image.convert("RGB").getcolors(1000)) > 3
+
+
+@every_script
+def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, capsys):
+    stop_at(script, 320, "--run-dir run")
+    from_checkpoint = printed_return(capsys, "run", "--video", "out.gif")
+    assert Path("out.gif").exists() and not Path("run/policy.pt2").exists()
+    gatherrl(["export", "run"])
+    Path("run/checkpoint.pt").rename("checkpoint.pt")
+    assert printed_return(capsys, "run") == from_checkpoint
+    Path("checkpoint.pt").rename("run/checkpoint.pt")
+    Path("run/policy.pt2").write_bytes(b"from some other torch")
+    assert printed_return(capsys, "run") == from_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        *((script, "") for script in SCRIPTS),
+        ("ppo_gpu", "--env-id Pendulum-v1"),
+        ("ppo_gpu", "--env-id gym:FrozenLake-v1"),
+        ("maddpg_gpu", "--env-id simple_speaker_listener --env-kwargs continuous_actions=False"),
+    ],
+)
+def test_export_rebuilds_the_same_policy_and_onnx_agrees_at_any_batch_size(script, flags):
+    train(script, f"{flags} --run-dir run")
+    config, trained = read_json("run/config.json"), torch.export.load("run/policy.pt2").module()
+    Path("run/policy.pt2").unlink()
+    with mock.patch.object(gpu_envs, "make", side_effect=AssertionError("export needs no simulator")):
+        gatherrl(["export", "run", "--onnx", "policy.onnx"])
+    rebuilt, runtime = torch.export.load("run/policy.pt2").module(), onnxruntime.InferenceSession("policy.onnx")
+    for batch in (1, 2, 100):
+        obs = gpu_envs.make(config["args"]["env_id"], batch, **config["env_kwargs"]).reset()[0]
+        assert torch.equal(rebuilt(obs), trained(obs))
+        np.testing.assert_allclose(runtime.run(["action"], {"obs": obs.numpy()})[0], trained(obs), atol=1e-5)
+    assert b"script.py" not in Path("policy.onnx").read_bytes()
+
+
+def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
+    train("ppo_gpu", "--env-id Pendulum-v1 --run-dir run")
+    train("ppo_gpu", "--env-id Pendulum-v1 --run-dir other --seed 2")
+    other = export.to_onnx(torch.export.load("other/policy.pt2"))
+    with mock.patch.object(export, "to_onnx", return_value=other), pytest.raises(SystemExit, match="differ"):
+        gatherrl(["export", "run", "--onnx", "policy.onnx"])
+    assert not Path("policy.onnx").exists()
+
+    gatherrl(["export", "run", "--onnx", "policy.onnx"])
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "runs.md").read_text(), re.DOTALL)
+    (code,) = [block for block in blocks if "onnxruntime" in block]
+    done = shell([sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"])
+    assert done.returncode == 0 and abs(float(done.stdout.strip("[]\n"))) <= 2, done.stderr
+
+
+@pytest.mark.parametrize("fixture", sorted((ROOT / "tests" / "stored_runs").glob("*.zip")), ids=lambda path: path.stem)
+def test_stored_runs_still_open(fixture, capsys):
+    """These folders were written by released code. Never regenerate one: add another for a new format."""
+    zipfile.ZipFile(fixture).extractall("run")
+    config, result = read_json("run/config.json"), read_json("run/result.json")
+    expected = torch.load("run/expected.pt", weights_only=True)
+    gatherrl(["export", "run"])
+    torch.testing.assert_close(torch.export.load("run/policy.pt2").module()(expected["obs"]), expected["action"])
+    assert printed_return(capsys, "run")[0] == pytest.approx(result["eval_return"], rel=0.01)
+
+    shutil.copy("run/script.py", config["script"])
+    flags = [*Path("run/flags.txt").read_text().split(), "--run-dir", "run"]
+    done = shell([sys.executable, config["script"], *flags, "--total-timesteps", 2 * result["env_steps"]])
+    assert done.returncode == 0 and f"from step {result['env_steps']}" in done.stderr, done.stderr
+    assert rows("run")[-1]["step"] == 2 * result["env_steps"]
+
+
+def test_saving_does_not_double_memory():
+    code = """
+import resource, torch
+from pathlib import Path
+from gpu_buffers import ReplayBuffer
+from gpu_buffers.run.checkpoint import first_non_finite, gather_state, save_checkpoint
+rows = torch.ones(1000, 1000)
+replay = ReplayBuffer(100_000, {"x": rows})
+for _ in range(50):
+    replay.add(x=rows)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+state = gather_state({"replay": replay})
+first_non_finite(state)
+save_checkpoint(Path("checkpoint.pt"), state)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    growth = int(shell([sys.executable, "-c", code]).stdout) * (1024 if psutil.LINUX else 1)
+    assert growth < 50e6 and 200e6 < Path("checkpoint.pt").stat().st_size < 201e6  # the filled half alone
+
+
+def wandb_records(path):
+    """The records of a .wandb file: LevelDB's log format, after a header of 7 bytes."""
+    data, at, whole = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) < 7:
+            at += left
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # a whole record, or the last part of one
+            yield wandb_internal_pb2.Record.FromString(whole)
+            whole = b""
+
+
+def items(entries):
+    return {entry.key or "/".join(entry.nested_key): json.loads(entry.value_json) for entry in entries}
+
+
+@every_script
+def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
+    flags = "--track --tensorboard --wandb-project-name tests --run-dir run"
+    for total in (320, 640):
+        done = shell(command(script, f"{flags} --total-timesteps {total}"))
+        assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    records = [record for file in files for record in wandb_records(file)]
+    runs = [record.run for record in records if record.HasField("run")]
+    assert len(files) == 2 and {(run.run_id, run.project) for run in runs} == {
+        (read_json("run/config.json")["run_id"], "tests")
+    }
+    assert items(runs[0].config.update)["num_envs"] == 8
+    assert any(r.metric.glob_name == "*" and r.metric.step_metric == "global_step" for r in records)
+    assert (files[0].parent / "files" / "script.py").read_bytes() == Path("run/script.py").read_bytes()
+    history = [items(record.history.item) for record in records if record.HasField("history")]
+    for row, logged in zip(rows("run"), history, strict=True):
+        assert logged["global_step"] == row.pop("step") and row.items() <= logged.items()
+
+    events = EventAccumulator("run/tensorboard").Reload()
+    assert set(events.Tags()["scalars"]) == set().union(*rows("run")) - {"step"}
+    for name in events.Tags()["scalars"]:
+        wanted = [(row["step"], pytest.approx(row[name], rel=1e-5)) for row in rows("run") if name in row]
+        assert [(event.step, event.value) for event in events.Scalars(name)] == wanted
+
+    train(script, "--run-dir untracked --total-timesteps 320")
+    assert rows("untracked", timeless=True) == rows("run", timeless=True)[: len(rows("untracked"))]
+
+
+@pytest.mark.parametrize(("logged_in", "reason"), [(False, "no login"), (True, "no route")])
+def test_without_a_login_or_a_network_wandb_logs_offline(logged_in, reason, capsys):
+    real_init, online = wandb.init, []
+
+    def init(**options):
+        if options.get("mode") != "offline":
+            online.append(options)
+            raise wandb.errors.CommError("no route")
+        return real_init(**options)
+
+    settings = mock.Mock(**{"settings.mode": "online"})
+    with mock.patch.multiple(wandb, init=init, setup=lambda: settings, login=lambda **_: logged_in):
+        train("ppo_gpu", "--track --run-dir run")
+    wandb.teardown()
+    assert re.search(f"wandb logs offline .*{reason}", capsys.readouterr().err)
+    assert [options["resume"] for options in online] == ["allow"] * logged_in
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    assert sum(record.HasField("history") for record in wandb_records(file)) == len(rows("run"))
+
+
+def test_a_failing_tracker_stops_no_run_and_a_missing_one_is_refused(capsys, monkeypatch):
+    with mock.patch.object(trackers.TensorBoard, "write", side_effect=OSError("quota")):
+        train("ppo_gpu", "--tensorboard --run-dir run")
+    assert capsys.readouterr().err.count("TensorBoard failed (quota)") == 1 and rows("run")[-1]["step"] == 640
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(RunError, match="pip install tensorboard"):
+        train("ppo_gpu", "--tensorboard")
