@@ -149,10 +149,6 @@ def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
 class Policy(nn.Module):
     """Every agent's actor. In training an action is a vector between 0 and 1, with zeros for padding."""
 
-    real: Tensor
-    low: Tensor
-    high: Tensor
-
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         assert env.agents is not None
@@ -162,10 +158,10 @@ class Policy(nn.Module):
         self.action_size = max(env.agents.action_sizes)
         hidden = args.hidden_size
         self.actors = stacked_mlp(len(env.agents), max(env.agents.obs_sizes), hidden, hidden, self.action_size)
-        self.register_buffer("real", (torch.arange(self.action_size)[:, None] < sizes[:, None, None]).float())
+        self.real = nn.Buffer((torch.arange(self.action_size)[:, None] < sizes[:, None, None]).float())
         if isinstance(space, spaces.Box):
-            self.register_buffer("low", torch.tensor(space.low))
-            self.register_buffer("high", torch.tensor(space.high))
+            self.low = nn.Buffer(torch.tensor(space.low))
+            self.high = nn.Buffer(torch.tensor(space.high))
 
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""

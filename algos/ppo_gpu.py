@@ -31,7 +31,7 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 204_800
+    total_timesteps: int = 163_840
     """environment steps, summed over environments; the last rollout is always finished"""
     num_envs: int = 128
     """environments stepped together"""
@@ -115,15 +115,8 @@ class Args:
 
 PRESETS: dict[str, dict[str, Any]] = {
     # With one update on the whole rollout the ratio is 1, so PPO's gradient is A2C's.
-    "a2c": {
-        "num_steps": 5,
-        "num_envs": 64,
-        "num_minibatches": 1,
-        "update_epochs": 1,
-        "gae_lambda": 1.0,
-        "norm_adv": False,
-    },
-    "acrobot": {"env_id": "Acrobot-v1", "total_timesteps": 1_024_000},
+    "a2c": {"num_steps": 5, "num_minibatches": 1, "update_epochs": 1, "gae_lambda": 1.0, "norm_adv": False},
+    "acrobot": {"env_id": "Acrobot-v1", "total_timesteps": 1_228_800},
     "pendulum": {"env_id": "Pendulum-v1", "total_timesteps": 1_024_000, "gamma": 0.95},
     "mujoco": {
         "env_id": "envpool:HalfCheetah-v5",
@@ -142,15 +135,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 class RunningMoments(nn.Module):
     """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, rows: Tensor) -> None:
         share = rows.shape[0] / self.count.add_(rows.shape[0])
@@ -175,14 +164,11 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 class Categorical(nn.Module):
     """An independent choice for each entry of a Discrete or MultiDiscrete action. Actions are [batch, entries]."""
 
-    padding: Tensor
-    start: Tensor
-
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         super().__init__()
         choices = torch.tensor(np.int64(space.n if isinstance(space, spaces.Discrete) else space.nvec)).reshape(-1, 1)
-        self.register_buffer("padding", torch.where(torch.arange(int(choices.max())) < choices, 0.0, -1e9)[..., None])
-        self.register_buffer("start", torch.tensor(np.int64(space.start)))
+        self.padding = nn.Buffer(torch.where(torch.arange(int(choices.max())) < choices, 0.0, -1e9)[..., None])
+        self.start = nn.Buffer(torch.tensor(np.int64(space.start)))
         self.size = self.padding.numel()
 
     def logits(self, output: Tensor) -> Tensor:
@@ -207,19 +193,14 @@ class Categorical(nn.Module):
 class Gaussian(nn.Module):
     """Normal noise whose deviation is learned, and the same in every state. Actions are [batch, entries]."""
 
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    reach: Tensor
-
     def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
         super().__init__()
         low, high = torch.tensor(space.low), torch.tensor(space.high)
         bounded = high - low < 1e9  # some simulators write "no bound" as the largest float
-        self.register_buffer("low", low)
-        self.register_buffer("high", high)
-        self.register_buffer("centre", torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
-        self.register_buffer("reach", torch.where(bounded, (high - low) / 2, 1.0))
+        self.low = nn.Buffer(low)
+        self.high = nn.Buffer(high)
+        self.centre = nn.Buffer(torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
+        self.reach = nn.Buffer(torch.where(bounded, (high - low) / 2, 1.0))
         self.size = low.numel()
         self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
 
@@ -315,17 +296,12 @@ def main(args: Args) -> dict[str, Any]:
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments().to(run.device)
-    running_return = torch.zeros(args.num_envs, device=run.device)
+    returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
 
-    example = {
-        "obs": policy.features(obs),
-        "action": distribution.mode(running_return.new_zeros(args.num_envs, distribution.size)),
-        "log_prob": running_return,
-        "reward": running_return,
-        "next_obs": policy.features(obs),
-        "terminated": running_return.bool(),
-        "done": running_return.bool(),
-    }
+    features, number, flag = policy.features(obs), torch.zeros_like(returns), returns.bool()
+    action = distribution.mode(number.new_zeros(args.num_envs, distribution.size))
+    example = {"obs": features, "action": action, "log_prob": number}
+    example |= {"reward": number, "next_obs": features, "terminated": flag, "done": flag}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
@@ -343,8 +319,8 @@ def main(args: Args) -> dict[str, Any]:
         next_obs, reward, terminated, truncated, info = env.step(distribution.to_env(action))
         reward, done = reward.float(), terminated | truncated
         if args.norm_reward:
-            return_moments.update(running_return.mul_(args.gamma).add_(reward))
-            running_return.masked_fill_(done, 0.0)
+            return_moments.update(returns.mul_(args.gamma).add_(reward))
+            returns.masked_fill_(done, 0.0)
         rollout.add(
             obs=features,
             action=action,
@@ -361,9 +337,8 @@ def main(args: Args) -> dict[str, Any]:
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         value, next_value = (apply(critic, rollout[name]).squeeze(2) for name in ("obs", "next_obs"))
         values.copy_(value)
-        advantages.copy_(
-            gae(reward, value, next_value, rollout["terminated"], rollout["done"], args.gamma, args.gae_lambda)
-        )
+        terminated, done = rollout["terminated"], rollout["done"]
+        advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", "action", "log_prob", value=values, advantage=advantages)
@@ -392,15 +367,7 @@ def main(args: Args) -> dict[str, Any]:
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
 
-    run.restore(
-        env,
-        obs,
-        policy=policy,
-        critic=critic,
-        optimizer=optimizer,
-        return_moments=return_moments,
-        running_return=running_return,
-    )
+    run.restore(env, obs, policy=policy, critic=critic, optimizer=optimizer, moments=return_moments, returns=returns)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)

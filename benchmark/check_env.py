@@ -36,14 +36,14 @@ def check_env(
     if steps < 1 or not tolerance >= 0:
         raise RunError("--steps must be 1 or more, and --tolerance 0 or more.")
     kwargs = parse_pairs(env_kwargs)
-    make = partial(gpu_envs.make, env_id, **kwargs)
+    make: Callable[..., gpu_envs.Env] = partial(gpu_envs.make, env_id, **kwargs)
     make(1).close()  # a wrong id or argument is the caller's fault, not a finding
 
     tests: dict[str, Callable[[], str]] = {name: partial(test, make, steps) for name, test in CHECKS.items()}
     tests["capture"] = partial(check_capture, make)
     if against:
         their_kwargs = kwargs if against_kwargs is None else parse_pairs(against_kwargs)
-        make_original = partial(gpu_envs.make, against, **their_kwargs)
+        make_original: Callable[..., gpu_envs.Env] = partial(gpu_envs.make, against, **their_kwargs)
         make_original(1).close()
         tests[f"against {against}"] = partial(compare, make, make_original, steps, tolerance)
 

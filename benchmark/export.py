@@ -48,7 +48,7 @@ def to_onnx(program: Any) -> bytes:
             program, input_names=["obs"], output_names=["action"], dynamic_shapes=({0: "batch"},), verbose=False
         )
     assert converted is not None
-    model = converted.model_proto
+    model: Any = converted.model_proto
     for part in (model.graph, *model.graph.node):
         del part.metadata_props[:]  # the author's paths and source lines
     return model.SerializeToString()

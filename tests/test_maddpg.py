@@ -177,6 +177,6 @@ def test_the_original_preset_has_the_settings_of_the_papers_code():
 
 @pytest.mark.parametrize("continuous", [True, False])
 def test_the_listener_learns_to_reach_its_landmark(continuous):
-    flags = f"--env-id simple_speaker_listener --env-kwargs continuous_actions={continuous} --total-timesteps 2e5"
+    flags = f"--env-id simple_speaker_listener --env-kwargs continuous_actions={continuous}"
     # Standing still scores −33. The best that a listener can do without understanding the speaker is about −16.
     assert train("maddpg_gpu", flags, quick=False)["eval_return"] > -13

@@ -182,8 +182,8 @@ def test_a_cuda_run_out_of_time_reports_it_in_tables_of_its_own(tmp_path, monkey
 def test_a_partial_run_rewrites_only_its_own_results(tmp_path, monkeypatch):
     monkeypatch.setitem(suites.SUITES, "training", lambda plan: suite_of(constant("a", 1.0), constant("b", 4.0)))
     page, record = tmp_path / "speed.md", tmp_path / "record.json"
-    kept = "<!-- speed:training-cuda -->\nkept\n<!-- /speed:training-cuda -->\nAfter\n"
-    page.write_text(f"Before\n<!-- speed:training -->\nstale\n<!-- /speed:training -->\n{kept}")
+    kept = "<!-- results:training-cuda -->\nkept\n<!-- /results:training-cuda -->\nAfter\n"
+    page.write_text(f"Before\n<!-- results:training -->\nstale\n<!-- /results:training -->\n{kept}")
     record.write_text(json.dumps({"training": "stale", "training-cuda": "kept"}))
     speed(only=("training",), repeats=2, out=tmp_path / "out", docs=page, record=record)
 
@@ -219,7 +219,7 @@ def test_the_docs_have_a_place_for_every_suite(device):
         ({"repeats": 0}, "--repeats is 0"),
         ({"threads": 10_000}, "--threads is 10000"),
         ({"docs": Path("no-such-page.md")}, "cannot rewrite"),
-        ({"docs": Path(timing.__file__)}, "<!-- speed:training -->"),
+        ({"docs": Path(timing.__file__)}, "<!-- results:training -->"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, flags, message):

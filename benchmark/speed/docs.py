@@ -8,7 +8,7 @@ from typing import Any
 
 def markers(key: str) -> tuple[str, str]:
     """The comments between which a suite's tables go."""
-    return f"<!-- speed:{key} -->", f"<!-- /speed:{key} -->"
+    return f"<!-- results:{key} -->", f"<!-- /results:{key} -->"
 
 
 def replace_block(page: str, key: str, content: str) -> str:

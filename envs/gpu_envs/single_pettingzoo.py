@@ -25,7 +25,8 @@ class AsPettingZoo(ParallelEnv):
         self.metadata = {"name": type(env).__name__, "render_modes": ["rgb_array"], "render_fps": env.render_fps}
         self._single, self.render_mode, self._layout = single, single.render_mode, agents
         self._random = np.random.default_rng()
-        self.possible_agents, self.agents = list(agents.names), []
+        self.possible_agents = list(agents.names)
+        self.agents: list[str] = []
         self.observation_spaces, self.action_spaces = {}, {}
         for index, name in enumerate(agents.names):
             self.observation_spaces[name] = own_part(env.single_observation_space, index, agents.obs_sizes[index])
@@ -54,7 +55,8 @@ class AsPettingZoo(ParallelEnv):
             joint[(index, slice(self._layout.action_sizes[index]))[: joint.ndim]] = actions[name]
         obs, reward, terminated, truncated = self._single.step(joint)
         self.agents = [] if terminated or truncated else names
-        rewards, infos = dict(zip(names, reward.tolist(), strict=True)), {name: {} for name in names}  # type: ignore[var-annotated]
+        rewards = dict(zip(names, reward.tolist(), strict=True))
+        infos: dict[str, Any] = {name: {} for name in names}
         return self._by_agent(obs), rewards, dict.fromkeys(names, terminated), dict.fromkeys(names, truncated), infos
 
     def render(self) -> Any:

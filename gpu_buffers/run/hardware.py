@@ -73,7 +73,7 @@ def choose_products(device: torch.device) -> None:
     torch's only switch for that is its permission to round to bfloat16. oneDNN takes that up only on processors with
     AMX, and the check at the end withdraws it if a product is ever less exact than float32.
     """
-    info, products = cpu_info(), torch.backends.mkldnn.matmul
+    info, products = cpu_info(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if device.type != "cpu" or "AuthenticAMD" not in info or "avx512_bf16" not in info or "amx" in info:
         return
     before, products.fp32_precision = products.fp32_precision, "bf16"

@@ -155,7 +155,7 @@ class Run:
             self._write_row(self._evaluate(evaluate))
         elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
             self._write_row({})
-        self._bar.update(min(self.step, self._bar.total) - self._bar.n)
+        self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
         self._iteration_began = self.step
         if self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at:
             stop, self._signals.save = self._signals.stop, False

@@ -1,0 +1,65 @@
+"""What a mean return hides in the particle scenarios: each team's own progress, and where the listener ends up."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gpu_envs
+from gpu_envs.particle.world import pick
+
+from ..intervals import interval, mean_with_interval
+
+EPISODES = 2000
+Policy = Callable[[Tensor], Tensor]
+
+
+def against_random(policy: Policy, env_id: str, kwargs: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Each team's return when trained and when random, while every other agent draws uniform actions."""
+    if env_id not in ("simple_tag", "simple_adversary", "simple_speaker_listener"):
+        return {}
+    agents = gpu_envs.make(env_id, **kwargs).agents
+    assert agents is not None
+
+    def score(team: str, trained: bool) -> float:
+        members = torch.tensor([name == team for name in agents.teams])
+
+        def act(obs: Tensor) -> Tensor:
+            action = policy(obs)
+            return torch.where(members[:, None] & trained, action, torch.rand_like(action))
+
+        return gpu_envs.evaluate(act, env_id, EPISODES, "cpu", kwargs, 1000 + seed).returns[:, members].mean().item()
+
+    scores = {
+        f"return of team `{team}`": [score(team, True), score(team, False)] for team in dict.fromkeys(agents.teams)
+    }
+    if env_id == "simple_speaker_listener":
+        policies: list[Policy] = [policy, lambda obs: torch.rand_like(policy(obs))]
+        scores["last distance to the landmark"] = [last_distance(each, kwargs, 1000 + seed) for each in policies]
+    return {"trained_and_random": scores}
+
+
+def last_distance(policy: Policy, kwargs: Mapping[str, Any], seed: int) -> float:
+    env = gpu_envs.make("simple_speaker_listener", EPISODES, **{**kwargs, "max_cycles": kwargs["max_cycles"] + 1})
+    assert isinstance(env, gpu_envs.BatchedEnv)
+    obs, _ = env.reset(seed=seed)
+    for _ in range(kwargs["max_cycles"]):
+        obs = env.step(policy(obs))[0]
+    return (
+        (pick(env.state["landmarks"], env.state["goal"])[:, 0] - env.state["position"][:, 1]).norm(dim=1).mean().item()
+    )
+
+
+def table(runs_by_task: Mapping[str, list[dict[str, Any]]]) -> str:
+    lines = []
+    for task, runs in runs_by_task.items():
+        for measure in runs[0].get("trained_and_random", ()):
+            trained, random = zip(*(run["trained_and_random"][measure] for run in runs), strict=True)
+            (low, high), (their_low, their_high) = interval(trained), interval(random)
+            apart = "no" if low <= their_high and their_low <= high else "yes"
+            lines.append(
+                f"| {task}: {measure} | {mean_with_interval(trained)} | {mean_with_interval(random)} | {apart} |"
+            )
+    header = ["| Against random opponents | Trained | Random | Intervals apart |", "|---|---|---|---|"]
+    return "\n".join(header + lines) if lines else ""
