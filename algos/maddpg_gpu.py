@@ -19,7 +19,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers import ReplayBuffer
+from gpu_buffers import BufferSizeError, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
 
 
@@ -48,6 +48,8 @@ class Args:
     """joint transitions in each update"""
     buffer_size: int = 1_000_000
     """joint transitions that replay holds"""
+    buffer_in_half: bool = False
+    """store observations as float16: three digits, up to 65,504"""
     learning_starts: int = 12_800
     """environment steps before the first update"""
     steps_per_update: int = 128
@@ -131,7 +133,7 @@ class StackedLinear(nn.Module):
 
     def __init__(self, agents: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        bound = (6 / (inputs + outputs)) ** 0.5  # Glorot's
+        bound = inputs**-0.5  # nn.Linear's
         self.weight = nn.Parameter(torch.empty(agents, outputs, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(agents, outputs, 1))
 
@@ -254,10 +256,9 @@ def main(args: Args) -> dict[str, Any]:
         raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs, info = env.reset(seed=args.seed)
-    if "action_mask" in info:
-        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}.")
-    obs = obs.float()
+    obs = env.reset(seed=args.seed)[0].float()
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
     agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
 
     example = {
@@ -267,7 +268,14 @@ def main(args: Args) -> dict[str, Any]:
         "next_obs": obs,
         "terminated": obs.new_zeros(args.num_envs, dtype=torch.bool),
     }
-    replay = ReplayBuffer(args.buffer_size, example, run.device, "cpu" if args.buffer_on_cpu else None)
+    storage_device = "cpu" if args.buffer_on_cpu else None
+    options: dict[str, Any] = {"storage_dtypes": {"obs": torch.float16}} if args.buffer_in_half else {}
+    try:
+        replay = ReplayBuffer(
+            args.buffer_size, example, run.device, storage_device, successors={"obs": "next_obs"}, **options
+        )
+    except BufferSizeError as error:
+        raise RunError(f"{error} For many agents, use maddpg_swarm_gpu.") from None
 
     policy = Policy(env, args).to(run.device)
     critics = Critics(agents, obs_size, action_size, args.hidden_size).to(run.device)

@@ -288,8 +288,10 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000 or updates >= 30_000)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
-        raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use maddpg_gpu.")
+        raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": args.stagger})[0]
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"ppo_gpu would ignore the action masks of {args.env_id}.")
 
     policy = Policy(env, args).to(run.device)
     distribution = policy.distribution
@@ -367,7 +369,8 @@ def main(args: Args) -> dict[str, Any]:
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
 
-    run.restore(env, obs, policy=policy, critic=critic, optimizer=optimizer, moments=return_moments, returns=returns)
+    parts = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
+    run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)

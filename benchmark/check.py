@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError, parse_args
-from gpu_buffers.run.checkpoint import gather_state
+from gpu_buffers.run.checkpoint import gather_state, name_parts
 from gpu_buffers.run.execution import WARM_UP_CALLS, repeated
 
 from .capture import CaptureError, Replayed, call_on_meta, identical
@@ -76,8 +76,8 @@ class Probe(Run):
         self.seen: dict[str, Any] = {}
         self.iterations_after_capture = 0
 
-    def restore(self, env: Any, obs: torch.Tensor, **parts: Any) -> None:
-        self._parts = {**parts, "obs": obs, **({"env": env} if hasattr(env, "state_dict") else {})}
+    def restore(self, env: Any, obs: torch.Tensor, info: Any = None, episode: Any = None, **parts: Any) -> None:
+        self._parts = name_parts(env, obs, info, episode, parts)
         self._cleanup.callback(env.close)
 
     def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:

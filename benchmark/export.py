@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.export import save_policy
 from gpu_envs.errors import import_extra
+from gpu_envs.player import extra_inputs
 
 from .trained import rebuild
 
@@ -43,10 +45,15 @@ def export(run: Path, /, onnx: Path | None = None) -> None:
 
 def to_onnx(program: Any) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    extra = list(extra_inputs(program.module()))
+    names = {
+        "input_names": ["obs", *extra],
+        "output_names": ["action", *(["next_hidden"] if "hidden" in extra else [])],
+    }
+    with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations; the result is checked
         converted = torch.onnx.export(
-            program, input_names=["obs"], output_names=["action"], dynamic_shapes=({0: "batch"},), verbose=False
-        )
+            program, dynamic_shapes=({0: "batch"},) * (1 + len(extra)), verbose=False, **names
+        )  # type: ignore[arg-type]
     assert converted is not None
     model: Any = converted.model_proto
     for part in (model.graph, *model.graph.node):
@@ -59,11 +66,15 @@ def require_same_actions(model: bytes, program: Any, obs: Tensor) -> float:
     import onnxruntime
 
     runtime, policy = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]), program.module()
-    rows = torch.randint(len(obs), (257, *obs.shape[1:]), generator=torch.Generator().manual_seed(0))
-    largest = 0.0
-    for batch in (obs[:1], obs, obs.gather(0, rows)):
-        ours, theirs = policy(batch).numpy(), runtime.run(None, {"obs": batch.numpy()})[0]
-        if ours.shape != theirs.shape or not np.allclose(theirs, ours, rtol=TOLERANCE, atol=TOLERANCE):
-            raise RunError(f"onnxruntime's actions differ from torch's by over {TOLERANCE:g}, so nothing was written.")
-        largest = max(largest, float(np.abs(theirs - ours).max()))
+    generator, largest = torch.Generator().manual_seed(0), 0.0
+    for batch in (obs[:1], obs, obs.gather(0, torch.randint(len(obs), (257, *obs.shape[1:]), generator=generator))):
+        inputs = {"obs": batch}
+        for name, row in extra_inputs(policy).items():
+            noise = 2 * torch.rand(len(batch), *row.shape, generator=generator) - 1
+            inputs[name] = noise.to(row.dtype) if row.is_floating_point() else noise > -0.5
+        outputs = runtime.run(None, {name: value.numpy() for name, value in inputs.items()})
+        for ours, theirs in zip(tree_leaves(policy(*inputs.values())), outputs, strict=True):
+            if ours.shape != theirs.shape or not np.allclose(theirs, ours.numpy(), rtol=TOLERANCE, atol=TOLERANCE):
+                raise RunError(f"onnxruntime's actions differ from torch's by over {TOLERANCE:g}: nothing was written.")
+            largest = max(largest, float(np.abs(theirs - ours.numpy()).max()))
     return largest

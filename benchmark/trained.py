@@ -48,6 +48,7 @@ def rebuild(run: Path) -> Rebuilt:
         policy = module.Policy(stand_in(saved["interface"]), args)
     except AttributeError:  # an edited Policy wants more than the spaces
         env = gpu_envs.make(args.env_id, **config["env_kwargs"])
+        env.reset()
         policy = module.Policy(env, args)
         env.close()
     scatter_state({"policy": policy}, saved["state"], path)
@@ -60,6 +61,7 @@ def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
     return SimpleNamespace(
         **{name: unpack_space(space) for name, space in packed.items() if space},
         max_episode_steps=interface["max_episode_steps"],
+        info_shapes=interface["info_shapes"],
         agents=interface["agents"] and gpu_envs.Agents(**interface["agents"]),
     )
 

@@ -13,6 +13,7 @@ import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_envs.errors import import_extra
+from gpu_envs.player import Player
 from gpu_envs.registry import argument_names
 
 MAX_FRAMES = 3000
@@ -35,11 +36,12 @@ def write_video(
 
 @torch.no_grad()
 def frames(env: gpu_envs.Env, policy: Callable[[Tensor], Tensor], episodes: int, seed: int) -> Iterator[np.ndarray]:
-    obs, _ = env.reset(seed=seed)
+    (obs, info), player = env.reset(seed=seed), Player(policy)
     for _ in range(MAX_FRAMES):
         yield env.render()
-        obs, _, terminated, truncated, _ = env.step(policy(obs))
-        episodes -= int(terminated | truncated)
-        if not episodes:
-            return
+        obs, _, terminated, truncated, info = env.step(player(obs, info))
+        if terminated or truncated:
+            player.forget()
+            if not (episodes := episodes - 1):
+                return
     notify(f"The video stops at {MAX_FRAMES:,} frames.")

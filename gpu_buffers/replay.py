@@ -1,5 +1,6 @@
 """Uniform replay in a ring of packed rows."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .memory import BufferSizeError, require_memory
 from .rows import Batch, RowLayout
+from .successors import SLOTS_PER_TRANSITION, SharedValues
 
 
 class ReplayBuffer:
@@ -15,6 +17,9 @@ class ReplayBuffer:
 
     The first axis of every field is the environments. Batches arrive on `device`. The rows are kept there too,
     unless `storage_device` names another place; `add` and `sample` then cannot be captured in a CUDA graph.
+
+    `successors={"obs": "next_obs"}` stores each value of such a pair once. `storage_dtypes={"obs": torch.float16}`
+    rounds a float field, and its successor, while it is stored.
     """
 
     def __init__(
@@ -23,62 +28,83 @@ class ReplayBuffer:
         example: Mapping[str, Tensor],
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
+        *,
+        successors: Mapping[str, str] | None = None,
+        storage_dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> None:
         self.capacity = capacity
         self.device = torch.device(device)
         self.storage_device = torch.device(storage_device or device)
-        self._layout = RowLayout(example)
-        if not isinstance(capacity, int) or capacity < 1:
-            raise BufferSizeError(f"A buffer's capacity must be a positive integer, not {capacity!r}.")
-        self._require_room(len(next(iter(example.values()))))
-        require_memory(capacity, self._layout.row_bytes, self.storage_device, "lower the capacity (--buffer-size)")
+        self._given = RowLayout(example)
+        self._num_envs = len(next(iter(example.values())))
+        self._successors, self._dtypes = dict(successors or {}), dict(storage_dtypes or {})
+        self._check_options()
+        self._require_room(self._num_envs)
+
+        pair_of_slots = torch.zeros(self._num_envs, 2, dtype=torch.int64)
+        self._layout = RowLayout(self._as_stored(example, dict.fromkeys(self._successors, pair_of_slots)))
+        shared = {name: self._dtypes.get(name, example[name].dtype) for name in self._successors}
+        slot_bytes = sum(8 + example[name].shape[1:].numel() * dtype.itemsize for name, dtype in shared.items())
+        row_bytes = self._layout.row_bytes + math.ceil(SLOTS_PER_TRANSITION * slot_bytes)
+        require_memory(capacity, row_bytes, self.storage_device, "lower the capacity (--buffer-size)")
         self._blocks = self._layout.allocate(capacity, self.storage_device)
-        # A tensor, because a captured graph would freeze a Python integer.
+        self._shared = {n: SharedValues(capacity, example[n], shared[n], self.storage_device) for n in shared}
+        # Transitions are numbered as they come. Tensors, because a captured graph would freeze Python integers.
         self._added = torch.zeros((), dtype=torch.int64, device=self.storage_device)
-        self._empty = True
+        self._oldest = torch.zeros_like(self._added)
+        self._empty, self._whole_steps = True, True
 
     def __len__(self) -> int:
         """How many transitions are held. It reads from the device, so keep it out of hot paths."""
-        return min(int(self._added), self.capacity)
+        return int(self._added - self._oldest)
 
     def add(self, **fields: Tensor) -> None:
         """Copy in one transition per environment, over the oldest ones once the ring is full."""
-        blocks = self._layout.pack(fields)
-        count = next(iter(blocks.values())).shape[0]
+        count = self._given.check(fields, self._num_envs if self._shared else None)
         self._require_room(count)
+        slots = {}
+        for name, shared in self._shared.items():
+            slots[name], oldest = shared.add(fields[name], fields[self._successors[name]], self._added)
+            self._oldest.clamp_(min=oldest)
         index = (self._added + torch.arange(count, device=self.storage_device)) % self.capacity
-        for dtype, rows in blocks.items():
-            self._blocks[dtype].index_copy_(0, index, rows.to(self.storage_device))
-        self._added.add_(count)
+        stored = {name: value.to(self.storage_device) for name, value in self._as_stored(fields, slots).items()}
+        for dtype, rows in self._layout.pack(stored).items():
+            self._blocks[dtype].index_copy_(0, index, rows)
+        self._oldest.clamp_(min=self._added.add_(count) - self.capacity)
         if count:
             self._empty = False
+        if count not in (0, self._num_envs):
+            self._whole_steps = False
 
     def sample(self, batch_size: int, out: Batch | None = None) -> Batch:
         """Draw transitions uniformly, with replacement. `out`, an earlier batch, is refilled and returned."""
-        if self._empty:
-            raise ValueError("The replay buffer is empty: add transitions before sampling.")
-        # randint's bound cannot be a tensor. The remainder's bias is below capacity / 2**62.
-        index = torch.randint(2**62, (batch_size,), device=self.storage_device) % self._added.clamp(max=self.capacity)
-        if out is None:
-            blocks = {dtype: block.index_select(0, index).to(self.device) for dtype, block in self._blocks.items()}
-            return self._layout.unpack(blocks)
-        for dtype, block in self._blocks.items():
-            rows = out.blocks[dtype]
-            if rows.shape != (batch_size, block.shape[1]):
-                raise ValueError(f"`out` must be an earlier batch of {batch_size} from this buffer.")
-            if self.device == self.storage_device:
-                torch.index_select(block, 0, index, out=rows)
-            else:
-                rows.copy_(block.index_select(0, index))
-        return out
+        return self._gather(self._draw(batch_size, self._added), out)
+
+    def sample_sequences(self, batch_size: int, length: int) -> dict[str, Tensor]:
+        """Windows of consecutive steps of one environment, as [length, batch, ...]. They may span an episode's end."""
+        if not self._whole_steps:
+            raise ValueError(f"Sequences need every add() to hold one step of all {self._num_envs} environments.")
+        if length < 1 or length * self._num_envs > self.capacity:
+            raise BufferSizeError(
+                f"Sequences of {length} steps need a length of at least 1, and a capacity (--buffer-size) of "
+                f"{length * self._num_envs:,}."
+            )
+        end = self._added - (length - 1) * self._num_envs
+        torch._assert_async(end > self._oldest, "The replay buffer holds too few steps for a sequence of this length.")
+        steps = self._num_envs * torch.arange(length, device=self.storage_device)[:, None]
+        batch = self._gather((self._draw(batch_size, end) + steps).flatten(), None)
+        return {name: value.unflatten(0, (length, batch_size)) for name, value in batch.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """The filled rows, as views, and the count of transitions ever added."""
+        """The filled rows, as views, and which transitions they hold."""
         return {
             "added": int(self._added),
+            "oldest": int(self._oldest),
+            "whole_steps": self._whole_steps,
             "capacity": self.capacity,
             "fields": self._describe_fields(),
-            "blocks": {str(dtype): block[: len(self)] for dtype, block in self._blocks.items()},
+            "blocks": {str(dtype): block[: int(self._added)] for dtype, block in self._blocks.items()},
+            "shared": {name: shared.state_dict() for name, shared in self._shared.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -86,12 +112,69 @@ class ReplayBuffer:
         if saved != own:
             raise ValueError(f"The saved buffer's capacity and fields are {saved}, but this one's are {own}.")
         self._added.fill_(state["added"])
-        self._empty = state["added"] == 0
+        self._oldest.fill_(state["oldest"])
+        self._empty, self._whole_steps = state["added"] == 0, state["whole_steps"]
         for dtype, block in self._blocks.items():
-            block[: len(self)] = state["blocks"][str(dtype)]
+            block[: state["added"]] = state["blocks"][str(dtype)]
+        for name, shared in self._shared.items():
+            shared.load_state_dict(state["shared"][name])
 
-    def _describe_fields(self) -> list[tuple[str, tuple[int, ...], str]]:
-        return [(name, field.shape, str(field.dtype)) for name, field in self._layout.fields.items()]
+    def _as_stored(self, fields: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What goes into a row: rounded fields, and slots in place of a shared pair."""
+        plain = [name for name in self._given.fields if name not in slots and name not in self._successors.values()]
+        return {**{n: fields[n].to(self._dtypes[n]) if n in self._dtypes else fields[n] for n in plain}, **slots}
+
+    def _draw(self, count: int, end: Tensor) -> Tensor:
+        if self._empty:
+            raise ValueError("The replay buffer is empty: add transitions before sampling.")
+        # randint's bound cannot be a tensor. The remainder's bias is below capacity / 2**62.
+        return torch.randint(2**62, (count,), device=self.storage_device) % (end - self._oldest) + self._oldest
+
+    def _gather(self, numbers: Tensor, out: Batch | None) -> Batch:
+        index = numbers % self.capacity
+        if out is None:
+            blocks = {dtype: block.index_select(0, index).to(self.device) for dtype, block in self._blocks.items()}
+        else:
+            blocks = out.blocks
+            for dtype, block in self._blocks.items():
+                if blocks[dtype].shape != (len(index), block.shape[1]):
+                    raise ValueError(f"`out` must be an earlier batch of {len(index)} from this buffer.")
+                if self.device == self.storage_device:
+                    torch.index_select(block, 0, index, out=blocks[dtype])
+                else:
+                    blocks[dtype].copy_(block.index_select(0, index))
+            if not self._shared and not self._dtypes:
+                return out
+
+        batch = self._layout.unpack(blocks)
+        for name, shared in self._shared.items():
+            slots = batch[name].to(self.storage_device)
+            for column, field in enumerate((name, self._successors[name])):
+                batch[field] = shared.values.index_select(0, slots[:, column]).to(self.device)
+        for name in (*self._dtypes, *self._successors, *self._successors.values()):
+            value = batch[name].to(self._given.fields[name].dtype)
+            batch[name] = value if out is None else out[name].copy_(value)
+        return batch if out is None else out
+
+    def _describe_fields(self) -> list[tuple[Any, ...]]:
+        return [
+            (name, field.shape, str(field.dtype), str(self._dtypes.get(name, field.dtype)), self._successors.get(name))
+            for name, field in self._given.fields.items()
+        ]
+
+    def _check_options(self) -> None:
+        if not isinstance(self.capacity, int) or self.capacity < 1:
+            raise BufferSizeError(f"A buffer's capacity must be a positive integer, not {self.capacity!r}.")
+        fields, paired = self._given.fields, [*self._successors, *self._successors.values()]
+        if unknown := {*paired, *self._dtypes} - fields.keys():
+            raise ValueError(f"The example has no field {min(unknown)!r}. It has {list(fields)}.")
+        if len(set(paired)) < len(paired) or any(fields[a][:2] != fields[b][:2] for a, b in self._successors.items()):
+            raise ValueError("Each field can be in one pair of `successors`, with a field of its shape and dtype.")
+        for name, dtype in self._dtypes.items():
+            if not (dtype.is_floating_point and fields[name].dtype.is_floating_point):
+                raise ValueError(f"Only floats can be stored as other floats, not {name!r} as {dtype}.")
+            if name in self._successors.values():
+                raise ValueError(f"{name!r} is stored with the field that it succeeds: give that one the dtype.")
 
     def _require_room(self, count: int) -> None:
         if count > self.capacity:

@@ -56,8 +56,8 @@ class RowLayout:
         return count
 
     def pack(self, values: Mapping[str, Tensor]) -> dict[torch.dtype, Tensor]:
-        """Fields [n, ...] to blocks [n, width]."""
-        count = self.check(values)
+        """Fields [n, ...] that have been checked, to blocks [n, width]."""
+        count = next(iter(values.values())).shape[0]
         columns: dict[torch.dtype, list[Tensor]] = {dtype: [] for dtype in self.widths}
         for name, field in self.fields.items():
             columns[field.dtype].append(values[name].detach().reshape(count, field.stop - field.start))

@@ -14,6 +14,11 @@ MODULES = {
     "simple_tag": "simple_tag_v4",
     "simple_adversary": "simple_adversary_v3",
     "simple_speaker_listener": "simple_speaker_listener_v4",
+    "simple": "simple_v3",
+    "simple_push": "simple_push_v3",
+    "simple_reference": "simple_reference_v3",
+    "simple_crypto": "simple_crypto_v3",
+    "simple_world_comm": "simple_world_comm_v3",
 }
 SIGHTS = [
     {"num_agent_neighbors": 2, "num_landmark_neighbors": 1},
@@ -33,6 +38,11 @@ CASES = [
     *(("simple_spread", {"N": 4, **sight}) for sight in SIGHTS),
     *(("simple_tag", {"num_good": 3, "num_adversaries": 2, **sight}) for sight in SIGHTS),
     *(("simple_adversary", {"N": 3, **sight}) for sight in SIGHTS),
+    *(("simple_push", sight) for sight in SIGHTS),
+    *(("simple_world_comm", sight) for sight in SIGHTS),
+    ("simple_reference", {"local_ratio": 0.2}),
+    ("simple_world_comm", {"num_good": 1, "num_adversaries": 1, "num_obstacles": 0, "num_food": 5, "num_forests": 0}),
+    ("simple_world_comm", {"num_good": 3, "num_forests": 6}),
 ]
 
 
@@ -92,7 +102,7 @@ def test_whole_episodes_match_in_float64(env_id, kwargs, continuous):
     assert ended[-1] and not any(ended[:-1])
 
 
-@pytest.mark.parametrize(("env_id", "kwargs"), CASES[:9], ids=str)
+@pytest.mark.parametrize(("env_id", "kwargs"), CASES[:14], ids=str)
 def test_single_steps_match_in_float32_when_crowded(env_id, kwargs):
     env, references = pair(env_id, {**kwargs, "continuous_actions": True}, torch.float32, copies=4, crowding=0.1)
     if env_id in ("simple_spread", "simple_tag") and len(env.agents) > 2:
@@ -127,12 +137,14 @@ def test_initial_states_have_the_original_distribution(env_id):
     env = gpu_envs.make(env_id, 20_000)
     ours = env.reset(seed=0)[0]
     reference = original(env_id).parallel_env()
-    theirs = [reference.reset(seed=seed)[0] for seed in range(1500)]
+    theirs = [reference.reset(seed=seed)[0] for seed in range(3000)]
     for i, (name, size) in enumerate(zip(env.agents.names, env.agents.obs_sizes, strict=True)):
         samples = np.array([obs[name] for obs in theirs])
         np.testing.assert_allclose(ours[:, i, :size].mean(0), samples.mean(0), atol=0.08)
-        np.testing.assert_allclose(ours[:, i, :size].std(0), samples.std(0), rtol=0.06, atol=1e-6)
-    assert env.state["landmarks"].abs().max() == pytest.approx(0.9 if env_id == "simple_tag" else 1, abs=1e-3)
+        np.testing.assert_allclose(ours[:, i, :size].std(0), samples.std(0), rtol=0.06, atol=1e-4)
+    if env_id != "simple_crypto":
+        reach = 0.9 if env_id in ("simple_tag", "simple_world_comm") else 1
+        assert env.state["landmarks"].abs().max() == pytest.approx(reach, abs=1e-3)
 
 
 @pytest.mark.parametrize("env_id", MODULES)

@@ -18,7 +18,7 @@ State = dict[str, Tensor]
 Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
 
 
-def describe(value: object) -> str:
+def in_words(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"
@@ -68,6 +68,8 @@ class Env(ABC):
         """The full arguments, defaults included. `make` fills this in."""
         self.source_file: str | None = None
         """The file of a user's simulator. `make` fills this in."""
+        self.info_shapes: dict[str, tuple[int, ...]] = {}
+        """The shape of one environment's row of each entry of `info`. `reset` fills this in."""
         self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
         self._action_shape = (num_envs, *(action_space.shape or ()))
 
@@ -75,7 +77,11 @@ class Env(ABC):
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Start new episodes everywhere. `options={"stagger": True}` gives each first episode a random time limit."""
+        """Start new episodes everywhere.
+
+        The option `stagger` gives each first episode a random time limit. `difference_reward` asks for that entry of
+        `info`, from an environment that has one.
+        """
 
     @abstractmethod
     def step(self, action: Tensor) -> Step:
@@ -98,6 +104,7 @@ class Env(ABC):
             "observation_space": pack_space(self.single_observation_space),
             "action_space": pack_space(self.single_action_space),
             "max_episode_steps": self.max_episode_steps,
+            "info_shapes": self.info_shapes,
             "agents": asdict(self.agents) if self.agents else None,
         }
 
@@ -110,6 +117,9 @@ class Env(ABC):
     def _end_next_step(self, row: int) -> None:  # noqa: B027
         """For the checker: truncate one environment's episode, where that can be done."""
 
+    def _note_info(self, info: Mapping[str, Tensor]) -> None:
+        self.info_shapes = {name: tuple(value.shape[1:]) for name, value in info.items()}
+
     def _check_action(self, action: Tensor) -> None:
         if tuple(action.shape) != self._action_shape:
             raise EnvError(f"Actions must have shape {self._action_shape}, not {tuple(action.shape)}.")
@@ -117,8 +127,8 @@ class Env(ABC):
             raise EnvError(f"Actions for {self.single_action_space} must be integers, not {action.dtype}.")
 
     def _wants_stagger(self, options: Mapping[str, Any] | None) -> bool:
-        if unknown := set(options or {}) - {"stagger"}:
-            raise EnvError(f"The only reset option is 'stagger', not {sorted(unknown)}.")
+        if unknown := set(options or {}) - {"stagger", "difference_reward"}:
+            raise EnvError(f"The reset options are 'stagger' and 'difference_reward', not {sorted(unknown)}.")
         return bool(options and options.get("stagger")) and self.max_episode_steps is not None
 
 
@@ -144,6 +154,14 @@ class BatchedEnv(Env):
     def observe(self, state: State) -> Tensor:
         """The observation of every environment."""
 
+    def info(self, state: State) -> dict[str, Tensor]:
+        """Optional entries of `info`: `state`, `alive`, `action_mask`. Each also gets its `final_` twin."""
+        return {}
+
+    def difference_reward(self, state: State) -> Tensor | None:
+        """Optional, [envs, agents]: what the team's reward for reaching this state owes to each agent."""
+        return None
+
     def state_from(self, original: Any) -> dict[str, Any]:
         """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
         raise NotImplementedError
@@ -160,7 +178,7 @@ class BatchedEnv(Env):
                 if not isinstance(value, Tensor) or value.shape[:1] != (self.num_envs,):
                     raise EnvError(
                         f"initial_state() must give tensors with a row for each of the {self.num_envs} environments, "
-                        f"but state[{name!r}] is {describe(value)}. Keep constants on self."
+                        f"but state[{name!r}] is {in_words(value)}. Keep constants on self."
                     )
             # Later resets write into these tensors, which a captured graph may hold.
             self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
@@ -171,8 +189,11 @@ class BatchedEnv(Env):
         if stagger:
             self._elapsed.random_(self.max_episode_steps or 1)
         self._statistics.reset(count_first_episodes=not stagger)
+        self._with_difference_reward = bool(options and options.get("difference_reward"))
         obs = self.observe(state).clone()
-        return obs, {"final_obs": obs.clone()}
+        info = {name: value.clone() for name, value in {**self._outcome(state), **self.info(state)}.items()}
+        self._note_info(info)
+        return obs, info
 
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
@@ -180,7 +201,7 @@ class BatchedEnv(Env):
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
         state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
         self._check_transition(state, reward, terminated)
-        final_obs = self.observe(state)
+        outcome = self._outcome(state)
 
         elapsed = self._elapsed + 1
         truncated = elapsed >= self.max_episode_steps if self.max_episode_steps else torch.zeros_like(terminated)
@@ -195,7 +216,14 @@ class BatchedEnv(Env):
         }
         for name, value in state.items():
             self.state[name].copy_(value)
-        return self.observe(state), reward, terminated, truncated, {"final_obs": final_obs}
+        return self.observe(state), reward, terminated, truncated, {**outcome, **self.info(state)}
+
+    def _outcome(self, state: State) -> dict[str, Tensor]:
+        """The entries of `info` that come from before any reset."""
+        info = {f"final_{name}": value for name, value in {"obs": self.observe(state), **self.info(state)}.items()}
+        if self._with_difference_reward and (credit := self.difference_reward(state)) is not None:
+            info["difference_reward"] = credit
+        return info
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self.max_episode_steps or 0
@@ -204,18 +232,18 @@ class BatchedEnv(Env):
         """A wrong shape would broadcast, and a wrong dtype would round, without a word."""
         reward_shape = (self.num_envs, len(self.agents)) if self.agents else (self.num_envs,)
         if not isinstance(reward, Tensor) or reward.shape != reward_shape:
-            raise EnvError(f"transition() must return a reward of shape {reward_shape}, not {describe(reward)}.")
+            raise EnvError(f"transition() must return a reward of shape {reward_shape}, not {in_words(reward)}.")
         if not isinstance(terminated, Tensor) or (terminated.shape, terminated.dtype) != ((self.num_envs,), torch.bool):
             raise EnvError(
-                f"transition() must give `terminated` as bool of shape {(self.num_envs,)}, not {describe(terminated)}."
+                f"transition() must give `terminated` as bool of shape {(self.num_envs,)}, not {in_words(terminated)}."
             )
         if state.keys() != self.state.keys():
             raise EnvError(f"transition() must return a state with the keys {list(self.state)}, not {list(state)}.")
         for name, own in self.state.items():
             if state[name].shape != own.shape or state[name].dtype != own.dtype:
                 raise EnvError(
-                    f"transition() made state[{name!r}] {describe(state[name])}, "
-                    f"but initial_state() makes it {describe(own)}: the two must agree."
+                    f"transition() made state[{name!r}] {in_words(state[name])}, "
+                    f"but initial_state() makes it {in_words(own)}: the two must agree."
                 )
 
     @property

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from .adapters.host import seed_globals
-from .base import BatchedEnv, Env, describe
+from .base import BatchedEnv, Env, in_words
 from .errors import EnvError
 
 COPIES = 7  # unlikely to equal the size of another axis
@@ -82,10 +82,10 @@ def check_shapes(make: Make, steps: int) -> str:
             wanted = torch.from_numpy(np.zeros((count, *space.shape), dtype=space.dtype))
             for step, outputs in enumerate(play(env, steps if count > 1 else 3)):
                 for name in ("obs", "final_obs"):
-                    if describe(outputs.get(name)) != describe(wanted):
+                    if in_words(outputs.get(name)) != in_words(wanted):
                         raise Fault(
-                            f"{name} is {describe(outputs.get(name))}, where the observation space and {count} "
-                            f"environments call for {describe(wanted)}: correct observe() or the space."
+                            f"{name} is {in_words(outputs.get(name))}, where the observation space and {count} "
+                            f"environments call for {in_words(wanted)}: correct observe() or the space."
                         )
                 if step and outputs.keys() != (keys := keys or outputs.keys()):
                     raise Fault(f"info has other keys at step {step} than before: give every key in every step.")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .player import Player
 from .registry import make
 from .statistics import summarise_returns
 
@@ -46,7 +47,7 @@ def separate_randomness() -> Iterator[None]:
 
 @torch.no_grad()
 def evaluate(
-    policy: Callable[[Tensor], Tensor],
+    policy: Callable[..., Any],
     env_id: str,
     episodes: int,
     device: torch.device | str = "cpu",
@@ -57,7 +58,7 @@ def evaluate(
     with separate_randomness():
         env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
         try:
-            obs, _ = env.reset(seed=seed)
+            (obs, info), player = env.reset(seed=seed), Player(policy)
             playing = torch.ones(episodes, dtype=torch.bool, device=device)
             returns = torch.zeros(episodes, len(env.agents or [None]), dtype=torch.float64, device=device)
             lengths = torch.zeros(episodes, dtype=torch.int64, device=device)
@@ -70,7 +71,7 @@ def evaluate(
                         stacklevel=3,
                     )
                     break
-                obs, reward, terminated, truncated, _ = env.step(policy(obs))
+                obs, reward, terminated, truncated, info = env.step(player(obs, info))
                 returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
                 lengths += playing
                 playing &= ~(terminated | truncated)

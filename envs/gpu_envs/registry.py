@@ -7,12 +7,13 @@ from typing import Any
 import gymnasium
 import torch
 
-from . import classic, particle
+from . import classic, games, particle
 from .adapters.copies import Copies, GymnasiumCopy
 from .adapters.host import HostEnv, Simulators
 from .adapters.parallel import ParallelCopy
 from .adapters.pool import Pool, pool_arguments
 from .adapters.vector import open_vector
+from .adapters.vmas import Vmas
 from .adapters.workers import Workers
 from .base import Env
 from .errors import EnvError, require_count, suggest
@@ -24,10 +25,18 @@ BUILT_IN: dict[str, type[Env]] = {
     "MountainCar-v0": classic.MountainCar,
     "MountainCarContinuous-v0": classic.MountainCarContinuous,
     "Pendulum-v1": classic.Pendulum,
+    "simple": particle.Simple,
     "simple_adversary": particle.SimpleAdversary,
+    "simple_crypto": particle.SimpleCrypto,
+    "simple_push": particle.SimplePush,
+    "simple_reference": particle.SimpleReference,
     "simple_speaker_listener": particle.SimpleSpeakerListener,
     "simple_spread": particle.SimpleSpread,
     "simple_tag": particle.SimpleTag,
+    "simple_world_comm": particle.SimpleWorldComm,
+    "tag_continuous": games.TagContinuous,
+    "tag_grid": games.TagGrid,
+    "two_step": games.TwoStep,
 }
 
 
@@ -41,6 +50,8 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
         pool = HostEnv(Pool(env_id.removeprefix("envpool:"), num_envs, kwargs), num_envs, device)
         pool.kwargs = kwargs
         return pool
+    if env_id.startswith("vmas:"):
+        return Vmas(env_id.removeprefix("vmas:"), num_envs, device, kwargs)
 
     factory, own = factory_of(env_id), dict(kwargs)
     for_adapter = () if factory.is_batched else {"worker_processes", "max_episode_steps"} - factory.parameters.keys()
@@ -75,6 +86,8 @@ def default_kwargs(env_id: str) -> dict[str, Any]:
 def argument_names(env_id: str) -> set[str]:
     if env_id.startswith("envpool:"):
         return set(pool_arguments(env_id.removeprefix("envpool:")))
+    if env_id.startswith("vmas:"):
+        return {"continuous_actions", "max_steps"}  # a scenario does not list its own
     factory = factory_of(env_id)
     return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps"])}
 

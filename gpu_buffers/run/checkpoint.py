@@ -17,6 +17,21 @@ from .errors import RunError
 from .folder import FORMAT, replacing, require_intact_archive
 
 
+def name_parts(
+    env: Any,
+    obs: Tensor,
+    info: Mapping[str, Tensor] | None,
+    episode: Mapping[str, Tensor] | None,
+    parts: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What a checkpoint holds. Running episodes are part of it only if the environment can be saved."""
+    if not hasattr(env, "state_dict"):
+        return dict(parts)
+    groups = {"info": info or {}, "episode": episode or {}}
+    running = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+    return {**parts, "env": env, "obs": obs, **running}
+
+
 def gather_state(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors as they are, and the `state_dict` of everything else. Nothing is copied."""
     return {name: part if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}

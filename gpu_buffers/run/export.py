@@ -11,11 +11,15 @@ from .folder import replacing
 
 
 def export_policy(policy: nn.Module, obs: Tensor) -> Any:
-    """A CPU program for any batch size, from observations shaped like a row of `obs`."""
+    """A CPU program for any batch size, from observations shaped like a row of `obs`.
+
+    `policy.extra_inputs`, if there is one, has a row of each further argument of `forward`.
+    """
     # Batch 1 would be taken as fixed, and a slice of `obs` would drag its whole base into the file.
-    example = torch.zeros(2, *obs.shape[1:], dtype=obs.dtype)
+    rows = [obs[0], *getattr(policy, "extra_inputs", {}).values()]
+    example = tuple(torch.zeros(2, *row.shape, dtype=row.dtype) for row in rows)
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
-    program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    program = torch.export.export(policy, example, dynamic_shapes=({0: torch.export.Dim("batch")},) * len(rows))
     for node in list(program.graph.nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)  # a cast's input may be of any dtype, and on any device

@@ -59,15 +59,24 @@ class Run:
         self._result: dict[str, Any] | None = None
         checkpoint.seed_everything(args.seed)
 
-    def restore(self, env: Any, obs: Tensor, **parts: Any) -> None:
+    def restore(
+        self,
+        env: Any,
+        obs: Tensor,
+        info: Mapping[str, Tensor] | None = None,
+        episode: Mapping[str, Tensor] | None = None,
+        **parts: Any,
+    ) -> None:
         """Name everything that a checkpoint must hold, open the run folder, and resume if it has a checkpoint.
 
         A part is a tensor, or has `state_dict` and `load_state_dict`. The one named `policy` is what gets exported.
+        `info` has the entries that the script carries along with `obs`, and `episode` tensors that start each episode
+        as zeros. Where episodes must restart, these follow them.
         """
         if "policy" not in parts:
             raise TypeError("restore() needs policy=, the module to export.")
-        self._env, self._obs = env, obs
-        self._parts = {**parts, "env": env, "obs": obs} if hasattr(env, "state_dict") else parts
+        self._env, self._obs, self._info = env, obs, info or {}
+        self._parts = checkpoint.name_parts(env, obs, info, episode, parts)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
             cleanup.callback(folder.claim(self.folder).release)
@@ -222,7 +231,9 @@ class Run:
         checkpoint.seed_everything(new_seed)
         if "env" not in self._parts:
             notify("An outside simulator's state cannot be saved, so its episodes restart.")
-            self._obs.copy_(self._env.reset(seed=new_seed)[0])
+            obs, info = self._env.reset(seed=new_seed)
+            for own, new in ((self._obs, obs), *((value, info[name]) for name, value in self._info.items())):
+                own.copy_(new)
         checkpoint.scatter_state(self._parts, saved["state"], path)
         checkpoint.set_random_state(saved["random"], self.device)
         self._readings.totals = saved["unwritten_metrics"]

@@ -36,7 +36,7 @@ class Simulators(ABC):
 
     @abstractmethod
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
-        """What the agents see: `obs`, and perhaps `alive` and `action_mask`."""
+        """What the agents see: `obs`, and perhaps `state`, `alive` and `action_mask`."""
 
     @abstractmethod
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
@@ -90,7 +90,9 @@ class HostEnv(Env):
         self._statistics.reset(count_first_episodes=not stagger)
         seen = self._tensors(self.simulators.reset(seeds))
         info = {**seen, **{f"final_{name}": value.clone() for name, value in seen.items()}}
-        return info.pop("obs"), info
+        obs = info.pop("obs")
+        self._note_info(info)
+        return obs, info
 
     def step(self, action: Tensor) -> Step:
         if self._steps_left is None:

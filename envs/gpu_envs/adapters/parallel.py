@@ -23,6 +23,10 @@ def padded(rows: Sequence[np.ndarray]) -> np.ndarray:
     return table
 
 
+def team_of(name: object) -> str:
+    return re.sub(r"[_\- ]?\d+$", "", str(name)) or "agent"
+
+
 def joint_action_space(each: Sequence[Any]) -> tuple[Space, tuple[int, ...]]:
     """All agents' actions as one array, and each agent's real size."""
     if all(isinstance(space, spaces.Discrete) for space in each):
@@ -52,6 +56,8 @@ class ParallelCopy:
             for space, masked in zip(seen, self.mask_in_obs, strict=True)
         ]
         self.masked: bool | None = None  # masks in infos show only at the first reset
+        state_space = getattr(env, "state_space", None)
+        self.has_state = isinstance(state_space, spaces.Box) and len(state_space.shape) == 1  # a vector, not an image
         boxes = [each.space for each in self.observations]
         # Padding and absent agents are zero, so the bounds must admit it.
         low, high = (
@@ -60,7 +66,7 @@ class ParallelCopy:
         )
         self.no_obs = np.zeros_like(low)
 
-        teams = tuple(re.sub(r"[_\- ]?\d+$", "", str(name)) or "agent" for name in self.names)
+        teams = tuple(map(team_of, self.names))
         self.agents = Agents(tuple(map(str, self.names)), teams, tuple(box.low.size for box in boxes), action_sizes)
         limit = getattr(env.unwrapped, "max_cycles", None)
         observation_space = spaces.Box(low, high, dtype=low.dtype.type)
@@ -98,6 +104,8 @@ class ParallelCopy:
         self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], shown: Collection[Any], alive: Collection[Any]
     ) -> Arrays:
         seen = {"obs": self.no_obs.copy(), "alive": np.array([name in alive for name in self.names])}
+        if self.has_state:
+            seen["state"] = np.array(self.env.state(), dtype=np.float32)
         sizes = self.agents.action_sizes
         if self.masked:
             seen[MASK] = np.arange(max(sizes)) < np.array(sizes)[:, None]

@@ -32,12 +32,16 @@ class Sight:
         self.nearest = min(neighbors or count, count)
         self.slots = (neighbors or count) if self.compact else count
 
-    def look(self, position: Tensor, entities: Tensor) -> Seen:
-        if self.full:
-            return Seen(self.candidates, None)
+    def look(self, position: Tensor, entities: Tensor, eligible: Tensor | None = None) -> Seen:
+        """`eligible` [envs, agents, entities] rules some out, before the nearest are chosen."""
         candidates = self.candidates.expand(len(position), -1, -1)
-        distance, order = squared_distances(position, entities).gather(2, candidates).topk(self.nearest, largest=False)
-        visible = distance <= (torch.inf if self.radius is None else self.radius**2)
+        if self.full:
+            return Seen(self.candidates, None if eligible is None else eligible.gather(2, candidates))
+        distance = squared_distances(position, entities)
+        if eligible is not None:
+            distance = distance.masked_fill(~eligible, torch.inf)
+        distance, order = distance.gather(2, candidates).topk(self.nearest, largest=False)
+        visible = distance < torch.inf if self.radius is None else distance <= self.radius**2
         if not self.compact:
             return Seen(self.candidates, torch.zeros_like(candidates, dtype=torch.bool).scatter(2, order, visible))
         padding = (0, self.slots - self.nearest)
@@ -60,6 +64,38 @@ def read(seen: Seen, vectors: Tensor, origin: Tensor | None = None) -> Tensor:
             values = values - origin[..., axis, None]
         axes.append(values if seen.visible is None else torch.where(seen.visible, values, 0.0))
     return torch.stack(axes, dim=3).flatten(2)
+
+
+def look_up(seen: Seen, table: Tensor) -> Tensor:
+    """The seen entities' rows of a constant `table` [entities, n], as [envs or 1, agents, n · slots]."""
+    rows = table[seen.index]
+    return (rows if seen.visible is None else rows * seen.visible[..., None]).flatten(2)
+
+
+class GoodSlots:
+    """Narrows the sight of other agents to the good ones, who come after the adversaries.
+
+    Compact sight keeps a slot for every neighbour. Otherwise only good agents have one, so they see one fewer.
+    """
+
+    def __init__(self, sight: Sight, num_adversaries: int, num_good: int) -> None:
+        self.compact, self.num_adversaries, count = sight.compact, num_adversaries, num_adversaries + num_good
+        self.counts = (
+            [sight.slots] * count if sight.compact else [num_good] * num_adversaries + [num_good - 1] * num_good
+        )
+        device = sight.candidates.device
+        first = num_adversaries - (torch.arange(count, device=device) < num_adversaries).long()
+        slots = first[None, :, None] + torch.arange(num_good, device=device)
+        self.slots, self.real = slots.clamp(max=count - 2), slots < count - 1
+
+    def __call__(self, others: Seen) -> Seen:
+        visible = others.index >= self.num_adversaries
+        if others.visible is not None:
+            visible = visible & others.visible
+        if self.compact:
+            return Seen(others.index, visible)
+        visible = visible.gather(2, self.slots.expand(len(visible), -1, -1)) & self.real
+        return Seen(others.index.gather(2, self.slots), visible)
 
 
 def sights(

@@ -44,9 +44,7 @@ class SimpleSpeakerListener(ParticleEnv):
 
     def observe(self, state: State) -> Tensor:
         landmarks = (state["landmarks"] - state["position"][:, 1:]).flatten(1)
-        listener = torch.cat([state["velocity"][:, 1], landmarks, state["message"]], dim=1)
-        speaker = torch.nn.functional.pad(self.colours[state["goal"]], (0, listener.shape[1] - 3))
-        return torch.stack([speaker, listener], dim=1)
+        return self.padded([[self.colours[state["goal"]]], [state["velocity"][:, 1], landmarks, state["message"]]])
 
     def state_from(self, original: Any) -> dict[str, Any]:
         speaker = original.world.agents[0]

@@ -53,10 +53,24 @@ class SimpleSpread(ParticleEnv):
 
         position = state["position"]
         gaps = squared_distances(state["landmarks"], position).amin(2).sqrt()
-        collisions = (squared_distances(position, position) < (2 * AGENT_RADIUS) ** 2).sum(2, dtype=self.dtype) - 1
-        reward = (self.local_ratio - 1) * gaps.sum(1, keepdim=True) - self.local_ratio * collisions
+        reward = (self.local_ratio - 1) * gaps.sum(1, keepdim=True) - self.local_ratio * self.collisions(position)
         terminated = (gaps < COVERED_WITHIN).all(1) if self.terminate_on_success else self.never()
         return state, reward, terminated
+
+    def difference_reward(self, state: State) -> Tensor | None:
+        """The mean reward over agents, less what it would be without each one's covering and collisions."""
+        if self.num_agents == 1:
+            return None
+        position = state["position"]
+        distance = squared_distances(state["landmarks"], position)
+        first, nearest = distance.min(2, keepdim=True)
+        second = distance.scatter(2, nearest, torch.inf).amin(2)
+        covering = torch.zeros_like(second).scatter_add(1, nearest[..., 0], second.sqrt() - first[..., 0].sqrt())
+        # Each collision costs both agents, and the mean shares that out.
+        return (1 - self.local_ratio) * covering - self.local_ratio * 2 / self.num_agents * self.collisions(position)
+
+    def collisions(self, position: Tensor) -> Tensor:
+        return (squared_distances(position, position) < (2 * AGENT_RADIUS) ** 2).sum(2, dtype=self.dtype) - 1
 
     def observe(self, state: State) -> Tensor:
         position = state["position"]

@@ -6,11 +6,17 @@ from torch import Tensor
 from ..base import Agents, State
 from ..drawing import GREEN, GREY, RED
 from ..errors import require_bool, require_count
-from .sight import Seen, read, sights
+from .sight import GoodSlots, read, sights
 from .world import MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
 
 ADVERSARY_RADIUS, GOOD_RADIUS, OBSTACLE_RADIUS = 0.075, 0.05, 0.2
 CATCH_REWARD = 10.0
+
+
+def out_of_bounds(position: Tensor) -> Tensor:
+    """The penalty that keeps good agents from simply running away, [envs, agents]."""
+    x = position.abs()
+    return torch.where(x < 1, (x - 0.9).relu() * 10, (2 * x - 2).exp().clamp(max=10)).sum(2)
 
 
 class SimpleTag(ParticleEnv):
@@ -47,11 +53,11 @@ class SimpleTag(ParticleEnv):
             return [adversary] * num_adversaries + [good] * num_good
 
         common = 4 + 2 * self.landmark_sight.slots + 2 * self.agent_sight.slots
-        velocities = [self.agent_sight.slots] * count if self.agent_sight.compact else by_team(num_good, num_good - 1)
+        self.good_slots = GoodSlots(self.agent_sight, num_adversaries, num_good)
         agents = Agents(
             names=(*(f"adversary_{i}" for i in range(num_adversaries)), *(f"agent_{i}" for i in range(num_good))),
             teams=("adversary",) * num_adversaries + ("agent",) * num_good,
-            obs_sizes=tuple(common + 2 * int(slots) for slots in velocities),
+            obs_sizes=tuple(common + 2 * slots for slots in self.good_slots.counts),
             action_sizes=(MOVES,) * count,
         )
         super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
@@ -59,10 +65,6 @@ class SimpleTag(ParticleEnv):
         self.max_speed = self.constant(by_team(1.0, 1.3))[:, None]
         radii = self.constant(by_team(ADVERSARY_RADIUS, GOOD_RADIUS) + [OBSTACLE_RADIUS] * num_obstacles)
         self.reach = radii[:count, None] + radii
-        # Good agents fill the last slots of an agent's list of others. A good agent has one fewer, then padding.
-        first_good = torch.tensor(by_team(num_adversaries - 1, num_adversaries), device=self.device)
-        good_slots = first_good[None, :, None] + torch.arange(num_good, device=self.device)
-        self.good_slots = Seen(good_slots.clamp(max=count - 2), good_slots < count - 1)
 
     def initial_state(self) -> State:
         return self.scatter(self.num_obstacles, landmark_range=0.9)
@@ -75,29 +77,22 @@ class SimpleTag(ParticleEnv):
         adversaries, good = state["position"].tensor_split([self.num_adversaries], dim=1)
         touching = squared_distances(good, adversaries) < (ADVERSARY_RADIUS + GOOD_RADIUS) ** 2
         catches = touching.sum(2, dtype=self.dtype)
-        x = good.abs()
-        out_of_bounds = torch.where(x < 1, (x - 0.9).relu() * 10, (2 * x - 2).exp().clamp(max=10)).sum(2)
         adversary_reward = CATCH_REWARD * catches.sum(1, keepdim=True).expand(-1, self.num_adversaries)
-        reward = torch.cat([adversary_reward, -CATCH_REWARD * catches - out_of_bounds], dim=1)
+        reward = torch.cat([adversary_reward, -CATCH_REWARD * catches - out_of_bounds(good)], dim=1)
         return state, reward, (catches > 0).all(1) if self.terminate_on_success else self.never()
 
     def observe(self, state: State) -> Tensor:
         position, velocity = state["position"], state["velocity"]
         obstacles = self.landmark_sight.positions(position, state["landmarks"])
         others = self.agent_sight.look(position, position)
-        parts = [velocity, position, obstacles, read(others, position, position), read(self._good(others), velocity)]
+        parts = [
+            velocity,
+            position,
+            obstacles,
+            read(others, position, position),
+            read(self.good_slots(others), velocity),
+        ]
         return torch.cat(parts, dim=2)
-
-    def _good(self, others: Seen) -> Seen:
-        """Compact sight keeps a slot for every neighbour; otherwise only good agents have one."""
-        visible = others.index >= self.num_adversaries
-        if others.visible is not None:
-            visible = visible & others.visible
-        if self.agent_sight.compact:
-            return Seen(others.index, visible)
-        slots, real = self.good_slots
-        assert real is not None
-        return Seen(others.index.gather(2, slots), visible.gather(2, slots.expand(len(visible), -1, -1)) & real)
 
     def looks(self) -> list[tuple[float, str]]:
         obstacles, adversaries = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles, self.num_adversaries

@@ -1,6 +1,5 @@
 """What the particle scenarios share: spaces, the meaning of actions, and the physics of discs."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -76,9 +75,9 @@ class ParticleEnv(BatchedEnv):
             canvas.disc(point, radius, colour)
         return canvas.frame()
 
-    @abstractmethod
     def looks(self) -> list[tuple[float, str]]:
         """The radius and colour of each landmark, then of each agent, in the first environment."""
+        raise NotImplementedError
 
     def constant(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
@@ -98,6 +97,18 @@ class ParticleEnv(BatchedEnv):
         if self.continuous_actions:
             return action.to(self.dtype).clamp(0, 1)
         return torch.nn.functional.embedding(action.long(), self._one_hot)
+
+    def moves_and_words(self, action: Tensor, words: int) -> tuple[Tensor, Tensor]:
+        """For agents that do both. A discrete action is move + 5 · word."""
+        if self.continuous_actions:
+            return self.intensities(action)[..., :MOVES], self.intensities(action)[..., MOVES:]
+        return self.intensities(action % MOVES)[..., :MOVES], self.intensities(action // MOVES)[..., :words]
+
+    def padded(self, parts_by_agent: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Observations of a few unlike agents, each from its own parts [envs, n]."""
+        rows = [torch.cat(list(parts), dim=1) for parts in parts_by_agent]
+        width = max(row.shape[1] for row in rows)
+        return torch.stack([torch.nn.functional.pad(row, (0, width - row.shape[1])) for row in rows], dim=1)
 
 
 def thrust(intensities: Tensor) -> Tensor:

@@ -1,0 +1,308 @@
+"""MADDPG for many agents: one actor and one critic serve them all, at a cost that is linear in their number.
+
+This is not the algorithm of Lowe et al. (2017), which is maddpg_gpu.py. Weights are shared. The critic pools the agents'
+embeddings, so their order is no matter to it, after Liu et al., "PIC: Permutation Invariant Critic" (2019),
+arXiv:1911.00025. Agents see their nearest neighbours only. And each trains on its difference reward, where the
+environment has one: among many agents, one's part in the team's reward is drowned. Scores are always the team's reward.
+
+    python maddpg_swarm_gpu.py --env-kwargs N=48
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import ReplayBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "simple_spread"
+    """a multi-agent environment; the built-in ones take continuous actions here, unless told otherwise"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 400_000
+    """environment steps, summed over environments but not over agents"""
+    num_envs: int = 64
+    """environments stepped together"""
+    neighbors: int = 5
+    """nearest agents and landmarks that each agent sees, where the environment can limit that; 0 sees all"""
+    difference_weight: float = 1.0
+    """the difference reward's share in the training reward; the rest is the environment's own"""
+
+    learning_rate: float = 2e-3
+    """Adam's step size, for the actor and the critic"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.8
+    """discount factor"""
+    tau: float = 0.05
+    """how far the target networks move towards the learned ones in each update"""
+    batch_size: int = 64
+    """joint transitions in each update; each holds a row for every agent"""
+    buffer_size: int = 100_000
+    """joint transitions that replay holds"""
+    buffer_in_half: bool = True
+    """store observations as float16: three digits, up to 65,504"""
+    learning_starts: int = 3_200
+    """environment steps before the first update"""
+    steps_per_update: int = 32
+    """environment steps for each update"""
+    hidden_size: int = 64
+    """width of every hidden layer"""
+    exploration_noise: float = 1.0
+    """scale of the noise on the logits: Gaussian for continuous actions, Gumbel for discrete ones"""
+    logit_penalty: float = 1e-4
+    """weight of the mean squared logit in the actor's loss"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 30,000 updates or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the matrix products in updates; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 10_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 100_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 200
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="batch_size buffer_size steps_per_update hidden_size",
+            non_negative="neighbors learning_rate learning_starts exploration_noise logit_penalty",
+            fractions="gamma tau difference_weight",
+        )
+
+
+PRESETS: dict[str, dict[str, Any]] = {}
+
+
+def kinds_of(agents: gpu_envs.Agents) -> Tensor:
+    """[agents, kinds], one-hot. Agents of one team and the same sizes are of one kind, and can swap places."""
+    each = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
+    return torch.tensor([[float(own == kind) for kind in dict.fromkeys(each)] for own in each])
+
+
+class KindLinear(nn.Module):
+    """A linear layer on [batch, agents, inputs], with a bias for each kind: that tells an agent which it is."""
+
+    def __init__(self, kinds: Tensor, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.kinds, self.linear = nn.Buffer(kinds), nn.Linear(inputs, outputs, bias=False)
+        self.bias = nn.Parameter(torch.zeros(kinds.shape[1], outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x) + self.kinds @ self.bias
+
+
+class Policy(nn.Module):
+    """The shared actor. In training an action is a vector between 0 and 1, with zeros for padding."""
+
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        assert env.agents is not None
+        space, sizes, hidden = env.single_action_space, torch.tensor(env.agents.action_sizes), args.hidden_size
+        self.discrete = not isinstance(space, spaces.Box)
+        self.real = nn.Buffer((torch.arange(int(sizes.max())) < sizes[:, None]).float())
+        first = KindLinear(kinds_of(env.agents), max(env.agents.obs_sizes), hidden)
+        last = nn.Linear(hidden, self.real.shape[1])
+        self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
+        if isinstance(space, spaces.Box):
+            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
+
+    def sample(self, logits: Tensor, noise: float) -> Tensor:
+        """A noisy action that gradients pass through, [batch, agents, action]."""
+        if not self.discrete:
+            return (logits + noise * torch.randn_like(logits) if noise else logits).sigmoid() * self.real
+        if noise:
+            logits = logits - noise * (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+        action = (logits + self.real.log()).softmax(2)
+        chosen = torch.zeros_like(action).scatter(2, action.argmax(2, keepdim=True), 1.0)
+        return chosen + (action - action.detach())  # one-hot, with the gradient of the softmax
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return action.argmax(2) if self.discrete else torch.lerp(self.low, self.high, action.to(self.low.dtype))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The deterministic action, for evaluation and export."""
+        return self.to_env(self.sample(self.actor(obs.float()), noise=0.0))
+
+
+class Critic(nn.Module):
+    """An agent's value, from its own embedding and the mean embedding of each kind of agent."""
+
+    def __init__(self, kinds: Tensor, obs_size: int, action_size: int, hidden: int) -> None:
+        super().__init__()
+        self.shares = nn.Buffer(kinds / kinds.sum(0))
+        self.of_obs, self.of_action = KindLinear(kinds, obs_size, hidden), nn.Linear(action_size, hidden, bias=False)
+        self.of_own, self.of_pool = nn.Linear(hidden, hidden), nn.Linear(kinds.shape[1] * hidden, hidden, bias=False)
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+
+    def embed(self, obs: Tensor, action: Tensor) -> Tensor:
+        """[batch, agents, hidden]."""
+        return (self.of_obs(obs) + self.of_action(action)).relu()
+
+    def pool(self, embedding: Tensor) -> Tensor:
+        """[batch, 1, hidden]."""
+        return self.of_pool((self.shares.T @ embedding).flatten(1))[:, None]
+
+    def value(self, embedding: Tensor) -> Tensor:
+        """[batch, agents]."""
+        return self.head(self.of_own(embedding) + self.pool(embedding)).squeeze(2).float()
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.value(self.embed(obs, action))
+
+    def with_own_action(self, obs: Tensor, action: Tensor, replayed: Tensor) -> Tensor:
+        """Each agent's value when it alone takes `action`, and the others keep their `replayed` embeddings.
+
+        A mean is linear, so each agent's pool is the replayed one plus its own share of its own change.
+        """
+        own = self.embed(obs, action)
+        change = self.of_pool((self.shares[:, :, None] * (own - replayed)[:, :, None]).flatten(2))
+        return self.head(self.of_own(own) + self.pool(replayed) + change).squeeze(2).float()
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    """Reward and value are [batch, agents]; `terminated` is [batch]."""
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    return torch.where(terminated[:, None], reward, reward + gamma * next_value)
+
+
+def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float) -> Tensor:
+    """The negated value, plus a penalty that keeps the real logits from saturating."""
+    return logit_penalty * (logits.square().mean(0) * real).sum() / real.sum() - value.mean()
+
+
+def main(args: Args) -> dict[str, Any]:
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 30_000 * args.steps_per_update)
+    wanted: dict[str, Any] = {"continuous_actions": True}
+    wanted |= dict.fromkeys(("num_agent_neighbors", "num_landmark_neighbors"), args.neighbors or None)
+    known = gpu_envs.default_kwargs(args.env_id)
+    env_kwargs = {**{name: value for name, value in wanted.items() if name in known}, **args.env_kwargs}
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
+    if env.agents is None:
+        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
+    if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
+        raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
+    obs = env.reset(seed=args.seed, options={"difference_reward": args.difference_weight > 0})[0].float()
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
+    agents, action_size = len(env.agents), max(env.agents.action_sizes)
+
+    example = {
+        "obs": obs,
+        "action": obs.new_zeros(args.num_envs, agents, action_size),
+        "reward": obs.new_zeros(args.num_envs, agents),
+        "next_obs": obs,
+        "terminated": obs.new_zeros(args.num_envs, dtype=torch.bool),
+    }
+    dtypes = {"obs": torch.float16} if args.buffer_in_half else {}
+    replay = ReplayBuffer(args.buffer_size, example, run.device, successors={"obs": "next_obs"}, storage_dtypes=dtypes)
+
+    policy = Policy(env, args).to(run.device)
+    critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size).to(run.device)
+    target_policy = copy.deepcopy(policy).requires_grad_(False)
+    target_critic = copy.deepcopy(critic).requires_grad_(False)
+    actor_optimizer = Adam(policy.parameters(), args.learning_rate)
+    critic_optimizer = Adam(critic.parameters(), args.learning_rate)
+    weights: list[Tensor] = [*policy.parameters(), *critic.parameters()]
+    target_weights: list[Tensor] = [*target_policy.parameters(), *target_critic.parameters()]
+
+    @torch.no_grad()
+    def collect() -> dict[str, Tensor]:
+        action = policy.sample(policy.actor(obs), args.exploration_noise)
+        next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
+        reward = reward.float().lerp(info.get("difference_reward", reward).float(), args.difference_weight)
+        replay.add(obs=obs, action=action, reward=reward, next_obs=info["final_obs"].float(), terminated=terminated)
+        obs.copy_(next_obs)
+        return {"action": action, "observation": info["final_obs"], "reward": reward}
+
+    def update() -> dict[str, Tensor]:
+        batch = replay.sample(args.batch_size)
+        with torch.no_grad(), run.autocast():
+            next_action = target_policy.sample(target_policy.actor(batch["next_obs"]).float(), args.exploration_noise)
+            next_value = target_critic(batch["next_obs"], next_action)
+            target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
+
+        with run.autocast():
+            replayed = critic.embed(batch["obs"], batch["action"])
+            value = critic.value(replayed)
+            logits = policy.actor(batch["obs"]).float()
+            action = policy.sample(logits, args.exploration_noise)
+            own_value = critic.with_own_action(batch["obs"], action, replayed.detach())
+        critic_loss = (value - target).square().mean()
+        policy_loss = actor_loss(own_value, logits, policy.real, args.logit_penalty)
+
+        critic_gradients = critic_optimizer.gradients(critic_loss)
+        actor_optimizer.step(actor_optimizer.gradients(policy_loss))
+        critic_optimizer.step(critic_gradients)
+        with torch.no_grad():
+            torch._foreach_lerp_(target_weights, weights, args.tau)
+        return {
+            "losses/qf_loss": critic_loss.detach(),
+            "losses/qf_values": value.detach(),
+            "losses/actor_loss": policy_loss.detach(),
+        }
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
+
+    run.restore(
+        env,
+        obs,
+        policy=policy,
+        critic=critic,
+        target_policy=target_policy,
+        target_critic=target_critic,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        replay=replay,
+    )
+
+    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            if args.anneal_lr:
+                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
+                actor_optimizer.learning_rate.fill_(learning_rate)
+                critic_optimizer.learning_rate.fill_(learning_rate)
+            run.step += args.num_envs
+            run.watch(collect_fast())
+            if run.step >= args.learning_starts:
+                for _ in range(run.crossed(args.steps_per_update)):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)
