@@ -135,7 +135,7 @@ class StackedLinear(nn.Module):
         super().__init__()
         bound = inputs**-0.5  # nn.Linear's
         self.weight = nn.Parameter(torch.empty(agents, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(agents, outputs, 1))
+        self.bias = nn.Parameter(torch.empty(agents, outputs, 1).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, self.weight, x)

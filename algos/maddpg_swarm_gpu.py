@@ -1,9 +1,9 @@
 """MADDPG for many agents: one actor and one critic serve them all, at a cost that is linear in their number.
 
-This is not the algorithm of Lowe et al. (2017), which is maddpg_gpu.py. Weights are shared. The critic pools the agents'
-embeddings, so their order is no matter to it, after Liu et al., "PIC: Permutation Invariant Critic" (2019),
-arXiv:1911.00025. Agents see their nearest neighbours only. And each trains on its difference reward, where the
-environment has one: among many agents, one's part in the team's reward is drowned. Scores are always the team's reward.
+This is not the algorithm of Lowe et al. (2017), which is maddpg_gpu.py. Weights are shared. The critic pools the
+agents' embeddings, so their order does not matter, after Liu et al., "PIC: Permutation Invariant Critic" (2019),
+arXiv:1911.00025. Agents see their nearest neighbours only. Each trains on its difference reward, where the environment
+has one: among many agents, one's part in the team's reward is drowned. Scores are always the environment's own reward.
 
     python maddpg_swarm_gpu.py --env-kwargs N=48
 """

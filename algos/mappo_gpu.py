@@ -234,7 +234,7 @@ def main(args: Args) -> dict[str, Any]:
     carried = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
-        """What the networks take. The dead see zeros, and their critic goes on, to credit what their team earns later."""
+        """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
         seen = {name: info[prefix + name] for name in carried}
         seen["obs"] = torch.where(seen["alive"][..., None], obs.float(), 0.0) if "alive" in seen else obs.float()
         return seen

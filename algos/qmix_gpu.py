@@ -158,7 +158,7 @@ class Policy(nn.Module):
 
 
 class Mixer(nn.Module):
-    """A network whose weights come from the state, and are never negative: so each agent's best action is the team's."""
+    """Its weights come from the state, and are never negative: so each agent's best action is the team's."""
 
     def __init__(self, agents: int, state_size: int, hidden: int) -> None:
         super().__init__()

@@ -121,6 +121,37 @@ class Hunt(ParallelEnv):
         return obs, {name: float(action) for name, action in actions.items()}, out, late, infos
 
 
+class Relay(ParallelEnv):
+    """A team that needs memory and masks. The cue shows only at the start, and the last agent must repeat it later.
+
+    The first agent is out after one step. Action 2 is masked, and a simulator that gets it fails.
+    """
+
+    possible_agents: ClassVar = ["agent_0", "agent_1"]
+
+    def observation_space(self, agent):
+        return spaces.Box(-1, 3, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def look(self):
+        obs = np.float32([self.time, (2 * self.cue - 1) * (self.time == 0)])
+        return dict.fromkeys(self.agents, obs), {name: {"action_mask": [1, 1, 0]} for name in self.agents}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time, self.cue = list(self.possible_agents), 0, np.random.randint(2)
+        return self.look()
+
+    def step(self, actions):
+        assert 2 not in actions.values()
+        self.time += 1
+        obs, infos = self.look()
+        out = {name: name == "agent_0" or self.time == 3 for name in obs}
+        self.agents = [name for name in obs if not out[name]]
+        return obs, {"agent_1": 2.0 * (self.time == 3 and actions["agent_1"] == self.cue)}, out, {}, infos
+
+
 class Echo(gymnasium.Env):
     """Has the spaces that it is given, shows `obs` or a sample, and insists on valid actions."""
 

@@ -21,6 +21,12 @@ COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-
 QUICK = {
     "maddpg_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
     "--steps-per-update 8 --hidden-size 16 --log-interval 100",
+    "maddpg_swarm_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
+    "--steps-per-update 8 --hidden-size 16 --log-interval 100",
+    "mappo_gpu": "--total-timesteps 640 --num-envs 8 --num-steps 5 --num-minibatches 2 --update-epochs 2 "
+    "--hidden-size 16 --log-interval 100",
+    "qmix_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
+    "--sequence-length 3 --steps-per-update 8 --hidden-size 16 --log-interval 100",
     "ppo_gpu": "--total-timesteps 640 --num-envs 8 --num-steps 5 --num-minibatches 2 --update-epochs 2 "
     "--hidden-size 16 --log-interval 100",
 }
@@ -72,6 +78,13 @@ def rows(folder, timeless=False):
     lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     dropped = ("wall_seconds", "charts/SPS") if timeless else ()
     return [{name: value for name, value in row.items() if name not in dropped} for row in lines]
+
+
+def closed_over(function):
+    """The variables of `main` that a closure uses, by name."""
+    return {
+        name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    }
 
 
 def set_up(script, flags=""):

@@ -13,6 +13,7 @@ from support import ROOT, train
 
 import gpu_envs
 from gpu_algos import ppo_gpu
+from gpu_benchmark.capture import identical
 from gpu_envs import EnvError, evaluation
 
 FILE = ROOT / "tests" / "simulators.py"
@@ -205,6 +206,8 @@ def test_dict_observations_of_a_vector_environment():
         ("envpool:HalfCheeta-v5", {}, "Did you mean HalfCheetah-v5"),
         ("envpool:CartPole-v1", {"batch_size": 2}, "waits for all"),
         ("envpool:CartPole-v1", {"max_episode_step": 2}, "Did you mean max_episode_steps"),
+        ("vmas:navigaton", {}, "Did you mean navigation"),
+        ("vmas:navigation", {"n_agent": 2}, "n_agent"),
         ("pettingzoo:json", {}, "no parallel_env"),
         ("pettingzoo:mpe2.simple_tag_v4", {"num_goods": 2}, "Did you mean num_good"),
     ],
@@ -248,6 +251,42 @@ def test_evaluation_ends_endless_episodes_and_restores_every_generator(monkeypat
     with pytest.warns(UserWarning, match="cut 2 episodes"):
         scores = gpu_envs.evaluate(lambda obs: torch.zeros(2, dtype=torch.int64), f"{FILE}:Noise", 2)
     assert scores.lengths.tolist() == [6, 6] and np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_a_pettingzoo_state_arrives_with_its_final_twin():
+    with opened("pettingzoo:mpe2.simple_spread_v4", max_cycles=1) as env:
+        env.reset(seed=1)
+        obs, *_, info = env.step(no_action(env))
+    assert torch.equal(info["state"], obs.flatten(1)) and torch.equal(info["final_state"], info["final_obs"].flatten(1))
+
+
+@pytest.mark.parametrize("continuous", [True, False])
+def test_vmas_gives_its_own_numbers_and_resets_in_the_same_step(continuous):
+    import vmas
+
+    with opened("vmas:simple_tag", 4, max_steps=5, continuous_actions=continuous) as env:
+        theirs = vmas.make_env("simple_tag", 4, continuous_actions=continuous)
+        assert env.agents.teams == ("adversary",) * 3 + ("agent",) and env.agents.obs_sizes == (16, 16, 16, 14)
+        env.reset(seed=3)
+        theirs.reset(seed=3)
+        env._end_next_step(1)
+        for step in range(5):
+            action = torch.rand(4, 4, 2) - 0.5 if continuous else torch.randint(9, (4, 4))
+            obs, reward, _, truncated, info = env.step(action)
+            their_obs, their_reward, *_ = theirs.step([own.reshape(4, -1) for own in action.unbind(1)])
+            rows = [0, 2, 3] if step else [0, 1, 2, 3]
+            torch.testing.assert_close(reward[rows], torch.stack(their_reward, 1)[rows])
+            for agent, own in enumerate(their_obs):
+                torch.testing.assert_close(info["final_obs"][rows, agent, : own.shape[1]], own[rows])
+            assert truncated.tolist() == [step == 4, step == 0, step == 4, step == 4]
+            assert torch.equal((obs != info["final_obs"]).any(2).any(1), truncated)
+
+
+def test_vmas_trains_and_evaluation_does_not_reseed_it():
+    flags = "--env-id vmas:navigation --env-kwargs n_agents=2 max_steps=3 --total-timesteps 120"
+    train("mappo_gpu", f"{flags} --run-dir plain")
+    train("mappo_gpu", f"{flags} --run-dir scored --eval-interval 40")
+    assert identical(*(torch.load(f"{run}/checkpoint.pt")["state"] for run in ("plain", "scored")))
 
 
 def test_maddpg_trains_on_mpe2_itself():

@@ -60,7 +60,9 @@ def test_copy_never_overwrites_and_names_near_matches():
 def test_48_agents_with_a_huge_buffer_are_refused_at_once():
     done = shell(command("maddpg_gpu", "--env-kwargs N=48 --buffer-size 1e8"))
     (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and "11,174.5 GB" in line and "would fit" in line and "--buffer-size" in line
+    # A slot and an eighth of 48 × 288 floats with its counter, two slot numbers, 48 × 6 more floats, and a flag.
+    assert done.returncode == 1 and f"{(55_296 + 8) * 9 // 8 + 16 + 1152 + 1:,} bytes each" in line
+    assert "would fit" in line and "--buffer-size" in line and "maddpg_swarm_gpu" in line
     assert not list(Path().iterdir())
 
 

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, module_of, set_up, train
+from support import ROOT, closed_over, module_of, set_up, train
 from torch import distributions, nn
 
 import gpu_envs
@@ -99,8 +99,7 @@ def gathered(flags, steps=5):
     for _ in range(steps):
         parts["collect"]()
     parts["prepare"]()
-    update = parts["update"]
-    return parts | {n: c.cell_contents for n, c in zip(update.__code__.co_freevars, update.__closure__, strict=True)}
+    return parts | closed_over(parts["update"])
 
 
 def test_a_rollout_bootstraps_from_the_observation_before_the_reset():

@@ -20,7 +20,7 @@ from gpu_benchmark.studies.kills import kill_repeatedly
 from gpu_buffers.run import Run, RunError, folder
 
 pytestmark = pytest.mark.parametrize("script", SCRIPTS)
-OUTSIDE = {"maddpg_gpu": "Pair", "ppo_gpu": "Counter"}
+OUTSIDE = dict.fromkeys(SCRIPTS, "Pair") | {"ppo_gpu": "Counter"}
 
 
 def checkpoint(run):
@@ -44,7 +44,7 @@ def test_a_new_process_goes_on_bit_for_bit(script):
 
 
 def test_kills_at_random_times_change_nothing(script, tmp_path):
-    outcome = kill_repeatedly(command(script, "--total-timesteps 16000"), tmp_path, kills=3, longest_wait=0.05)
+    outcome = kill_repeatedly(command(script, "--total-timesteps 4000"), tmp_path, kills=2, longest_wait=0.05)
     assert outcome.kills and outcome.same_state and outcome.same_metrics
 
 

@@ -17,12 +17,16 @@ from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
 from gpu_buffers.run import Run
 from gpu_envs import registry
+from gpu_envs.player import Player
 
 pytestmark = pytest.mark.parametrize("script", SCRIPTS)
 
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
 PROBES = {
     "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+    "maddpg_swarm_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+    "mappo_gpu": (True, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "qmix_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
     "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
 # Set-ups that take other paths through the script.
@@ -32,6 +36,13 @@ VARIANTS = {
         "--env-id simple_speaker_listener --env-kwargs continuous_actions=False",
         "--env-id simple_tag --precision bf16",
     ],
+    "maddpg_swarm_gpu": ["--env-id simple_world_comm --env-kwargs continuous_actions=False --precision bf16"],
+    "mappo_gpu": [
+        "--env-id tag_grid --precision bf16",
+        "--env-id tag_continuous --env-kwargs num_taggers=2 num_runners=5 side=2 max_episode_steps=9",
+        "--env-id simple_speaker_listener --no-central-critic",
+    ],
+    "qmix_gpu": ["--env-id simple_speaker_listener --mixer vdn", "--env-id two_step --precision bf16"],
     "ppo_gpu": [
         "--env-id Pendulum-v1 --clip-vloss --precision bf16",
         "--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --no-norm-obs --no-norm-reward --no-norm-adv",
@@ -58,6 +69,7 @@ def test_imports_are_public_and_permitted(script):
 def test_flags_are_flat_documented_and_include_the_common_ones(script):
     args = module_of(script).Args
     common = "env_id env_kwargs seed total_timesteps num_envs learning_rate gamma device execution precision run_dir"
+    common += " checkpoint_seconds allow_changed_code track wandb_project_name wandb_entity tensorboard"
     assert set(common.split()) <= {field.name for field in dataclasses.fields(args)}
     assert args.__bases__ == (object,)
     (body,) = [node.body for node in tree_of(script).body if getattr(node, "name", "") == "Args"]
@@ -109,16 +121,16 @@ def test_the_exported_policy_is_the_one_that_was_scored(script):
         assert scores["episodic_return"] == pytest.approx(result["eval_return"], abs=1e-4)
         for batch in (1, 33):
             env = gpu_envs.make(env_id, batch, **kwargs)
-            assert all(env.single_action_space.contains(action.numpy()) for action in policy(env.reset()[0] * 50))
+            obs, info = env.reset()
+            assert all(env.single_action_space.contains(action.numpy()) for action in Player(policy)(50 * obs, info))
 
 
 def test_the_policy_loads_with_torch_alone(script):
     train(script, "--run-dir run")
-    config = read_json("run/config.json")
-    shape = gpu_envs.make(config["args"]["env_id"]).single_observation_space.shape
     code = (
         "import sys, torch; sys.modules.update(gpu_algos=None, gpu_buffers=None, gpu_envs=None, gymnasium=None);"
-        f"print(len(torch.export.load('run/policy.pt2').module()(torch.zeros(5, *{shape}))))"
+        "program = torch.export.load('run/policy.pt2'); inputs = [x[[0] * 5] for x in program.example_inputs[0]];"
+        "outputs = program.module()(*inputs); print(len(outputs[0] if isinstance(outputs, tuple) else outputs))"
     )
     assert shell([sys.executable, "-c", code]).stdout == "5\n"
 
@@ -147,7 +159,7 @@ class Constant(gpu_envs.BatchedEnv):
     """Reward 1 at every step. The observation is 0 at the start of an episode and 1 after it."""
 
     def __init__(self, num_envs, device, multi_agent=False, terminates=False):
-        agents = gpu_envs.Agents(("a", "b"), ("a", "b"), (1, 1), (2, 2)) if multi_agent else None
+        agents = gpu_envs.Agents(("a", "b"), ("team", "team"), (1, 1), (2, 2)) if multi_agent else None
         self.shape, self.terminates = (2,) if multi_agent else (), terminates
         action_space = spaces.MultiDiscrete([2, 2]) if multi_agent else spaces.Discrete(2)
         super().__init__(num_envs, device, spaces.Box(0, 1, (*self.shape, 1)), action_space, 2, agents)

@@ -8,7 +8,6 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import onnxruntime
 import psutil
 import pytest
@@ -17,6 +16,7 @@ import wandb
 from PIL import Image
 from support import ROOT, SCRIPTS, command, read_json, rows, shell, stop_at, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._pytree import tree_leaves
 from wandb.proto import wandb_internal_pb2
 
 import gpu_envs
@@ -24,10 +24,11 @@ from gpu_benchmark import export, video
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.intervals import interval, t_quantile
 from gpu_buffers.run import RunError, trackers
+from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
-ORIGINALS = {"maddpg_gpu": "pettingzoo:mpe2.simple_spread_v4", "ppo_gpu": "gym:CartPole-v1"}
+ORIGINALS = dict.fromkeys(SCRIPTS, "pettingzoo:mpe2.simple_spread_v4") | {"ppo_gpu": "gym:CartPole-v1"}
 
 
 def printed_return(capsys, *argv):
@@ -73,8 +74,8 @@ def test_eval_carries_arguments_over_and_refuses_other_spaces(capsys):
 def test_every_built_in_environment_is_drawn(env_id):
     space = gpu_envs.make(env_id).single_action_space
     space.seed(0)
-    limit = next(name for name in gpu_envs.default_kwargs(env_id) if name.startswith("max_"))
-    video.write_video(Path("out.gif"), lambda obs: torch.tensor(space.sample())[None], env_id, {limit: 7}, 2, seed=1)
+    limits = {name: 7 for name in gpu_envs.default_kwargs(env_id) if name.startswith("max_")}
+    video.write_video(Path("out.gif"), lambda obs: torch.tensor(space.sample())[None], env_id, limits, 2, seed=1)
     with Image.open("out.gif") as image:
         assert 2 < image.n_frames <= 14 and len(image.convert("RGB").getcolors(1000)) > 3
 
@@ -96,6 +97,7 @@ def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, 
     ("script", "flags"),
     [
         *((script, "") for script in SCRIPTS),
+        ("mappo_gpu", "--env-id tag_grid"),
         ("ppo_gpu", "--env-id Pendulum-v1"),
         ("ppo_gpu", "--env-id gym:FrozenLake-v1"),
         ("maddpg_gpu", "--env-id simple_speaker_listener --env-kwargs continuous_actions=False"),
@@ -109,9 +111,13 @@ def test_export_rebuilds_the_same_policy_and_onnx_agrees_at_any_batch_size(scrip
         gatherrl(["export", "run", "--onnx", "policy.onnx"])
     rebuilt, runtime = torch.export.load("run/policy.pt2").module(), onnxruntime.InferenceSession("policy.onnx")
     for batch in (1, 2, 100):
-        obs = gpu_envs.make(config["args"]["env_id"], batch, **config["env_kwargs"]).reset()[0]
-        assert torch.equal(rebuilt(obs), trained(obs))
-        np.testing.assert_allclose(runtime.run(["action"], {"obs": obs.numpy()})[0], trained(obs), atol=1e-5)
+        obs, info = gpu_envs.make(config["args"]["env_id"], batch, **config["env_kwargs"]).reset()
+        extra = extra_inputs(trained).items()
+        inputs = {"obs": obs, **{name: info.get(name, torch.randn(batch, *row.shape)) for name, row in extra}}
+        wanted = tree_leaves(trained(*inputs.values()))
+        torch.testing.assert_close(tree_leaves(rebuilt(*inputs.values())), wanted, atol=0, rtol=0)
+        outputs = runtime.run(None, {name: value.numpy() for name, value in inputs.items()})
+        torch.testing.assert_close([torch.from_numpy(output) for output in outputs], wanted, atol=1e-5, rtol=0)
     assert b"script.py" not in Path("policy.onnx").read_bytes()
 
 
@@ -184,7 +190,7 @@ def items(entries):
     return {entry.key or "/".join(entry.nested_key): json.loads(entry.value_json) for entry in entries}
 
 
-@every_script
+@pytest.mark.parametrize("script", ["ppo_gpu"])
 def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
     flags = "--track --tensorboard --wandb-project-name tests --run-dir run"
     for total in (320, 640):

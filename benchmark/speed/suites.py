@@ -186,9 +186,39 @@ def scaling(plan: Plan) -> Suite:
     )
 
 
+def ippo(plan: Plan) -> Suite:
+    """JaxMARL's package has no training script. Its IPPO ran at 0.28 times rejax's CartPole speed, so rejax stands in."""
+    ours, label = _execution_modes(plan, ".teams:ippo"), "16 environments × 128 steps"
+    yardstick = Contender("rejax on CartPole", ".ppo:rejax", {"num_envs": 256, "num_steps": 32}, peers.REJAX)
+    return Suite(
+        "10,000 environment steps in float32, updates included",
+        [Case(label, {"rollouts": 16, "repeats": plan.repeats})],
+        [*ours, yardstick],
+        _against(ours, yardstick.name, {label: 0.6 * 0.28}),
+    )
+
+
+def swarm(plan: Plan) -> Suite:
+    """How the swarm script's update grows with the agents."""
+    many, few = (Contender(_label(n), ".teams:swarm_update", {"agents": n}) for n in (48, 12))
+    case = Case("Eager", {"repeats": plan.repeats, "device": plan.device})
+    return Suite("an update of the swarm script", [case], [many, few], _against([many], few.name, {case.label: 1 / 5}))
+
+
+def compat(plan: Plan) -> Suite:
+    """The NumPy buffer beside a list."""
+    arrays = Contender("compat.ReplayBuffer", ".compat:sample", {"as_list": False})
+    return Suite(
+        "sampling 1,024 of one agent's million transitions",
+        _by_agents(plan, (3,), lambda n: {"capacity": 10**6}),
+        [arrays, Contender("A list", ".compat:sample", {"as_list": True})],
+        _against([arrays], "A list", _targets(20, 3)),
+    )
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
-    suite.__name__: suite for suite in (training, ppo, sampling, stepping, scaling)
+    suite.__name__: suite for suite in (training, ppo, sampling, stepping, ippo, swarm, scaling, compat)
 }
 
 

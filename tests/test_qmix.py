@@ -1,0 +1,94 @@
+from unittest import mock
+
+import pytest
+import torch
+from support import ROOT, closed_over, set_up, train
+from torch import nn
+
+import gpu_envs
+from gpu_algos import qmix_gpu as qmix
+from gpu_buffers.run import RunError
+
+RELAY = f"--env-id {ROOT}/tests/simulators.py:Relay"
+
+
+def test_targets_masks_and_the_dead_by_hand():
+    target = qmix.td_target(torch.ones(2), torch.full((2,), 10.0), torch.tensor([False, True]), gamma=0.9)
+    assert target.tolist() == [10, 1]
+    policy, values = qmix.Policy(gpu_envs.make("two_step"), qmix.Args()), torch.tensor([[1.0, 9.0], [2.0, 5.0]])
+    action = policy.best(values, torch.tensor([[True, False], [True, True]]))
+    assert qmix.chosen(values, action, None).tolist() == [1, 5]
+    assert qmix.chosen(values, action, torch.tensor([True, False])).tolist() == [1, 0]
+
+
+def test_the_mixer_by_hand_and_that_it_never_falls():
+    mixer = qmix.Mixer(agents=2, state_size=3, hidden=1)
+    values = torch.randn(500, 2, requires_grad=True)
+    assert torch.autograd.grad(mixer(values, torch.randn(500, 3)).sum(), values)[0].min() >= 0
+    mixer.hypernetwork[-1].weight.data.zero_()
+    mixer.hypernetwork[-1].bias.data = torch.tensor([-2.0, 3.0, -1.0, -0.5, -4.0])
+    assert mixer(torch.tensor([1.0, 2.0]), torch.zeros(3)).item() == pytest.approx((2 + 6 - 1) * 0.5 - 4)
+
+
+def test_the_memory_is_torchs_gated_recurrent_unit():
+    policy, cell = qmix.Policy(gpu_envs.make("two_step"), qmix.Args(hidden_size=6)), nn.GRUCell(6, 6)
+    cell.weight_ih, cell.bias_ih = policy.of_input.parameters()
+    cell.weight_hh, cell.bias_hh = policy.of_hidden.parameters()
+    x, hidden = torch.randn(2, 5, 6)
+    torch.testing.assert_close(policy.remember(policy.of_input(x), hidden), cell(x, hidden))
+
+
+@pytest.mark.parametrize("env", [RELAY, "--env-id simple_speaker_listener --env-kwargs max_cycles=3"])
+def test_an_update_equals_a_plain_loop_over_steps(env):
+    parts = set_up("qmix_gpu", f"{env} --gamma 0.9 --sequence-length 5 --max-grad-norm 0 --batch-size 6")
+    closed_over(parts["collect"])["epsilon"].fill_(0.5)
+    for _ in range(30):
+        parts["collect"]()
+    policy, target_policy, batch = parts["policy"], parts["target_policy"], parts["replay"].sample_sequences(6, 5)
+    for weight in (*target_policy.parameters(), *parts["target_mixer"].parameters()):
+        weight += 0.1 * torch.randn_like(weight)
+    assert batch["done"][:-1].any()
+
+    errors = []
+    for column in range(6):
+        hidden = target_hidden = batch["hidden"][0, column]
+        for t in range(5):
+            step = {name: value[t, column] for name, value in batch.items()}
+            torch.testing.assert_close(hidden, step["hidden"], atol=1e-3, rtol=0)  # as it was when the agents acted
+            hidden, target_hidden = policy(step["obs"], hidden)[1], target_policy(step["obs"], target_hidden)[1]
+            next_action = policy(step["final_obs"], hidden, step.get("final_action_mask"))[0]
+            next_values = target_policy.last(target_policy(step["final_obs"], target_hidden)[1])
+            next_own = next_values[[0, 1], next_action] * step.get("final_alive", 1)
+            next_value = 0 if step["terminated"] else parts["target_mixer"](next_own, step["final_obs"].flatten())
+            own = policy.last(hidden)[[0, 1], step["action"]] * step.get("alive", 1)
+            errors.append(parts["mixer"](own, step["obs"].flatten()) - step["reward"] - 0.9 * next_value)
+            if step["done"]:
+                hidden = target_hidden = torch.zeros_like(hidden)
+    wanted = parts["optimizer"].gradients(torch.stack(errors).square().mean())
+    with (
+        mock.patch.object(parts["replay"], "sample_sequences", return_value=batch),
+        mock.patch.object(parts["optimizer"], "step") as step,
+    ):
+        parts["update"]()
+    torch.testing.assert_close(step.call_args.args[0], wanted, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("mixer", "score"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_two_step_game_under_the_papers_full_exploration(mixer, score, seed):
+    flags = f"--env-id two_step --mixer {mixer} --end-e 1 --gamma 0.99 --total-timesteps 4000 --learning-rate 0.01"
+    assert train("qmix_gpu", f"{flags} --seed {seed}")["eval_return"] == score
+
+
+def test_it_learns_to_remember_within_its_masks():
+    """Without memory the score is 0.5."""
+    flags = f"{RELAY} --total-timesteps 4000 --learning-rate 0.01 --eval-episodes 50"
+    assert train("qmix_gpu", flags)["eval_return"] == 1
+
+
+def test_refusals():
+    for flags in ("--env-id simple_tag", "--env-kwargs continuous_actions=True", "--env-id CartPole-v1"):
+        with pytest.raises(RunError, match="one team of agents with discrete actions"):
+            train("qmix_gpu", flags)
+    with pytest.raises(RunError, match="at least 32"):
+        train("qmix_gpu", "--learning-starts 8")
