@@ -37,6 +37,8 @@ class Args:
     """nearest agents and landmarks that each agent sees, where the environment can limit that; 0 sees all"""
     difference_weight: float = 1.0
     """the difference reward's share in the training reward; the rest is the environment's own"""
+    norm_reward: bool = True
+    """divide training rewards by their running deviation: difference rewards shrink as a swarm grows"""
 
     learning_rate: float = 2e-3
     """Adam's step size, for the actor and the critic"""
@@ -60,7 +62,7 @@ class Args:
     """width of every hidden layer"""
     exploration_noise: float = 1.0
     """scale of the noise on the logits: Gaussian for continuous actions, Gumbel for discrete ones"""
-    logit_penalty: float = 1e-4
+    logit_penalty: float = 1e-3
     """weight of the mean squared logit in the actor's loss"""
 
     device: str = "auto"
@@ -104,6 +106,24 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {}
 
 
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share, mean = rows.shape[0] / self.count.add_(rows.shape[0]), rows.mean(0)
+        self.variance.lerp_((rows - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean.double(), share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        return x * (self.variance + 1e-6).rsqrt().float()
+
+
 def kinds_of(agents: gpu_envs.Agents) -> Tensor:
     """[agents, kinds], one-hot. Agents of one team and the same sizes are of one kind, and can swap places."""
     each = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
@@ -131,11 +151,16 @@ class Policy(nn.Module):
         space, sizes, hidden = env.single_action_space, torch.tensor(env.agents.action_sizes), args.hidden_size
         self.discrete = not isinstance(space, spaces.Box)
         self.real = nn.Buffer((torch.arange(int(sizes.max())) < sizes[:, None]).float())
+        self.obs_moments = RunningMoments(max(env.agents.obs_sizes))
         first = KindLinear(kinds_of(env.agents), max(env.agents.obs_sizes), hidden)
         last = nn.Linear(hidden, self.real.shape[1])
         self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
         if isinstance(space, spaces.Box):
             self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
+
+    def features(self, obs: Tensor) -> Tensor:
+        """Standardised. Neighbours draw closer as a swarm grows, and their raw offsets would fade."""
+        return self.obs_moments.scale(obs.float() - self.obs_moments.mean.float()).clamp(-10, 10)
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [batch, agents, action]."""
@@ -152,7 +177,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.sample(self.actor(obs.float()), noise=0.0))
+        return self.to_env(self.sample(self.actor(self.features(obs)), noise=0.0))
 
 
 class Critic(nn.Module):
@@ -229,6 +254,7 @@ def main(args: Args) -> dict[str, Any]:
 
     policy = Policy(env, args).to(run.device)
     critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size).to(run.device)
+    reward_moments = RunningMoments().to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critic = copy.deepcopy(critic).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
@@ -238,26 +264,31 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = policy.sample(policy.actor(obs), args.exploration_noise)
+        policy.obs_moments.update(obs.flatten(0, 1))
+        action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
         reward = reward.float().lerp(info.get("difference_reward", reward).float(), args.difference_weight)
+        if args.norm_reward:
+            reward_moments.update(reward.flatten())
         replay.add(obs=obs, action=action, reward=reward, next_obs=info["final_obs"].float(), terminated=terminated)
         obs.copy_(next_obs)
         return {"action": action, "observation": info["final_obs"], "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(args.batch_size)
+        # Replay holds raw values, so that old rows are scaled by today's moments.
+        seen, next_seen = policy.features(batch["obs"]), policy.features(batch["next_obs"])
         with torch.no_grad(), run.autocast():
-            next_action = target_policy.sample(target_policy.actor(batch["next_obs"]).float(), args.exploration_noise)
-            next_value = target_critic(batch["next_obs"], next_action)
-            target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
+            next_action = target_policy.sample(target_policy.actor(next_seen).float(), args.exploration_noise)
+            next_value = target_critic(next_seen, next_action)
+            target = td_target(reward_moments.scale(batch["reward"]), next_value, batch["terminated"], args.gamma)
 
         with run.autocast():
-            replayed = critic.embed(batch["obs"], batch["action"])
+            replayed = critic.embed(seen, batch["action"])
             value = critic.value(replayed)
-            logits = policy.actor(batch["obs"]).float()
+            logits = policy.actor(seen).float()
             action = policy.sample(logits, args.exploration_noise)
-            own_value = critic.with_own_action(batch["obs"], action, replayed.detach())
+            own_value = critic.with_own_action(seen, action, replayed.detach())
         critic_loss = (value - target).square().mean()
         policy_loss = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
@@ -284,6 +315,7 @@ def main(args: Args) -> dict[str, Any]:
         target_critic=target_critic,
         actor_optimizer=actor_optimizer,
         critic_optimizer=critic_optimizer,
+        reward_moments=reward_moments,
         replay=replay,
     )
 

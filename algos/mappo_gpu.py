@@ -103,7 +103,14 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tag": {"env_id": "tag_continuous", "total_timesteps": 102_400, "num_envs": 16, "gamma": 0.97, "eval_episodes": 16},
+    "tag": {
+        "env_id": "tag_continuous",
+        "total_timesteps": 30_720,
+        "num_envs": 16,
+        "update_epochs": 2,
+        "gamma": 0.97,
+        "eval_episodes": 16,
+    },
 }
 
 

@@ -40,7 +40,9 @@ def test_the_memory_is_torchs_gated_recurrent_unit():
 
 @pytest.mark.parametrize("env", [RELAY, "--env-id simple_speaker_listener --env-kwargs max_cycles=3"])
 def test_an_update_equals_a_plain_loop_over_steps(env):
-    parts = set_up("qmix_gpu", f"{env} --gamma 0.9 --sequence-length 5 --max-grad-norm 0 --batch-size 6")
+    parts = set_up(
+        "qmix_gpu", f"{env} --gamma 0.9 --sequence-length 5 --learning-starts 48 --max-grad-norm 0 --batch-size 6"
+    )
     closed_over(parts["collect"])["epsilon"].fill_(0.5)
     for _ in range(30):
         parts["collect"]()

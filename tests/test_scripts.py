@@ -24,7 +24,11 @@ pytestmark = pytest.mark.parametrize("script", SCRIPTS)
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
 PROBES = {
     "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
-    "maddpg_swarm_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+    "maddpg_swarm_gpu": (
+        True,
+        "--no-norm-reward --total-timesteps 3000 --tau 0.2 --learning-rate 0.01",
+        "losses/qf_values",
+    ),
     "mappo_gpu": (True, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "qmix_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
     "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),

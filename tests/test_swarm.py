@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from support import read_json, rows, set_up, train
@@ -46,6 +48,19 @@ def test_noise_differs_by_row_and_agent_and_never_reaches_padding(continuous, pa
     action = policy.sample(logits, noise=1.0)
     assert not action[:, 0, 3:].any() and action[..., :3].std(0).min() > 0.1
     assert torch.corrcoef(action[..., 0].T)[0, 1].abs() < 0.06
+
+
+def test_replayed_rows_are_scaled_by_the_latest_moments():
+    parts = set_up("maddpg_swarm_gpu", "--gamma 0")
+    parts["collect"]()
+    batch = parts["replay"].sample(16) | {"obs": torch.full((16, 3, 34), 10.0), "reward": torch.full((16, 3), 10.0)}
+    for moments in (parts["policy"].obs_moments, parts["reward_moments"]):
+        moments.count.zero_()
+        for value in (4.0, 8.0):  # mean 6, deviation 2
+            moments.update(torch.full((1, *moments.mean.shape), value))
+    wanted = (parts["critic"](torch.full((16, 3, 34), 2.0), batch["action"]) - 5).square().mean()
+    with mock.patch.object(parts["replay"], "sample", return_value=batch):
+        torch.testing.assert_close(parts["update"]()["losses/qf_loss"], wanted)
 
 
 def test_the_shaped_reward_trains_but_is_never_reported():

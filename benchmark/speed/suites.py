@@ -187,7 +187,7 @@ def scaling(plan: Plan) -> Suite:
 
 
 def ippo(plan: Plan) -> Suite:
-    """JaxMARL's package has no training script. Its IPPO ran at 0.28 times rejax's CartPole speed, so rejax stands in."""
+    """JaxMARL's IPPO is not in its package. It ran at 0.28 times rejax's CartPole speed, so rejax stands in."""
     ours, label = _execution_modes(plan, ".teams:ippo"), "16 environments × 128 steps"
     yardstick = Contender("rejax on CartPole", ".ppo:rejax", {"num_envs": 256, "num_steps": 32}, peers.REJAX)
     return Suite(

@@ -21,28 +21,33 @@ from gpu_buffers.run import folder
 from ..evaluate import carried_kwargs
 from ..speed import docs, machine
 from ..trained import load_program
-from . import particle_scores
+from . import baselines
+from .scaling_figure import plot_scaling
 
 
 @dataclass(frozen=True)
 class Task:
     command: str
-    original: str
-    """Where the exported policy is scored a second time."""
+    original: str | None
+    """Where the exported policy is scored a second time, for `episodes` episodes."""
     target: float | None = None
     seeds: int = 3
     episodes: int = 100
 
 
 SPREAD = "pettingzoo:mpe2.simple_spread_v4"
+SWARM = {6: 100, 12: 50, 24: 20, 48: 10}  # episodes, since mpe2 slows with the square of the agents
 TASKS = {
-    "spread": Task("maddpg_gpu", SPREAD, -11.0, seeds=5, episodes=1000),
-    "spread-original": Task("maddpg_gpu --preset original", SPREAD, -11.5, episodes=1000),
-    "tag": Task("maddpg_gpu --env-id simple_tag", "pettingzoo:mpe2.simple_tag_v4", episodes=1000),
-    "adversary": Task("maddpg_gpu --env-id simple_adversary", "pettingzoo:mpe2.simple_adversary_v3", episodes=1000),
-    "listener": Task(
-        "maddpg_gpu --env-id simple_speaker_listener", "pettingzoo:mpe2.simple_speaker_listener_v4", episodes=1000
-    ),
+    "spread": Task("maddpg_gpu", SPREAD, -11.0, seeds=5, episodes=500),
+    "spread-original": Task("maddpg_gpu --preset original", SPREAD, -11.5, episodes=500),
+    "spread-long": Task("maddpg_gpu --preset long", SPREAD, -8.0, episodes=500),
+    "tag": Task("maddpg_gpu --env-id simple_tag", "pettingzoo:mpe2.simple_tag_v4"),
+    "adversary": Task("maddpg_gpu --env-id simple_adversary", "pettingzoo:mpe2.simple_adversary_v3"),
+    "listener": Task("maddpg_gpu --env-id simple_speaker_listener", "pettingzoo:mpe2.simple_speaker_listener_v4"),
+    **{f"swarm-{n}": Task(f"maddpg_swarm_gpu --env-kwargs N={n}", SPREAD, episodes=SWARM[n]) for n in SWARM},
+    "mappo": Task("mappo_gpu", SPREAD),
+    "tag_continuous": Task("mappo_gpu --preset tag", None),
+    "qmix": Task("qmix_gpu", SPREAD),
     "cartpole": Task("ppo_gpu", "gym:CartPole-v1", 475, seeds=5),
     "cartpole-a2c": Task("ppo_gpu --preset a2c", "gym:CartPole-v1"),
     "acrobot": Task("ppo_gpu --preset acrobot", "gym:Acrobot-v1", -85),
@@ -66,40 +71,53 @@ def train(task: Task, seed: int) -> dict[str, Any]:
             raise SystemExit(f"{shlex.join(argv)} failed.")
         config, policy = folder.read_config(run), load_program(run).module()
         own = json.loads((run / folder.RESULT).read_text())["eval_return"]
-    there = gpu_envs.evaluate(policy, task.original, task.episodes, "cpu", carried_kwargs(config, task.original))
+    there, trained_on = None, (config["args"]["env_id"], config["env_kwargs"])
+    if task.original:
+        scores = gpu_envs.evaluate(policy, task.original, task.episodes, "cpu", carried_kwargs(config, task.original))
+        there = scores.summary()["episodic_return"]
     return {
         "seed": seed,
         "return": own,
-        "return_in_original": there.summary()["episodic_return"],
+        "return_in_original": there,
         "seconds": seconds,
         "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
         "threads": config["hardware"]["threads"],
-        **particle_scores.against_random(policy, config["args"]["env_id"], config["env_kwargs"], seed),
+        **baselines.against_baselines(policy, *trained_on, seed, config["args"]["eval_episodes"]),
     }
 
 
+def each_seed(scores: list[float]) -> str:
+    return f"**{statistics.fmean(scores):.1f}** ({', '.join(f'{score:.1f}' for score in scores)})"
+
+
+def verdict(task: Task, runs: list[dict[str, Any]]) -> str:
+    """A fixed target holds for both scores. The scripted one is from the episodes of the runs' own evaluation."""
+    own = statistics.fmean(run["return"] for run in runs)
+    if task.target is not None:
+        met = min(own, statistics.fmean(run["return_in_original"] for run in runs)) >= task.target
+        return f"{task.target:g}: {'met' if met else 'missed'}"
+    if (scripted := runs[0].get("scripted")) is not None:
+        return f"scripted, {scripted:.1f}: {'met' if own > scripted else 'missed'}"
+    return ""
+
+
 def table(record: dict[str, Any], script: str) -> str:
-    lines = [
-        "| Flags | Return | In the original: mean (each seed) | Target | Longest run | Memory |",
-        "|---|---|---|---|---|---|",
-    ]
-    names = [name for name, task in TASKS.items() if name in record and task.command.startswith(script)]
+    lines = ["| Flags | Return (each seed) | In the original | Target | Longest run | Memory |", "|---" * 6 + "|"]
+    names = [name for name, task in TASKS.items() if name in record and task.command.split()[0] == script]
     for name in names:
         task, runs = TASKS[name], record[name]["runs"]
-        flags, scores = task.command.removeprefix(script).strip(), [run["return_in_original"] for run in runs]
-        own, mean = statistics.fmean(run["return"] for run in runs), statistics.fmean(scores)
-        verdict = "" if task.target is None else f"{task.target:g}: {'met' if mean >= task.target else 'missed'}"
+        flags = task.command.removeprefix(script).strip()
         cells = [
             f"`{flags}`" if flags else "None",
-            f"{own:.1f}",
-            f"**{mean:.1f}** ({', '.join(f'{score:.1f}' for score in scores)})",
-            verdict,
+            each_seed([run["return"] for run in runs]),
+            each_seed([run["return_in_original"] for run in runs]) if task.original else "",
+            verdict(task, runs),
             f"{max(run['seconds'] for run in runs):.1f} s, {runs[0]['threads']} thread{'s' * (runs[0]['threads'] > 1)}",
             f"{max(run['peak_bytes'] for run in runs) / 1e9:.1f} GB",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     settings = " ".join(dict.fromkeys(record[name]["setting"] for name in names))
-    matches = particle_scores.table({name: record[name]["runs"] for name in names})
+    matches = baselines.table({name: record[name]["runs"] for name in names})
     return "\n\n".join(block for block in ("\n".join(lines), matches, settings) if block)
 
 
@@ -115,9 +133,12 @@ def main(
     for name in only:
         runs = [train(TASKS[name], seed) for seed in range(1, TASKS[name].seeds + 1)]
         docs.update_record(record, name, {"command": TASKS[name].command, "setting": setting, "runs": runs})
-        script = TASKS[name].command.split()[0]
-        docs.update_page(page, script, text := table(docs.read_record(record), script))
-        print(text, flush=True)
+    results = docs.read_record(record)
+    for script in dict.fromkeys(task.command.split()[0] for name, task in TASKS.items() if name in results):
+        docs.update_page(page, script, table(results, script))
+    if swarms := {n: results[f"swarm-{n}"]["runs"] for n in SWARM if f"swarm-{n}" in results}:
+        plot_scaling(swarms, page.with_name("agents.png"))
+    print(f"Wrote {page} and {record}")
 
 
 if __name__ == "__main__":

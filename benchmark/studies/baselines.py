@@ -1,4 +1,4 @@
-"""What a mean return hides in the particle scenarios: each team's own progress, and where the listener ends up."""
+"""What a mean return hides in the multi-agent tasks: each team's own progress, and where the listener ends up."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,14 +10,19 @@ import gpu_envs
 from gpu_envs.particle.world import pick
 
 from ..intervals import interval, mean_with_interval
+from .scripted import nearest_landmark_return
 
 EPISODES = 2000
 Policy = Callable[[Tensor], Tensor]
 
 
-def against_random(policy: Policy, env_id: str, kwargs: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    """Each team's return when trained and when random, while every other agent draws uniform actions."""
-    if env_id not in ("simple_tag", "simple_adversary", "simple_speaker_listener"):
+def against_baselines(
+    policy: Policy, env_id: str, kwargs: Mapping[str, Any], seed: int, episodes: int
+) -> dict[str, Any]:
+    """The scripted return, or each team's when trained and when random while all others draw uniform actions."""
+    if env_id == "simple_spread":
+        return {"scripted": nearest_landmark_return(dict(kwargs), episodes)}
+    if env_id not in ("simple_tag", "simple_adversary", "simple_speaker_listener", "tag_continuous"):
         return {}
     agents = gpu_envs.make(env_id, **kwargs).agents
     assert agents is not None
@@ -29,7 +34,7 @@ def against_random(policy: Policy, env_id: str, kwargs: Mapping[str, Any], seed:
             action = policy(obs)
             return torch.where(members[:, None] & trained, action, torch.rand_like(action))
 
-        return gpu_envs.evaluate(act, env_id, EPISODES, "cpu", kwargs, 1000 + seed).returns[:, members].mean().item()
+        return gpu_envs.evaluate(act, env_id, episodes, "cpu", kwargs, 1000 + seed).returns[:, members].mean().item()
 
     scores = {
         f"return of team `{team}`": [score(team, True), score(team, False)] for team in dict.fromkeys(agents.teams)
