@@ -238,7 +238,7 @@ def main(args: Args) -> dict[str, Any]:
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MAPPO needs bounded actions, and {args.env_id} has {env.single_action_space}.")
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    carried = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
+    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
         """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""

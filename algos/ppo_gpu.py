@@ -369,7 +369,7 @@ def main(args: Args) -> dict[str, Any]:
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
 
-    parts = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
+    parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
     run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)

@@ -204,7 +204,7 @@ def main(args: Args) -> dict[str, Any]:
             f"QMIX needs one team of agents with discrete actions, which {args.env_id} is not: try mappo_gpu."
         )
     obs, info = env.reset(seed=args.seed)
-    carried = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
+    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
         """What the networks take. The dead see zeros."""
@@ -219,7 +219,8 @@ def main(args: Args) -> dict[str, Any]:
     state_size = math.prod(env.info_shapes.get("state", obs.shape[1:]))
     mixer = Mixer(len(env.agents), state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
     mixer = mixer.to(run.device)
-    target_policy, target_mixer = (copy.deepcopy(network).requires_grad_(False) for network in (policy, mixer))
+    target_policy = copy.deepcopy(policy).requires_grad_(False)
+    target_mixer = copy.deepcopy(mixer).requires_grad_(False)
     weights: list[Tensor] = [*policy.parameters(), *mixer.parameters()]
     target_weights: list[Tensor] = [*target_policy.parameters(), *target_mixer.parameters()]
     optimizer = Adam(weights, args.learning_rate)
@@ -229,7 +230,7 @@ def main(args: Args) -> dict[str, Any]:
     number = hidden[:, 0, 0]
     example = {**view(obs, info), **view(obs, info, "final_"), "hidden": hidden, "action": hidden[..., 0].long()}
     example |= {"reward": number, "terminated": number.bool(), "done": number.bool()}
-    successors = {name: f"final_{name}" for name in ("obs", "state") if name in example}
+    successors: dict[str, str] = {name: f"final_{name}" for name in ("obs", "state") if name in example}
     half = {"hidden": torch.float16}
     replay = ReplayBuffer(args.buffer_size, example, run.device, successors=successors, storage_dtypes=half)
 

@@ -46,14 +46,14 @@ def export(run: Path, /, onnx: Path | None = None) -> None:
 def to_onnx(program: Any) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     extra = list(extra_inputs(program.module()))
-    names = {
+    names: dict[str, Any] = {
         "input_names": ["obs", *extra],
         "output_names": ["action", *(["next_hidden"] if "hidden" in extra else [])],
     }
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations; the result is checked
         converted = torch.onnx.export(
             program, dynamic_shapes=({0: "batch"},) * (1 + len(extra)), verbose=False, **names
-        )  # type: ignore[arg-type]
+        )
     assert converted is not None
     model: Any = converted.model_proto
     for part in (model.graph, *model.graph.node):
