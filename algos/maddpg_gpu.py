@@ -122,7 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "logit_penalty": 1e-3,
         "max_grad_norm": 0.5,
     },
-    "long": {"total_timesteps": 6_000_000, "learning_rate": 3e-3, "eval_interval": 1_000_000},
+    "long": {"total_timesteps": 4_000_000, "learning_rate": 3e-3, "eval_interval": 1_000_000},
 }
 
 

@@ -31,24 +31,24 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 640_000
+    total_timesteps: int = 1_280_000
     """environment steps, summed over environments but not over agents"""
     num_envs: int = 128
     """environments stepped together"""
 
     mixer: Literal["qmix", "vdn"] = "qmix"
     """how the agents' values make the team's"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.85
+    gamma: float = 0.8
     """discount factor"""
     tau: float = 0.05
     """how far the target networks move towards the learned ones in each update"""
     batch_size: int = 64
     """sequences in each update"""
-    sequence_length: int = 4
+    sequence_length: int = 3
     """steps in a sequence: how far back gradients reach"""
     buffer_size: int = 100_000
     """joint transitions that replay holds"""
@@ -58,7 +58,7 @@ class Args:
     """environment steps for each update"""
     start_e: float = 1.0
     """each agent's chance of a random action, at the start"""
-    end_e: float = 0.1
+    end_e: float = 0.05
     """that chance at the end of its decline"""
     exploration_fraction: float = 0.3
     """the share of the run over which it declines"""
@@ -81,7 +81,7 @@ class Args:
     """resume although the script or the simulator's file has changed"""
     log_interval: int = 10_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = 200_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 1_000
     """episodes in each evaluation"""

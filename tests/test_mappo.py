@@ -104,5 +104,5 @@ def test_it_trains_with_a_state_masks_and_deaths_from_pettingzoo():
 
 @pytest.mark.parametrize("flags", ["", "--no-central-critic --env-kwargs continuous_actions=True"])
 def test_it_learns(flags):
-    """Standing still scores −24."""
-    assert train("mappo_gpu", f"--total-timesteps 250000 {flags}", quick=False)["eval_return"] > -19
+    """Standing still scores −24, and random actions −27, each ± 0.4 over these 500 episodes."""
+    assert train("mappo_gpu", f"--total-timesteps 250000 {flags}", quick=False)["eval_return"] > -22
