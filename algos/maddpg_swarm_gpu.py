@@ -2,7 +2,7 @@
 
 This is not the algorithm of Lowe et al. (2017), which is maddpg_gpu.py. Weights are shared. The critic pools the
 agents' embeddings, so their order does not matter, after Liu et al., "PIC: Permutation Invariant Critic" (2019),
-arXiv:1911.00025. Agents see their nearest neighbours only. Each trains on its difference reward, where the environment
+arXiv:1911.00025. Agents see their nearest neighbours only. Each trains on a reward of its own, where the environment
 has one: among many agents, one's part in the team's reward is drowned. Scores are always the environment's own reward.
 
     python maddpg_swarm_gpu.py --env-kwargs N=48
@@ -29,18 +29,18 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 400_000
+    total_timesteps: int = 256_000
     """environment steps, summed over environments but not over agents"""
     num_envs: int = 64
     """environments stepped together"""
     neighbors: int = 5
     """nearest agents and landmarks that each agent sees, where the environment can limit that; 0 sees all"""
-    difference_weight: float = 1.0
-    """the difference reward's share in the training reward; the rest is the environment's own"""
+    train_on: Literal["shaped", "difference", "own"] = "shaped"
+    """the reward to learn from, where the environment has it; else its own"""
     norm_reward: bool = True
-    """divide training rewards by their running deviation: difference rewards shrink as a swarm grows"""
+    """divide training rewards by their running deviation"""
 
-    learning_rate: float = 2e-3
+    learning_rate: float = 5e-3
     """Adam's step size, for the actor and the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
@@ -48,7 +48,7 @@ class Args:
     """discount factor"""
     tau: float = 0.05
     """how far the target networks move towards the learned ones in each update"""
-    batch_size: int = 64
+    batch_size: int = 48
     """joint transitions in each update; each holds a row for every agent"""
     buffer_size: int = 100_000
     """joint transitions that replay holds"""
@@ -79,7 +79,7 @@ class Args:
     """resume although the script or the simulator's file has changed"""
     log_interval: int = 10_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = 128_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 200
     """episodes in each evaluation"""
@@ -99,7 +99,7 @@ class Args:
             self,
             positive="batch_size buffer_size steps_per_update hidden_size",
             non_negative="neighbors learning_rate learning_starts exploration_noise logit_penalty",
-            fractions="gamma tau difference_weight",
+            fractions="gamma tau",
         )
 
 
@@ -191,8 +191,8 @@ class Critic(nn.Module):
         self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
     def embed(self, obs: Tensor, action: Tensor) -> Tensor:
-        """[batch, agents, hidden]."""
-        return (self.of_obs(obs) + self.of_action(action)).relu()
+        """[batch, agents, hidden]. The action is stretched to about the spread of a standardised observation."""
+        return (self.of_obs(obs) + self.of_action(4 * action - 2)).relu()
 
     def pool(self, embedding: Tensor) -> Tensor:
         """[batch, 1, hidden]."""
@@ -237,7 +237,7 @@ def main(args: Args) -> dict[str, Any]:
         raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs = env.reset(seed=args.seed, options={"difference_reward": args.difference_weight > 0})[0].float()
+    obs = env.reset(seed=args.seed, options={"training_rewards": args.train_on != "own"})[0].float()
     if "action_mask" in env.info_shapes:
         raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
     agents, action_size = len(env.agents), max(env.agents.action_sizes)
@@ -267,7 +267,7 @@ def main(args: Args) -> dict[str, Any]:
         policy.obs_moments.update(obs.flatten(0, 1))
         action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
-        reward = reward.float().lerp(info.get("difference_reward", reward).float(), args.difference_weight)
+        reward = info.get(f"{args.train_on}_reward", reward).float()
         if args.norm_reward:
             reward_moments.update(reward.flatten())
         replay.add(obs=obs, action=action, reward=reward, next_obs=info["final_obs"].float(), terminated=terminated)

@@ -30,7 +30,7 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 2_048_000
+    total_timesteps: int = 1_024_000
     """environment steps, summed over environments but not over agents; the last rollout is always finished"""
     num_envs: int = 256
     """environments stepped together"""

@@ -107,7 +107,7 @@ def test_the_two_step_games_payoffs():
 def test_the_difference_reward_is_what_the_team_loses_without_an_agent():
     env = gpu_envs.make("simple_spread", 3, N=6, local_ratio=0.3, max_cycles=1, dtype=torch.float64)
     assert "difference_reward" not in env.reset(seed=0)[1]
-    env.reset(seed=0, options={"difference_reward": True})
+    env.reset(seed=0, options={"training_rewards": True})
     states = [rows_of(env, row) for row in range(3)]  # agents start at rest, so the first step moves nobody
     _, reward, *_, info = env.step(torch.zeros(3, 6, dtype=torch.int64))
 

@@ -65,12 +65,16 @@ def test_replayed_rows_are_scaled_by_the_latest_moments():
 
 def test_the_shaped_reward_trains_but_is_never_reported():
     untrained = "--learning-starts 10000 --env-kwargs N=8"
-    for weight in (0, 1):
-        train("maddpg_swarm_gpu", f"{untrained} --difference-weight {weight} --run-dir {weight}")
-    assert rows("0", timeless=True) == rows("1", timeless=True) and rows("1")[-2]["charts/episodic_return"] < -20
+    for folder, reward in enumerate(("own", "difference", "shaped")):
+        train("maddpg_swarm_gpu", f"{untrained} --train-on {reward} --run-dir {folder}")
+    assert rows("0", timeless=True) == rows("1", timeless=True) == rows("2", timeless=True)
+    assert rows("1")[-2]["charts/episodic_return"] < -20
     assert read_json("1/config.json")["env_kwargs"]["num_agent_neighbors"] == 5
-    stored = [torch.load(f"{weight}/checkpoint.pt")["state"]["replay"]["blocks"]["torch.float32"] for weight in (0, 1)]
-    assert stored[0][:, -8:].max() < 0 < stored[1][:, -8:].mean()  # rewards are a row's last floats
+    blocks = [
+        torch.load(f"{folder}/checkpoint.pt")["state"]["replay"]["blocks"]["torch.float32"] for folder in range(3)
+    ]
+    own, difference, shaped = (block[:, -8:] for block in blocks)  # rewards are a row's last floats
+    assert own.max() < 0 < difference.mean() and (shaped < difference).all()
 
 
 def test_it_learns():

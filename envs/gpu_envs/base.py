@@ -79,8 +79,8 @@ class Env(ABC):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Start new episodes everywhere.
 
-        The option `stagger` gives each first episode a random time limit. `difference_reward` asks for that entry of
-        `info`, from an environment that has one.
+        The option `stagger` gives each first episode a random time limit. `training_rewards` asks for those entries
+        of `info`, from an environment that has them.
         """
 
     @abstractmethod
@@ -127,8 +127,8 @@ class Env(ABC):
             raise EnvError(f"Actions for {self.single_action_space} must be integers, not {action.dtype}.")
 
     def _wants_stagger(self, options: Mapping[str, Any] | None) -> bool:
-        if unknown := set(options or {}) - {"stagger", "difference_reward"}:
-            raise EnvError(f"The reset options are 'stagger' and 'difference_reward', not {sorted(unknown)}.")
+        if unknown := set(options or {}) - {"stagger", "training_rewards"}:
+            raise EnvError(f"The reset options are 'stagger' and 'training_rewards', not {sorted(unknown)}.")
         return bool(options and options.get("stagger")) and self.max_episode_steps is not None
 
 
@@ -158,9 +158,12 @@ class BatchedEnv(Env):
         """Optional entries of `info`: `state`, `alive`, `action_mask`. Each also gets its `final_` twin."""
         return {}
 
-    def difference_reward(self, state: State) -> Tensor | None:
-        """Optional, [envs, agents]: what the team's reward for reaching this state owes to each agent."""
-        return None
+    def training_rewards(self, state: State) -> dict[str, Tensor]:
+        """Optional entries of `info`, each [envs, agents], for reaching this state. They count in no score.
+
+        `difference_reward` is what the team would lose without each agent. `shaped_reward` is whatever trains best.
+        """
+        return {}
 
     def state_from(self, original: Any) -> dict[str, Any]:
         """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
@@ -189,7 +192,7 @@ class BatchedEnv(Env):
         if stagger:
             self._elapsed.random_(self.max_episode_steps or 1)
         self._statistics.reset(count_first_episodes=not stagger)
-        self._with_difference_reward = bool(options and options.get("difference_reward"))
+        self._with_training_rewards = bool(options and options.get("training_rewards"))
         obs = self.observe(state).clone()
         info = {name: value.clone() for name, value in {**self._outcome(state), **self.info(state)}.items()}
         self._note_info(info)
@@ -221,9 +224,7 @@ class BatchedEnv(Env):
     def _outcome(self, state: State) -> dict[str, Tensor]:
         """The entries of `info` that come from before any reset."""
         info = {f"final_{name}": value for name, value in {"obs": self.observe(state), **self.info(state)}.items()}
-        if self._with_difference_reward and (credit := self.difference_reward(state)) is not None:
-            info["difference_reward"] = credit
-        return info
+        return {**info, **self.training_rewards(state)} if self._with_training_rewards else info
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self.max_episode_steps or 0

@@ -57,17 +57,19 @@ class SimpleSpread(ParticleEnv):
         terminated = (gaps < COVERED_WITHIN).all(1) if self.terminate_on_success else self.never()
         return state, reward, terminated
 
-    def difference_reward(self, state: State) -> Tensor | None:
-        """The mean reward over agents, less what it would be without each one's covering and collisions."""
+    def training_rewards(self, state: State) -> dict[str, Tensor]:
         if self.num_agents == 1:
-            return None
+            return {}
         position = state["position"]
-        distance = squared_distances(state["landmarks"], position)
+        distance, collisions = squared_distances(state["landmarks"], position), self.collisions(position)
         first, nearest = distance.min(2, keepdim=True)
         second = distance.scatter(2, nearest, torch.inf).amin(2)
         covering = torch.zeros_like(second).scatter_add(1, nearest[..., 0], second.sqrt() - first[..., 0].sqrt())
-        # Each collision costs both agents, and the mean shares that out.
-        return (1 - self.local_ratio) * covering - self.local_ratio * 2 / self.num_agents * self.collisions(position)
+        # The team's reward is the mean over agents, and each collision costs two of them.
+        difference = (1 - self.local_ratio) * covering - self.local_ratio * 2 / self.num_agents * collisions
+        # That alone tells an agent that covers nothing no way to go, and misses how its bumps scatter the others later.
+        shaping = 0.5 * distance.amin(1).sqrt() + 0.05 * state["velocity"].square().sum(2) + 0.3 * collisions
+        return {"difference_reward": difference, "shaped_reward": difference - shaping}
 
     def collisions(self, position: Tensor) -> Tensor:
         return (squared_distances(position, position) < (2 * AGENT_RADIUS) ** 2).sum(2, dtype=self.dtype) - 1
