@@ -68,7 +68,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.operations.append((func, args, kwargs or {}, result))
+        # The same memory under the shape that it has now: a later squeeze_() must not change this record.
+        self.operations.append((func, *tree_map_only(Tensor, lambda x: x.data, (args, kwargs or {}, result))))
         return result
 
 
@@ -95,10 +96,9 @@ class Replayed:
             for func, args, kwargs, recorded in self.recorder.operations:
                 if func.is_view or torch.Tag.inplace_view in func.tags:
                     continue  # the recorded view still looks at the right memory
-                args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.data, (args, kwargs))
                 for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
                     if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
-                        old.data.copy_(new)
+                        old.copy_(new)
         return self.outputs
 
 

@@ -43,7 +43,7 @@ def test_an_update_equals_a_plain_loop_over_steps(env):
     parts = set_up(
         "qmix_gpu", f"{env} --gamma 0.9 --sequence-length 5 --learning-starts 48 --max-grad-norm 0 --batch-size 6"
     )
-    closed_over(parts["collect"])["epsilon"].fill_(0.5)
+    closed_over(parts["collect"].__wrapped__)["epsilon"].fill_(0.5)
     for _ in range(30):
         parts["collect"]()
     policy, target_policy, batch = parts["policy"], parts["target_policy"], parts["replay"].sample_sequences(6, 5)

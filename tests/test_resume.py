@@ -19,7 +19,9 @@ from gpu_benchmark.capture import identical
 from gpu_benchmark.studies.kills import kill_repeatedly
 from gpu_buffers.run import Run, RunError, folder
 
-pytestmark = pytest.mark.parametrize("script", SCRIPTS)
+every_script = pytest.mark.parametrize("script", SCRIPTS)
+# For what `Run` does the same under every script, and takes several processes to show.
+with_and_without_replay = pytest.mark.parametrize("script", ["qmix_gpu", "ppo_gpu"])
 OUTSIDE = dict.fromkeys(SCRIPTS, "Pair") | {"ppo_gpu": "Counter"}
 
 
@@ -31,6 +33,7 @@ def contents(run):
     return {path.name: path.read_bytes() for path in Path(run).iterdir()}
 
 
+@every_script
 def test_a_new_process_goes_on_bit_for_bit(script):
     flags = "--eval-interval 250"
     whole = train(script, f"{flags} --run-dir whole")
@@ -43,11 +46,13 @@ def test_a_new_process_goes_on_bit_for_bit(script):
     assert read_json("parts/result.json")["eval_return"] == whole["eval_return"]
 
 
+@with_and_without_replay
 def test_kills_at_random_times_change_nothing(script, tmp_path):
     outcome = kill_repeatedly(command(script, "--total-timesteps 4000"), tmp_path, kills=2, longest_wait=0.05)
     assert outcome.kills and outcome.same_state and outcome.same_metrics
 
 
+@every_script
 def test_a_finished_run_says_so_and_a_larger_total_extends_it(script, capsys):
     first = train(script, "--run-dir run")
     before, early_rows = contents("run"), rows("run")
@@ -58,6 +63,7 @@ def test_a_finished_run_says_so_and_a_larger_total_extends_it(script, capsys):
     assert rows("run")[: len(early_rows)] == early_rows and rows("run")[-1]["step"] == 800
 
 
+@every_script
 def test_other_settings_are_refused_with_the_difference_and_logging_may_change(script):
     stop_at(script, 320, "--run-dir run --gamma 0.5")
     before = contents("run")
@@ -69,6 +75,7 @@ def test_other_settings_are_refused_with_the_difference_and_logging_may_change(s
     assert train(script, f"--run-dir run --gamma 0.5 {free}")["eval_episodes"] == 3
 
 
+@with_and_without_replay
 def test_changed_code_is_refused_unless_allowed_and_outside_episodes_restart(script):
     shutil.copy(ROOT / "algos" / f"{script}.py", "mine.py")
     shutil.copy(ROOT / "tests" / "simulators.py", "sim.py")
@@ -102,6 +109,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@with_and_without_replay
 def test_signals_save_and_a_live_run_keeps_its_folder(script):
     with live_run(script) as process:
         with pytest.raises(RunError, match="Another live run"):
@@ -117,6 +125,7 @@ def test_signals_save_and_a_live_run_keeps_its_folder(script):
     assert process.returncode == 130 and last > first and f"saved step {last:,}" in message
 
 
+@with_and_without_replay
 def test_a_full_disk_leaves_the_last_checkpoint(script):
     stop_at(script, 320, "--run-dir run")
     good = Path("run/checkpoint.pt").read_bytes()
@@ -146,6 +155,7 @@ def flip_a_weight(data):
         ("metrics.jsonl", lambda data: data[:10]),
     ],
 )
+@every_script
 def test_a_damaged_file_is_named_and_left_as_it_is(script, name, damage):
     stop_at(script, 320, "--run-dir run")
     path = Path("run", name)
@@ -157,6 +167,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(script, name, damage):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("what", ["observation", "reward"])
+@every_script
 def test_divergence_names_what_went_first_and_keeps_the_checkpoint(script, what, bad):
     stop_at(script, 320, "--run-dir run")
     good, real_step, calls = Path("run/checkpoint.pt").read_bytes(), gpu_envs.BatchedEnv.step, []
@@ -174,6 +185,7 @@ def test_divergence_names_what_went_first_and_keeps_the_checkpoint(script, what,
     assert Path("run/checkpoint.pt").read_bytes() == good
 
 
+@every_script
 def test_a_diverged_loss_is_named_and_never_saved(script):
     with pytest.raises(RunError, match=r"diverged: \S+ was the first"):
         train(script, "--learning-rate 1e30 --checkpoint-seconds 1e-9 --run-dir run")
@@ -182,6 +194,7 @@ def test_a_diverged_loss_is_named_and_never_saved(script):
     assert not Path("run", folder.RESULT).exists()
 
 
+@every_script
 def test_nothing_is_read_from_the_device_between_rows(script):
     reads = []
 
@@ -201,6 +214,7 @@ def test_nothing_is_read_from_the_device_between_rows(script):
     assert counts[80] == counts[560] < counts[600]
 
 
+@every_script
 def test_evaluation_is_on_a_grid_and_leaves_training_alone(script):
     train(script, "--run-dir plain")
     train(script, "--run-dir scored --eval-interval 200")
@@ -210,6 +224,7 @@ def test_evaluation_is_on_a_grid_and_leaves_training_alone(script):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+@every_script
 def test_a_checkpoint_opens_on_another_device(script, first, second):
     stop_at(script, 320, f"--run-dir run --device {first} --execution auto")
     assert train(script, f"--run-dir run --device {second} --execution auto")["env_steps"] == 640

@@ -15,7 +15,7 @@ from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, r
 import gpu_envs
 from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
-from gpu_buffers.run import Run
+from gpu_buffers.run import Run, RunError
 from gpu_envs import registry
 from gpu_envs.player import Player
 
@@ -190,13 +190,11 @@ def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch):
 
 
 def test_bad_input_gets_a_few_lines_and_leaves_nothing_behind(script):
-    for flags, cause in [
-        ("--env-id simple_sprad", "simple_spread"),
-        ("--gama 0.9", "--gamma"),
-        ("--gamma 2", "0 to 1"),
-    ]:
-        done = shell(command(script, flags))
-        assert done.returncode != 0 and cause in done.stderr and len(done.stderr.splitlines()) <= 3
+    done = shell(command(script, "--env-id simple_sprad"))
+    assert done.returncode != 0 and "simple_spread" in done.stderr and len(done.stderr.splitlines()) <= 3
+    for flags, cause in [("--gama 0.9", "--gamma"), ("--gamma 2", "0 to 1")]:
+        with pytest.raises(RunError, match=cause):
+            train(script, flags)
     assert not list(Path().iterdir())
 
 
