@@ -35,6 +35,11 @@ class Task:
     episodes: int = 100
 
 
+# A child's peak memory starts at its parent's, so a small process stands between this one and the script.
+WITH_PEAK_MEMORY = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 SPREAD = "pettingzoo:mpe2.simple_spread_v4"
 SWARM = {6: 100, 12: 50, 24: 20, 48: 10}  # episodes, since mpe2 slows with the square of the agents
 TASKS = {
@@ -63,12 +68,11 @@ def train(task: Task, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         argv = [sys.executable, "-m", f"gpu_algos.{script}", *flags, "--seed", str(seed), "--run-dir", str(run)]
-        began = time.perf_counter()
-        process = subprocess.Popen([*argv, "--no-progress"], env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": scratch})
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, status
-        if status:
-            raise SystemExit(f"{shlex.join(argv)} failed.")
+        variables, began = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": scratch}, time.perf_counter()
+        command = [sys.executable, "-S", "-c", WITH_PEAK_MEMORY, *argv, "--no-progress"]
+        output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
+        seconds, (summary, peak) = time.perf_counter() - began, output.splitlines()[-2:]
+        print(summary, flush=True)
         config, policy = folder.read_config(run), load_program(run).module()
         own = json.loads((run / folder.RESULT).read_text())["eval_return"]
     there, trained_on = None, (config["args"]["env_id"], config["env_kwargs"])
@@ -80,14 +84,15 @@ def train(task: Task, seed: int) -> dict[str, Any]:
         "return": own,
         "return_in_original": there,
         "seconds": seconds,
-        "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        "peak_bytes": int(peak) * (1 if sys.platform == "darwin" else 1024),
         "threads": config["hardware"]["threads"],
         **baselines.against_baselines(policy, *trained_on, seed, config["args"]["eval_episodes"]),
     }
 
 
 def each_seed(scores: list[float]) -> str:
-    return f"**{statistics.fmean(scores):.1f}** ({', '.join(f'{score:.1f}' for score in scores)})"
+    digits = 2 if max(map(abs, scores)) < 20 else 1
+    return f"**{statistics.fmean(scores):.{digits}f}** ({', '.join(f'{score:.{digits}f}' for score in scores)})"
 
 
 def verdict(task: Task, runs: list[dict[str, Any]]) -> str:
@@ -113,7 +118,7 @@ def table(record: dict[str, Any], script: str) -> str:
             each_seed([run["return_in_original"] for run in runs]) if task.original else "",
             verdict(task, runs),
             f"{max(run['seconds'] for run in runs):.1f} s, {runs[0]['threads']} thread{'s' * (runs[0]['threads'] > 1)}",
-            f"{max(run['peak_bytes'] for run in runs) / 1e9:.1f} GB",
+            f"{max(run['peak_bytes'] for run in runs) / 1e9:.1f} GB" if "peak_bytes" in runs[0] else "not measured",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     settings = " ".join(dict.fromkeys(record[name]["setting"] for name in names))
