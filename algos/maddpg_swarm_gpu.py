@@ -29,7 +29,7 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 256_000
+    total_timesteps: int = 512_000
     """environment steps, summed over environments but not over agents"""
     num_envs: int = 64
     """environments stepped together"""

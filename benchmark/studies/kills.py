@@ -57,7 +57,7 @@ def kill_repeatedly(command: list[str], folder: Path, kills: int, longest_wait: 
     return Outcome(landed, during_a_save, same_state, timeless_rows(calm) == timeless_rows(killed))
 
 
-def main(script: str = "maddpg_gpu", flags: str = "--total-timesteps 2e5 --buffer-size 2e4", kills: int = 50) -> None:
+def main(script: str = "maddpg_gpu", flags: str = "--total-timesteps 4e5 --buffer-size 2e4", kills: int = 50) -> None:
     command = [sys.executable, "-m", f"gpu_algos.{script}", "--device", "cpu", *shlex.split(flags)]
     with tempfile.TemporaryDirectory() as folder:
         outcome = kill_repeatedly(command, Path(folder), kills, longest_wait=0.3)

@@ -49,8 +49,11 @@ TASKS = {
     "tag": Task("maddpg_gpu --env-id simple_tag", "pettingzoo:mpe2.simple_tag_v4"),
     "adversary": Task("maddpg_gpu --env-id simple_adversary", "pettingzoo:mpe2.simple_adversary_v3"),
     "listener": Task("maddpg_gpu --env-id simple_speaker_listener", "pettingzoo:mpe2.simple_speaker_listener_v4"),
-    **{f"swarm-{n}": Task(f"maddpg_swarm_gpu --env-kwargs N={n}", SPREAD, episodes=SWARM[n]) for n in SWARM},
-    "swarm-48-long": Task("maddpg_swarm_gpu --env-kwargs N=48 --total-timesteps 512_000", None),
+    **{
+        f"swarm-{n}": Task(f"maddpg_swarm_gpu --env-kwargs N={n} --total-timesteps 256_000", SPREAD, episodes=SWARM[n])
+        for n in SWARM
+    },
+    "swarm-48-long": Task("maddpg_swarm_gpu --env-kwargs N=48", None),
     "mappo": Task("mappo_gpu", SPREAD),
     "tag_continuous": Task("mappo_gpu --preset tag", None),
     "qmix": Task("qmix_gpu", SPREAD),
