@@ -267,12 +267,12 @@ def main(args: Args) -> dict[str, Any]:
         policy.obs_moments.update(obs.flatten(0, 1))
         action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
-        reward = info.get(f"{args.train_on}_reward", reward).float()
+        signal = info.get(f"{args.train_on}_reward", reward).float()
         if args.norm_reward:
-            reward_moments.update(reward.flatten())
-        replay.add(obs=obs, action=action, reward=reward, next_obs=info["final_obs"].float(), terminated=terminated)
+            reward_moments.update(signal.flatten())
+        replay.add(obs=obs, action=action, reward=signal, next_obs=info["final_obs"].float(), terminated=terminated)
         obs.copy_(next_obs)
-        return {"action": action, "observation": info["final_obs"], "reward": reward}
+        return {"action": action, "observation": info["final_obs"], "reward": reward, "training reward": signal}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(args.batch_size)

@@ -75,8 +75,20 @@ def test_gymnasiums_checker_accepts_ours(env_id):
 @pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize("env_id", MULTI_AGENT)
 def test_pettingzoos_checkers_accept_ours(env_id, continuous):
-    parallel_api_test(gpu_envs.to_pettingzoo(env_id, continuous_actions=continuous), num_cycles=30)
-    parallel_seed_test(lambda: gpu_envs.to_pettingzoo(env_id, continuous_actions=continuous), num_cycles=30)
+    kwargs = {"continuous_actions": continuous} if env_id.startswith("simple") else {}
+    kwargs |= {"num_taggers": 2, "num_runners": 5, "side": 2} if env_id == "tag_continuous" else {}
+    parallel_api_test(gpu_envs.to_pettingzoo(env_id, **kwargs), num_cycles=30)
+    parallel_seed_test(lambda: gpu_envs.to_pettingzoo(env_id, **kwargs), num_cycles=30)
+
+
+def test_the_pettingzoo_view_reports_deaths_and_masks():
+    view = gpu_envs.to_pettingzoo("tag_continuous", num_taggers=1, num_runners=40, side=2)
+    view.reset(seed=0)
+    _, rewards, terminations, *_ = view.step({name: np.zeros(2) for name in view.agents})
+    out = {name for name, reward in rewards.items() if reward == -10}
+    assert out and out == {name for name in terminations if terminations[name]} == rewards.keys() - view.agents
+    infos = gpu_envs.to_pettingzoo("tag_grid", side=2).reset(seed=0)[1]
+    assert [info["action_mask"].sum() for info in infos.values()] == [3] * 5
 
 
 @pytest.mark.parametrize("continuous", [False, True])

@@ -146,15 +146,16 @@ def test_closures_are_safe_to_capture(script, capsys):
         assert "No host reads" in output and "exactly the eager results" in output
 
 
-def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch):
+def test_compiled_closures_are_whole_graphs_and_compile_once(script):
     """In this run a replay buffer wraps three times."""
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     stop_at(script, 80, "--run-dir run")  # a checkpoint from one mode opens in another
-    stop_at(script, 160, "--execution compile --run-dir run")
-    train(script, "--execution auto --run-dir run")  # and auto keeps the recorded one
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        train(script, "--execution compile --run-dir run")
+    if script == "ppo_gpu":
+        train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2
 

@@ -116,13 +116,14 @@ def table(record: dict[str, Any], script: str) -> str:
     for name in names:
         task, runs = TASKS[name], record[name]["runs"]
         flags = task.command.removeprefix(script).strip()
+        peaks = [run["peak_bytes"] for run in runs if "peak_bytes" in run]
         cells = [
             f"`{flags}`" if flags else "None",
             each_seed([run["return"] for run in runs]),
             each_seed([run["return_in_original"] for run in runs]) if task.original else "",
             verdict(task, runs),
             f"{max(run['seconds'] for run in runs):.1f} s, {runs[0]['threads']} thread{'s' * (runs[0]['threads'] > 1)}",
-            f"{max(run['peak_bytes'] for run in runs) / 1e9:.1f} GB" if "peak_bytes" in runs[0] else "not measured",
+            f"{max(peaks) / 1e9:.1f} GB" if peaks else "not measured",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     settings = " ".join(dict.fromkeys(record[name]["setting"] for name in names))

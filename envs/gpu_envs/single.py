@@ -41,12 +41,14 @@ class Single:
             raise EnvError(f"{env_id} is an outside simulator: use it directly.")
         self._generator = torch.Generator()
         self._playing = False
+        self.info: dict[str, torch.Tensor] = {}
 
     def reset(self, random: np.random.Generator) -> np.ndarray:
         self._generator.manual_seed(int(random.integers(2**63)))
         self._playing = True
         with self._own_stream():
-            return self.env.reset()[0][0].numpy()
+            obs, self.info = self.env.reset()
+        return obs[0].numpy()
 
     def step(self, action: Any) -> tuple[np.ndarray, np.ndarray, bool, bool]:
         if not self._playing:
@@ -57,9 +59,9 @@ class Single:
         elif not space.contains(np.asarray(action)):
             raise EnvError(f"The action {action!r} is not in {space}.")
         with self._own_stream():
-            _, reward, terminated, truncated, info = self.env.step(torch.tensor(np.asarray(action))[None])
+            _, reward, terminated, truncated, self.info = self.env.step(torch.tensor(np.asarray(action))[None])
         self._playing = not (terminated or truncated)
-        return info["final_obs"][0].numpy(), reward[0].numpy(), bool(terminated), bool(truncated)
+        return self.info["final_obs"][0].numpy(), reward[0].numpy(), bool(terminated), bool(truncated)
 
     def render(self) -> Any:
         return self.env.render() if self.render_mode else None

@@ -26,6 +26,7 @@ class AsPettingZoo(ParallelEnv):
         self._single, self.render_mode, self._layout = single, single.render_mode, agents
         self._random = np.random.default_rng()
         self.possible_agents = list(agents.names)
+        self._index = {name: index for index, name in enumerate(agents.names)}
         self.agents: list[str] = []
         self.observation_spaces, self.action_spaces = {}, {}
         for index, name in enumerate(agents.names):
@@ -41,27 +42,39 @@ class AsPettingZoo(ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         if seed is not None:
             self._random = np.random.default_rng(seed)
-        self.agents = list(self.possible_agents)
-        return self._by_agent(self._single.reset(self._random)), {name: {} for name in self.agents}
+        obs = self._single.reset(self._random)
+        self.agents = self._alive()
+        return self._seen(obs, self.agents)
 
     def step(self, actions: dict[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
-        names, space = self.agents, self._single.env.single_action_space
-        if missing := [name for name in names if name not in actions]:
-            raise EnvError(f"Every agent must act, and {missing[0]} has no action.")
+        space = self._single.env.single_action_space
         joint = np.zeros(space.shape or (), dtype=space.dtype)
-        for index, name in enumerate(names):
-            if np.shape(actions[name]) != self.action_spaces[name].shape:
-                raise EnvError(f"The action {actions[name]!r} of {name} is not in {self.action_spaces[name]}.")
+        for name in self.agents:
+            if name not in actions or np.shape(actions[name]) != self.action_spaces[name].shape:
+                raise EnvError(f"{name} needs an action in {self.action_spaces[name]}, not {actions.get(name)!r}.")
+            index = self._index[name]
             joint[(index, slice(self._layout.action_sizes[index]))[: joint.ndim]] = actions[name]
         obs, reward, terminated, truncated = self._single.step(joint)
-        self.agents = [] if terminated or truncated else names
-        rewards = dict(zip(names, reward.tolist(), strict=True))
-        infos: dict[str, Any] = {name: {} for name in names}
-        return self._by_agent(obs), rewards, dict.fromkeys(names, terminated), dict.fromkeys(names, truncated), infos
+        survivors = self._alive()
+        names = list(dict.fromkeys([*self.agents, *survivors]))
+        self.agents = [] if terminated or truncated else survivors
+        observations, infos = self._seen(obs, names)
+        rewards = {name: float(reward[self._index[name]]) for name in names}
+        terminations = {name: terminated or name not in survivors for name in names}
+        return observations, rewards, terminations, dict.fromkeys(names, truncated), infos
 
     def render(self) -> Any:
         return self._single.render()
 
-    def _by_agent(self, obs: np.ndarray) -> dict[str, np.ndarray]:
-        sizes = self._layout.obs_sizes
-        return {name: obs[index, : sizes[index]] for index, name in enumerate(self.possible_agents)}
+    def _alive(self) -> list[str]:
+        alive = self._single.info.get("final_alive")
+        return [name for name, index in self._index.items() if alive is None or alive[0, index]]
+
+    def _seen(self, obs: np.ndarray, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Observations and infos, with any action mask in the latter."""
+        masks, observations, infos = self._single.info.get("final_action_mask"), {}, {}
+        for name in names:
+            index = self._index[name]
+            observations[name], size = obs[index, : self._layout.obs_sizes[index]], self._layout.action_sizes[index]
+            infos[name] = {} if masks is None else {"action_mask": masks[0, index, :size].numpy().astype(np.int8)}
+        return observations, infos

@@ -55,12 +55,14 @@ def compile_whole(function: Callable[[], T], device: torch.device, many_kernels:
         options["fallback_random"] = True  # the generated generator is scalar, and four times slower than torch's own
         options["cpp.enable_loop_tail_vec"] = False  # on short axes, masked vector loads are slower than scalar ones
         options["cpp_wrapper"] = many_kernels  # calls them from C++, at the price of a longer compilation
-    # torch counts compilations by code object, and after eight it runs that code eagerly. Every run makes new closures
-    # of the same code, so each gets a copy of its own.
-    if isinstance(function, FunctionType):
-        code, defaults = function.__code__.replace(), function.__defaults__
-        function = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
-    return torch.compile(function, dynamic=False, options=options)
+
+    def entry() -> T:
+        return function()
+
+    # torch counts compilations by the outermost code object, and after eight it runs that code eagerly. So each closure
+    # enters through a copy of its own.
+    own_entry = FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
+    return torch.compile(own_entry, dynamic=False, options=options)
 
 
 class CudaGraph(Generic[T]):
