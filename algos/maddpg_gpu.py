@@ -52,7 +52,7 @@ class Args:
     """store observations as float16: three digits, up to 65,504"""
     learning_starts: int = 12_800
     """environment steps before the first update"""
-    steps_per_update: int = 128
+    steps_per_update: float = 128
     """environment steps for each update of all agents"""
     hidden_size: int = 64
     """width of the two hidden layers of every actor and critic"""

@@ -56,7 +56,7 @@ class Args:
     """store observations as float16: three digits, up to 65,504"""
     learning_starts: int = 3_200
     """environment steps before the first update"""
-    steps_per_update: int = 32
+    steps_per_update: float = 32
     """environment steps for each update"""
     hidden_size: int = 64
     """width of every hidden layer"""

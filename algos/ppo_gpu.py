@@ -291,7 +291,7 @@ def main(args: Args) -> dict[str, Any]:
         raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": args.stagger})[0]
     if "action_mask" in env.info_shapes:
-        raise RunError(f"ppo_gpu would ignore the action masks of {args.env_id}.")
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
 
     policy = Policy(env, args).to(run.device)
     distribution = policy.distribution

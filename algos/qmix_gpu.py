@@ -54,7 +54,7 @@ class Args:
     """joint transitions that replay holds"""
     learning_starts: int = 6_400
     """environment steps before the first update"""
-    steps_per_update: int = 128
+    steps_per_update: float = 128
     """environment steps for each update"""
     start_e: float = 1.0
     """each agent's chance of a random action, at the start"""

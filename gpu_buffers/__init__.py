@@ -1,7 +1,9 @@
 """Preallocated device buffers for reinforcement learning."""
 
+from .hindsight import HindsightReplayBuffer
 from .memory import BufferSizeError
+from .prioritized import PrioritizedReplayBuffer
 from .replay import ReplayBuffer
 from .rollout import RolloutBuffer
 
-__all__ = ["BufferSizeError", "ReplayBuffer", "RolloutBuffer"]
+__all__ = ["BufferSizeError", "HindsightReplayBuffer", "PrioritizedReplayBuffer", "ReplayBuffer", "RolloutBuffer"]

@@ -22,6 +22,8 @@ class ReplayBuffer:
     rounds a float field, and its successor, while it is stored.
     """
 
+    _own_row_bytes = 0  # what a subclass keeps for each transition
+
     def __init__(
         self,
         capacity: int,
@@ -45,7 +47,7 @@ class ReplayBuffer:
         self._layout = RowLayout(self._as_stored(example, dict.fromkeys(self._successors, pair_of_slots)))
         shared = {name: self._dtypes.get(name, example[name].dtype) for name in self._successors}
         slot_bytes = sum(8 + example[name].shape[1:].numel() * dtype.itemsize for name, dtype in shared.items())
-        row_bytes = self._layout.row_bytes + math.ceil(SLOTS_PER_TRANSITION * slot_bytes)
+        row_bytes = self._layout.row_bytes + self._own_row_bytes + math.ceil(SLOTS_PER_TRANSITION * slot_bytes)
         require_memory(capacity, row_bytes, self.storage_device, "lower the capacity (--buffer-size)")
         self._blocks = self._layout.allocate(capacity, self.storage_device)
         self._shared = {n: SharedValues(capacity, example[n], shared[n], self.storage_device) for n in shared}
@@ -78,22 +80,52 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int, out: Batch | None = None) -> Batch:
         """Draw transitions uniformly, with replacement. `out`, an earlier batch, is refilled and returned."""
-        return self._gather(self._draw(batch_size, self._added), out)
+        numbers = self._draw(batch_size, self._added)
+        batch = self._gather(numbers, out)
+        for name, value in self._annotate(numbers).items():
+            batch[name] = value if out is None else out[name].copy_(value)
+        return batch
+
+    def sample_n_step(self, batch_size: int, steps: int, gamma: float) -> dict[str, Tensor]:
+        """Transitions that span `steps` steps, or fewer where the field `done` or the newest step comes first.
+
+        `reward` is their discounted sum, and the new field `discount` is gamma ** (steps spanned). `done`, `terminated`
+        and the fields named `next_...` or `final_...` are those of the last step.
+        """
+        self._require_fields("N-step sampling", "reward", "done")
+        self._require_steps(steps)
+        numbers = self._draw(batch_size, self._added)
+        batch = {**self._gather(numbers), **self._annotate(numbers)}
+        if steps == 1:
+            return {**batch, "discount": torch.full((batch_size,), gamma, device=self.device)}
+
+        ahead = torch.arange(steps, device=self.storage_device)
+        window, stored = numbers[:, None] + self._num_envs * ahead, self._layout.unpack(self._blocks)
+        reward, done = (stored[name][window % self.capacity] for name in ("reward", "done"))
+        last = torch.where(done | (window + self._num_envs >= self._added), ahead, steps - 1).amin(1)
+        dtype, per_step = batch["reward"].dtype, (-1, steps, *[1] * (reward.dim() - 2))
+        reward = torch.where((ahead <= last[:, None]).view(per_step), reward, 0) * gamma ** ahead.view(per_step).to(
+            dtype
+        )
+        for name, value in self._gather(numbers + self._num_envs * last).items():
+            if name in ("done", "terminated") or name.startswith(("next_", "final_")):
+                batch[name] = value
+        return {**batch, "reward": reward.sum(1).to(self.device), "discount": gamma ** (last + 1.0).to(self.device)}
 
     def sample_sequences(self, batch_size: int, length: int) -> dict[str, Tensor]:
         """Windows of consecutive steps of one environment, as [length, batch, ...]. They may span an episode's end."""
-        if not self._whole_steps:
-            raise ValueError(f"Sequences need every add() to hold one step of all {self._num_envs} environments.")
-        if length < 1 or length * self._num_envs > self.capacity:
-            raise BufferSizeError(
-                f"Sequences of {length} steps need a length of at least 1, and a capacity (--buffer-size) of "
-                f"{length * self._num_envs:,}."
-            )
+        self._require_steps(length)
         end = self._added - (length - 1) * self._num_envs
         torch._assert_async(end > self._oldest, "The replay buffer holds too few steps for a sequence of this length.")
         steps = self._num_envs * torch.arange(length, device=self.storage_device)[:, None]
-        batch = self._gather((self._draw(batch_size, end) + steps).flatten(), None)
+        batch = self._gather((self._draw(batch_size, end) + steps).flatten())
         return {name: value.unflatten(0, (length, batch_size)) for name, value in batch.items()}
+
+    def end_episodes(self) -> None:
+        """Set the newest step's `done`, if there is such a field, because the environments were restarted."""
+        if "done" in self._given.fields and self._whole_steps and not self._empty:
+            newest = (self._added - 1 - torch.arange(self._num_envs, device=self.storage_device)) % self.capacity
+            self._layout.unpack(self._blocks)["done"][newest] = True
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows, as views, and which transitions they hold."""
@@ -125,12 +157,15 @@ class ReplayBuffer:
         return {**{n: fields[n].to(self._dtypes[n]) if n in self._dtypes else fields[n] for n in plain}, **slots}
 
     def _draw(self, count: int, end: Tensor) -> Tensor:
-        if self._empty:
-            raise ValueError("The replay buffer is empty: add transitions before sampling.")
+        self._require_transitions()
         # randint's bound cannot be a tensor. The remainder's bias is below capacity / 2**62.
         return torch.randint(2**62, (count,), device=self.storage_device) % (end - self._oldest) + self._oldest
 
-    def _gather(self, numbers: Tensor, out: Batch | None) -> Batch:
+    def _annotate(self, numbers: Tensor) -> dict[str, Tensor]:
+        """Further fields, about the draw."""
+        return {}
+
+    def _gather(self, numbers: Tensor, out: Batch | None = None) -> Batch:
         index = numbers % self.capacity
         if out is None:
             blocks = {dtype: block.index_select(0, index).to(self.device) for dtype, block in self._blocks.items()}
@@ -175,6 +210,26 @@ class ReplayBuffer:
                 raise ValueError(f"Only floats can be stored as other floats, not {name!r} as {dtype}.")
             if name in self._successors.values():
                 raise ValueError(f"{name!r} is stored with the field that it succeeds: give that one the dtype.")
+
+    def _require_transitions(self) -> None:
+        if self._empty:
+            raise ValueError("The replay buffer is empty: add transitions before sampling.")
+
+    def _require_fields(self, purpose: str, *names: str) -> None:
+        fields = self._given.fields
+        if not all(name in fields for name in names) or fields["done"][:2] != ((), torch.bool):
+            raise ValueError(f"{purpose} needs the fields {', '.join(names)}; `done` is one bool for each environment.")
+        if not fields["reward"].dtype.is_floating_point:
+            raise ValueError(f"{purpose} needs rewards that are floats, not {fields['reward'].dtype}.")
+
+    def _require_steps(self, length: int) -> None:
+        if not self._whole_steps:
+            raise ValueError(f"Sequences need every add() to hold one step of all {self._num_envs} environments.")
+        if length < 1 or length * self._num_envs > self.capacity:
+            raise BufferSizeError(
+                f"Sequences of {length} steps need a length of at least 1, and a capacity (--buffer-size) of "
+                f"{length * self._num_envs:,}."
+            )
 
     def _require_room(self, count: int) -> None:
         if count > self.capacity:

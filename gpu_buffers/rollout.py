@@ -13,6 +13,8 @@ class RolloutBuffer:
     """Holds `num_steps` steps as [steps, environments, ...], with the fields, shapes and dtypes of `example`.
 
     Both `add` and `minibatch` go round: after the last step or minibatch comes the first again.
+    With `sequences`, a minibatch is all the steps of some environments, and stays [steps, environments, ...].
+    With `groups`, that many equal stretches of the environments are shuffled apart, and a minibatch is [groups, ...].
     """
 
     def __init__(
@@ -21,24 +23,34 @@ class RolloutBuffer:
         example: Mapping[str, Tensor],
         device: torch.device | str = "cpu",
         num_minibatches: int = 1,
+        *,
+        sequences: bool = False,
+        groups: int | None = None,
     ) -> None:
         self._layout = RowLayout(example)
         self.num_steps, self.num_envs = num_steps, len(next(iter(example.values())))
         self.device = torch.device(device)
         if not all(isinstance(size, int) and size > 0 for size in (num_steps, self.num_envs, num_minibatches)):
             raise BufferSizeError("A rollout's numbers of steps, environments and minibatches must be at least 1.")
-        size = num_steps * self.num_envs
+        if groups is not None and (sequences or groups < 1 or self.num_envs % groups):
+            raise ValueError(f"`groups` must divide the {self.num_envs:,} environments, and excludes `sequences`.")
+        self._sequences, self._groups, envs = sequences, groups, self.num_envs // (groups or 1)
+        size = envs * (1 if sequences else num_steps)
         if size % num_minibatches:
             raise BufferSizeError(
-                f"{num_steps:,} steps of {self.num_envs:,} environments do not split into {num_minibatches:,} equal "
-                f"minibatches: choose a --num-minibatches that divides {size:,}."
+                f"{'The sequences' if sequences else f'{num_steps:,} steps'} of {envs:,} environments do not "
+                f"split into {num_minibatches:,} equal minibatches: choose a --num-minibatches that divides {size:,}."
             )
-        require_memory(size, self._layout.row_bytes + 8, self.device, "lower --num-envs or --num-steps")
+        remedy = "lower --num-envs or --num-steps"
+        require_memory(num_steps * self.num_envs, self._layout.row_bytes + 8, self.device, remedy)
         self._fields = {
             name: torch.zeros(num_steps, self.num_envs, *field.shape, dtype=field.dtype, device=device)
             for name, field in self._layout.fields.items()
         }
-        self._order = torch.arange(size, device=device).view(num_minibatches, -1)
+        self._order = torch.arange(size * (groups or 1), device=device).view(num_minibatches, -1)
+        if groups:
+            self._rows = self._order.view(num_steps, groups, envs).transpose(0, 1).reshape(groups, size).clone()
+            self._deal(self._rows)
         # Tensors, because a captured graph would freeze Python integers.
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
         self._minibatch = torch.zeros_like(self._step)
@@ -56,8 +68,14 @@ class RolloutBuffer:
 
     def shuffle(self) -> None:
         """Deal the transitions into new minibatches, and start again at the first."""
-        torch.randperm(self._order.numel(), out=self._order.view(-1))
+        if self._groups:
+            self._deal(self._rows.gather(1, torch.rand_like(self._rows, dtype=torch.float64).argsort(1)))
+        else:
+            torch.randperm(self._order.numel(), out=self._order.view(-1))
         self._minibatch.zero_()
+
+    def _deal(self, rows: Tensor) -> None:
+        self._order.copy_(rows.unflatten(1, (len(self._order), -1)).transpose(0, 1).flatten(1))
 
     def minibatch(self, *names: str, **derived: Tensor) -> dict[str, Tensor]:
         """The next minibatch of the named fields (by default all) and of any further [steps, environments, ...]."""
@@ -67,4 +85,9 @@ class RolloutBuffer:
         index = self._order.index_select(0, self._minibatch)[0]
         self._minibatch.add_(1).remainder_(self._order.shape[0])
         sources = {**{name: self._fields[name] for name in names or self._fields}, **derived}
-        return {name: value.flatten(0, 1).index_select(0, index) for name, value in sources.items()}
+        if self._sequences:
+            return {name: value.index_select(1, index) for name, value in sources.items()}
+        batch = {name: value.flatten(0, 1).index_select(0, index) for name, value in sources.items()}
+        return (
+            {name: value.unflatten(0, (self._groups, -1)) for name, value in batch.items()} if self._groups else batch
+        )

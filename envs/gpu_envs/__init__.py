@@ -1,6 +1,6 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
-from .base import Agents, BatchedEnv, Env, State
+from .base import Agents, BatchedEnv, Env, Goals, State
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate
 from .registry import default_kwargs, make
@@ -12,6 +12,7 @@ __all__ = [
     "Env",
     "EnvError",
     "Evaluation",
+    "Goals",
     "State",
     "default_kwargs",
     "evaluate",

@@ -1,7 +1,7 @@
 """The interface of every environment, and the base class of those written in torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -38,11 +38,23 @@ class Agents:
         return len(self.names)
 
 
+@dataclass(frozen=True)
+class Goals:
+    """Where a flat observation holds the goal that it has achieved and the one desired, for hindsight replay."""
+
+    achieved: slice
+    desired: slice
+    judge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """From batches of achieved and desired goals, the reward and `terminated` of the steps that led there."""
+
+
 class Env(ABC):
     """Gymnasium's vector interface with tensors. An episode that ends is reset in the same step."""
 
     capturable = False
     """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
+    goals: Goals | None = None
+    """Set by a task whose reward depends only on a goal in its observations."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 
@@ -96,7 +108,11 @@ class Env(ABC):
 
     def pop_episode_statistics(self) -> dict[str, float]:
         """Mean return and length of the episodes that ended since the last call. It reads from the device."""
-        return self._statistics.pop()
+        return self._statistics.pop(1)[0]
+
+    def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
+        """The same for each of that many equal stretches of the environments."""
+        return self._statistics.pop(groups)
 
     def interface(self) -> dict[str, Any]:
         """The spaces and agents as plain data, for a checkpoint."""
@@ -165,6 +181,13 @@ class BatchedEnv(Env):
         """
         return {}
 
+    def scores(self, state: State) -> dict[str, Tensor]:
+        """Optional figures of an episode that ends in this state, each [envs], such as `success`.
+
+        They appear in `info` as `score_success`, and evaluation reports their means.
+        """
+        return {}
+
     def state_from(self, original: Any) -> dict[str, Any]:
         """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
         raise NotImplementedError
@@ -224,6 +247,7 @@ class BatchedEnv(Env):
     def _outcome(self, state: State) -> dict[str, Tensor]:
         """The entries of `info` that come from before any reset."""
         info = {f"final_{name}": value for name, value in {"obs": self.observe(state), **self.info(state)}.items()}
+        info |= {f"score_{name}": value for name, value in self.scores(state).items()}
         return {**info, **self.training_rewards(state)} if self._with_training_rewards else info
 
     def _end_next_step(self, row: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,18 @@ class Evaluation:
     lengths: Tensor
     """[episodes]."""
     teams: tuple[str, ...] | None = None
+    scores: Mapping[str, Tensor] = field(default_factory=dict)
+    """The environment's own figures, such as `success`, each [episodes]."""
 
     def summary(self) -> dict[str, float]:
-        """`episodic_return` (the mean over episodes and agents, and for each opposing team), length and count."""
+        """`episodic_return` (the mean over episodes and agents, and for each opposing team), length, scores, count."""
         returns = summarise_returns(self.returns.mean(0), self.teams)
-        return {**returns, "episodic_length": self.lengths.double().mean().item(), "episodes": len(self.lengths)}
+        means = {"episodic_length": self.lengths, **self.scores}
+        return {
+            **returns,
+            **{n: value.double().mean().item() for n, value in means.items()},
+            "episodes": len(self.lengths),
+        }
 
 
 @contextlib.contextmanager
@@ -62,6 +69,7 @@ def evaluate(
             playing = torch.ones(episodes, dtype=torch.bool, device=device)
             returns = torch.zeros(episodes, len(env.agents or [None]), dtype=torch.float64, device=device)
             lengths = torch.zeros(episodes, dtype=torch.int64, device=device)
+            scores = {name: torch.zeros_like(returns[:, 0]) for name in info if name.startswith("score_")}
             steps = 0
             while playing.any():
                 if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and env.max_episode_steps is None:
@@ -74,9 +82,11 @@ def evaluate(
                 obs, reward, terminated, truncated, info = env.step(player(obs, info))
                 returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
                 lengths += playing
+                scores = {name: torch.where(playing, info[name], value) for name, value in scores.items()}
                 playing &= ~(terminated | truncated)
         finally:
             env.close()
+    scores = {name.removeprefix("score_"): value.cpu() for name, value in scores.items()}
     if env.agents is None:
-        return Evaluation(returns[:, 0].cpu(), lengths.cpu())
-    return Evaluation(returns.cpu(), lengths.cpu(), env.agents.teams)
+        return Evaluation(returns[:, 0].cpu(), lengths.cpu(), None, scores)
+    return Evaluation(returns.cpu(), lengths.cpu(), env.agents.teams, scores)

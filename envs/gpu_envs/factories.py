@@ -29,6 +29,12 @@ class Factory:
     def is_batched(self) -> bool:
         return isinstance(self.build, type) and issubclass(self.build, Env)
 
+    @property
+    def adapter_options(self) -> set[str]:
+        """The arguments that go to the adapter around it."""
+        options = {"worker_processes", "max_episode_steps", "action_masks"}
+        return set() if self.is_batched else options - self.parameters.keys()
+
     def defaults(self) -> dict[str, Any]:
         """The defaults that read the same in every process."""
         plain = bool | int | float | str | None

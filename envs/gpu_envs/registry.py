@@ -16,7 +16,7 @@ from .adapters.vector import open_vector
 from .adapters.vmas import Vmas
 from .adapters.workers import Workers
 from .base import Env
-from .errors import EnvError, require_count, suggest
+from .errors import EnvError, require_bool, require_count, suggest
 from .factories import Factory, outside_factory, parameters_of
 
 BUILT_IN: dict[str, type[Env]] = {
@@ -25,6 +25,8 @@ BUILT_IN: dict[str, type[Env]] = {
     "MountainCar-v0": classic.MountainCar,
     "MountainCarContinuous-v0": classic.MountainCarContinuous,
     "Pendulum-v1": classic.Pendulum,
+    "cartpole_no_velocity": classic.CartPoleNoVelocity,
+    "reach": games.Reach,
     "simple": particle.Simple,
     "simple_adversary": particle.SimpleAdversary,
     "simple_crypto": particle.SimpleCrypto,
@@ -43,7 +45,7 @@ BUILT_IN: dict[str, type[Env]] = {
 def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
-    Gymnasium and PettingZoo simulators also take `worker_processes` and `max_episode_steps`.
+    Gymnasium and PettingZoo simulators also take `worker_processes`, `max_episode_steps` and `action_masks`.
     """
     require_count("num_envs", num_envs)
     if env_id.startswith("envpool:"):
@@ -54,25 +56,25 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
         return Vmas(env_id.removeprefix("vmas:"), num_envs, device, kwargs)
 
     factory, own = factory_of(env_id), dict(kwargs)
-    for_adapter = () if factory.is_batched else {"worker_processes", "max_episode_steps"} - factory.parameters.keys()
-    options = {name: own.pop(name) for name in for_adapter if name in own}
+    options = {name: own.pop(name) for name in factory.adapter_options if name in own}
     factory.check(own)
     if env_id in BUILT_IN and own.get("dtype", torch.float32) not in (torch.float32, torch.float64):
         raise EnvError(f"dtype must be torch.float32 or torch.float64, set from Python, not {own['dtype']!r}.")
     require_count("worker_processes", processes := options.get("worker_processes", 0), minimum=0)
     if (time_limit := options.get("max_episode_steps")) is not None:
         require_count("max_episode_steps", time_limit)
+    require_bool("action_masks", masks := options.get("action_masks", True))
 
     if processes:
         env: Env = HostEnv(
-            Workers(partial(open_in_worker, env_id, own), num_envs, processes), num_envs, device, time_limit
+            Workers(partial(open_in_worker, env_id, own), num_envs, processes), num_envs, device, time_limit, masks
         )
     elif isinstance(first := factory(own, num_envs=num_envs, device=device), Env):
         if time_limit or first.num_envs != num_envs:
             raise EnvError(f"{env_id} makes a batched environment, so it must take and pass on every size and limit.")
         env = first
     else:
-        env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit)
+        env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit, masks)
     env.kwargs = {**factory.defaults(), **{name: value for name, value in kwargs.items() if name != "dtype"}}
     env.source_file = factory.source_file
     return env
@@ -89,7 +91,7 @@ def argument_names(env_id: str) -> set[str]:
     if env_id.startswith("vmas:"):
         return {"continuous_actions", "max_steps"}  # a scenario does not list its own
     factory = factory_of(env_id)
-    return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps"])}
+    return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps", "action_masks"])}
 
 
 def factory_of(env_id: str) -> Factory:

@@ -38,13 +38,13 @@ class EpisodeStatistics:
         self.running.copy_(torch.where(done, self.start, running))
         self.counted.logical_or_(done)
 
-    def pop(self) -> dict[str, float]:
-        total = self.finished.sum(0).cpu()
+    def pop(self, groups: int) -> list[dict[str, float]]:
+        totals = self.finished.unflatten(0, (groups, -1)).sum(1).cpu()
         self.finished.zero_()
-        if total[-1] == 0:
-            return {}
-        mean = total / total[-1]
-        return {**summarise_returns(mean[:-2], self.teams), "episodic_length": mean[-2].item()}
+        return [
+            {**summarise_returns(mean[:-2], self.teams), "episodic_length": mean[-2].item()} if count else {}
+            for mean, count in zip(totals / totals[:, -1:], totals[:, -1], strict=True)
+        ]
 
     def tensors(self) -> dict[str, Tensor]:
         return {"running": self.running, "finished": self.finished, "counted": self.counted}

@@ -10,20 +10,23 @@ from torch import Tensor
 class Adam:
     """The numbers of `torch.optim.Adam`, whose `step` breaks a compiled graph and whose import takes seconds.
 
-    `learning_rate` is a tensor: change it in place, and a captured graph sees the change.
+    `learning_rate` is a tensor: change it in place, and a captured graph sees the change. Given as a tensor, it
+    broadcasts over every parameter, so that stacked networks can each have their own.
     """
 
     def __init__(
         self,
         parameters: Iterable[Tensor],
-        learning_rate: float,
+        learning_rate: float | Tensor,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
         self.parameters = list(parameters)
         self.betas, self.eps = betas, eps
-        self.learning_rate = torch.tensor(learning_rate, dtype=torch.float32, device=self.parameters[0].device)
-        self._steps = torch.zeros_like(self.learning_rate, dtype=torch.int64)
+        self.learning_rate = torch.as_tensor(
+            learning_rate, dtype=torch.float32, device=self.parameters[0].device
+        ).clone()
+        self._steps = self.learning_rate.new_zeros((), dtype=torch.int64)
         self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
 
@@ -35,7 +38,7 @@ class Adam:
     def step(self, gradients: Sequence[Tensor]) -> None:
         beta1, beta2 = self.betas
         steps = self._steps.add_(1).float()
-        if torch.compiler.is_compiling() or steps.is_meta:
+        if torch.compiler.is_compiling() or steps.is_meta or self.learning_rate.dim():
             step_size, correction = self.learning_rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()
             for parameter, gradient, mean, square in zip(
                 self.parameters, gradients, self._means, self._squares, strict=True

@@ -24,24 +24,22 @@ def new_folder_name(script: str, env_id: str, seed: int) -> Path:
     return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
 
-def claim(folder: Path) -> filelock.BaseFileLock:
+def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
     """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
     if not (folder / CONFIG).exists():
         for name in (SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT):
             if (folder / name).exists():
-                raise RunError(
-                    f"{folder} holds a {name} but no {CONFIG}, so it is no run folder: use another --run-dir."
-                )
+                raise RunError(f"{folder} holds a {name} but no {CONFIG}, so it is no run folder: use another {flag}.")
     lock = filelock.FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
-        raise RunError(f"Another live run is using {folder}: wait for it, or use another --run-dir.") from None
+        raise RunError(f"Another live run is using {folder}: wait for it, or use another {flag}.") from None
     except NotImplementedError:
         notify(f"The file system under {folder} has no locks, so nothing stops a second run from using it.")
     except OSError as error:
-        raise RunError(f"Cannot write to the run folder {folder}: {error.strerror}. Use another --run-dir.") from None
+        raise RunError(f"Cannot write to the run folder {folder}: {error.strerror}. Use another {flag}.") from None
     return lock
 
 
@@ -88,6 +86,13 @@ def read_json(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     if missing := [key for key in required if not isinstance(value, dict) or key not in value]:
         raise RunError(f"{path} is damaged (it has no {missing[0]!r}). It was left as it is.")
     return value
+
+
+def require_one_policy(folder: Path, config: dict[str, Any]) -> None:
+    if "members" in config:
+        raise RunError(
+            f"{folder} is a population. Once it has finished, name a member: {folder / config['members'][0]}"
+        )
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import math
 import os
 import platform
 import re
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 
 from .errors import RunError, notify
+
+LARGE_PRODUCT = 2**22
 
 
 def choose_device(flag: str) -> torch.device:
@@ -67,19 +70,20 @@ def choose_precision(flag: str, device: torch.device) -> str:
     return "bf16" if re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info()) else "fp32"
 
 
-def choose_products(device: torch.device) -> None:
+def choose_products(device: torch.device, size: float = math.inf) -> None:
     """Send float32 matrix products to oneDNN on AMD processors with AVX-512, where MKL reaches half its speed.
 
     torch's only switch for that is its permission to round to bfloat16. oneDNN takes that up only on processors with
-    AMX, and the check at the end withdraws it if a product is ever less exact than float32.
+    AMX, and the check at the end withdraws it if a product is ever less exact than float32. A call to oneDNN costs
+    about 20 µs more, so it is left out if `size`, the multiplications in a typical product, is small.
     """
     info, products = cpu_info(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if device.type != "cpu" or "AuthenticAMD" not in info or "avx512_bf16" not in info or "amx" in info:
         return
-    before, products.fp32_precision = products.fp32_precision, "bf16"
+    products.fp32_precision = "bf16" if size >= LARGE_PRODUCT else "none"
     needs_21_bits = torch.full((256, 256), 1 + 2**-20)
     if not torch.equal(needs_21_bits @ torch.eye(256), needs_21_bits):
-        products.fp32_precision = before
+        products.fp32_precision = "none"
 
 
 def cpu_info() -> str:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .errors import RunError
+from .folder import replacing
 
 MAX_WAITING = 300
 
@@ -77,6 +79,21 @@ class Readings:
         self.read()
         totals, self.totals = self.totals, {}
         return {name: total / count for name, (total, count) in totals.items()}
+
+
+def mean_of(summaries: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Over the summaries that are not empty. Whole numbers that all agree stay whole."""
+    filled = [summary for summary in summaries if summary]
+    return {name: statistics.mean(summary[name] for summary in filled) for name in (filled[0] if filled else ())}
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line]
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    with replacing(path) as file:
+        file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
 class MetricsFile:

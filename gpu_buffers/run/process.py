@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import gc
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 import torch
@@ -48,6 +50,13 @@ def process_age() -> float:
         # psutil's boot time is rounded to a second here, so compare on the boot clock itself.
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
     return time.time() - psutil.Process().create_time()
+
+
+def peak_bytes() -> int | None:
+    """This process's most main memory so far, on Linux. getrusage would count the memory of its parent too."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
 
 
 def tune_process() -> None:

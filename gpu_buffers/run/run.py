@@ -2,9 +2,10 @@
 
 import contextlib
 import hashlib
+import math
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,8 +18,9 @@ from .clock import Clock
 from .errors import RunError, notify
 from .export import export_policy, save_policy
 from .flags import check_flags
-from .metrics import Diverged, MetricsFile, Readings
-from .process import start_time
+from .members import Members
+from .metrics import Diverged, MetricsFile, Readings, mean_of
+from .process import peak_bytes, start_time
 from .signals import Signals
 from .trackers import Trackers, require_installed
 
@@ -28,22 +30,36 @@ OBS_SAMPLE = 64
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
+def check_common_flags(args: Any) -> None:
+    positive = "total_timesteps num_envs log_interval eval_episodes"
+    check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
+    if not 0 <= args.seed <= MAX_SEED:
+        raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
+    require_installed(args)
+
+
 class Run:
     """Seeds everything and picks the device; later it keeps the run folder, the logs and the checkpoints.
 
     `compile_pays` is the script's rule for `--execution auto` on CPU: is this run long enough to repay compiling?
+    `product_size`, the multiplications in an update's typical matrix product, picks the CPU library that does them.
+    `members` makes it a population, with the flags that are each member's own. Each member has an equal stretch of the
+    environments, `step` counts one member's steps, and `evaluate` gives a list.
     """
 
-    def __init__(self, args: Any, script: str | Path, compile_pays: bool = False) -> None:
-        positive = "total_timesteps num_envs log_interval eval_episodes"
-        check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
-        if not 0 <= args.seed <= MAX_SEED:
-            raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
-        require_installed(args)
+    def __init__(
+        self,
+        args: Any,
+        script: str | Path,
+        compile_pays: bool = False,
+        product_size: float = math.inf,
+        members: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        check_common_flags(args)
         self.device = hardware.choose_device(args.device)
         self.execution = hardware.choose_execution(args.execution, self.device, compile_pays)
         self.precision = hardware.choose_precision(args.precision, self.device)
-        hardware.choose_products(self.device)
+        hardware.choose_products(self.device, product_size)
         self.step = 0
         """Environment steps so far. The script adds to it."""
         self._args, self._script = args, Path(script)
@@ -51,6 +67,7 @@ class Run:
         self.folder = Path(args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed))
         self._clock = Clock(start_time(), self.device)
         self._readings = Readings(self.device)
+        self._members = Members(members) if members else None
         self._signals = Signals()
         self._cleanup = contextlib.ExitStack()
         self._iteration_began = 0
@@ -77,10 +94,12 @@ class Run:
             raise TypeError("restore() needs policy=, the module to export.")
         self._env, self._obs, self._info = env, obs, info or {}
         self._parts = checkpoint.name_parts(env, obs, info, episode, parts)
+        self._parts |= {"members": self._members} if self._members else {}
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
             cleanup.callback(folder.claim(self.folder).release)
             config = settings.make_config(self._args, env, self._script, self._source)
+            config |= {"members": self._members.names} if self._members else {}
             old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
             if old:
                 settings.require_same_run(self.folder, old, config)
@@ -139,9 +158,9 @@ class Run:
             kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
             error.args = (f"{error} {kept}",)
 
-    def crossed(self, period: int) -> int:
+    def crossed(self, period: float) -> int:
         """How many multiples of `period` this iteration's steps have passed. None if the period is 0."""
-        return self.step // period - self._iteration_began // period if period else 0
+        return math.floor(self.step / period) - math.floor(self._iteration_began / period) if period else 0
 
     def watch(self, values: Mapping[str, Tensor], steps: int | None = None) -> None:
         """Stop the run, a little later, if any of these is not finite. Nothing is read from the device now.
@@ -157,13 +176,15 @@ class Run:
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""
         self._readings.add(values, self.step, logged=True)
+        if self._members:
+            self._members.add(values)
 
     def end_iteration(self, evaluate: Callable[[], Any]) -> None:
         """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it."""
         if self.crossed(self._args.eval_interval):
             self._write_row(self._evaluate(evaluate))
         elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
-            self._write_row({})
+            self._write_row([])
         self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
         self._iteration_began = self.step
         if self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at:
@@ -185,15 +206,22 @@ class Run:
         if self._saved_step != self.step:
             self._save()
         scores = self._evaluate(evaluate)
-        with self._clock.charging("aside"):
-            save_policy(self.folder / folder.POLICY, export_policy(self._parts["policy"], self._obs))
-        result = {
+        if not self._members:
+            with self._clock.charging("aside"):
+                save_policy(self.folder / folder.POLICY, export_policy(self._parts["policy"], self._obs))
+        costs = {
             "env_steps": self.step,
             "wall_seconds": self._clock.wall(),
             "startup_seconds": self._clock.spent["startup"],
             "steps_per_second": self.step / self._clock.training(),
-            **{f"eval_{name.removeprefix('episodic_')}": value for name, value in scores.items()},
+            "peak_bytes": peak_bytes(),
         }
+        result, *own_results = (
+            {**costs, **{f"eval_{name.removeprefix('episodic_')}": value for name, value in each.items()}}
+            for each in (mean_of(scores), *scores)
+        )
+        if self._members:
+            self._members.write(self.folder, self._parts["policy"], self._for_rebuilding(), own_results)
         folder.write_json(self.folder / folder.RESULT, result)
         self._result = result
         returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
@@ -235,6 +263,9 @@ class Run:
             for own, new in ((self._obs, obs), *((value, info[name]) for name, value in self._info.items())):
                 own.copy_(new)
         checkpoint.scatter_state(self._parts, saved["state"], path)
+        for part in self._parts.values() if "env" not in self._parts else ():
+            if hasattr(part, "end_episodes"):  # a replay buffer must not join the old episodes to the new ones
+                part.end_episodes()
         checkpoint.set_random_state(saved["random"], self.device)
         self._readings.totals = saved["unwritten_metrics"]
         self._trained_seconds = self._clock.resume(saved["seconds"])
@@ -252,29 +283,35 @@ class Run:
         with folder.replacing(script) as file:
             file.write(self._source)
 
-    def _evaluate(self, evaluate: Callable[[], Any]) -> dict[str, float]:
+    def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
+        """One summary, or one for each member."""
         self._readings.read()  # if training has diverged, name the cause rather than a bad score
         with self._clock.charging("aside"), checkpoint.keeping_random_state(self.device):
-            scores = evaluate().summary()
-        self._readings.add({f"eval/{name}": value for name, value in scores.items()}, self.step, logged=False)
+            scores = [each.summary() for each in (evaluate() if self._members else [evaluate()])]
+        self._readings.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
         self._readings.read()
         return scores
 
-    def _write_row(self, scores: Mapping[str, float]) -> None:
+    def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
         means = self._readings.pop_means()
-        episodes = self._env.pop_episode_statistics()
+        each_episodes = self._env.pop_episode_statistics_by_group(len(self._members.names) if self._members else 1)
+        episodes = mean_of(each_episodes)
         row = {
             "step": self.step,
             "wall_seconds": round(self._clock.wall(), 4),
             "charts/SPS": round(self.step / self._clock.training(), 1),
             **{f"charts/{name}": value for name, value in episodes.items()},
             **means,
-            **{f"eval/{name}": value for name, value in scores.items() if name != "episodes"},
+            **{f"eval/{name}": value for name, value in mean_of(scores).items() if name != "episodes"},
+            **(self._members.pop_columns(each_episodes, scores) if self._members else {}),
         }
         self._metrics.write(row)
         self._trackers.write(row)
         if episodes:
             self._bar.set_postfix_str(f"return {episodes['episodic_return']:.2f}", refresh=False)
+
+    def _for_rebuilding(self) -> dict[str, Any]:
+        return {"step": self.step, "interface": self._env.interface(), "obs_sample": self._obs[:OBS_SAMPLE].clone()}
 
     def _save(self) -> None:
         self._readings.read()
@@ -284,10 +321,8 @@ class Run:
             raise Diverged(name, self.step)
         self._metrics.sync()
         content = {
-            "step": self.step,
+            **self._for_rebuilding(),
             "state": state,
-            "interface": self._env.interface(),
-            "obs_sample": self._obs[:OBS_SAMPLE].clone(),
             "random": checkpoint.random_state(self.device),
             "seconds": self._clock.state_dict(),
             "metrics_bytes": self._metrics.size,

@@ -1,6 +1,7 @@
 """Copies of the metrics for wandb and TensorBoard. metrics.jsonl is the record, so their failures stop no run."""
 
 import importlib.util
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,9 @@ class Wandb:
         options: dict[str, Any] = {
             "project": args["wandb_project_name"],
             "entity": args["wandb_entity"],
-            "id": config["run_id"],
-            "name": folder.resolve().name,
+            # A sweep's agent has made the run already, and waits for its result under that id.
+            "id": ("WANDB_SWEEP_ID" in os.environ and os.environ.get("WANDB_RUN_ID")) or config["run_id"],
+            "name": os.environ.get("WANDB_NAME") or folder.resolve().name,
             "dir": folder,
             "config": {**args, **{key: config[key] for key in ("env_kwargs", "script", "resolved", "versions")}},
             "allow_val_change": True,

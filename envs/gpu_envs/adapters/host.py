@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import Agents, Env, Step
+from ..base import Agents, Env, Goals, Step
 from ..errors import EnvError
 from .conversion import Space
 
@@ -33,6 +33,7 @@ class Simulators(ABC):
     """A group of simulators. Every array that it returns is new, and has one row for each of them."""
 
     description: Description
+    goals: Goals | None = None
 
     @abstractmethod
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
@@ -63,14 +64,20 @@ class HostEnv(Env):
     """Outside simulators as one batched environment. `time_limit` is imposed on top of any that they have."""
 
     def __init__(
-        self, simulators: Simulators, num_envs: int, device: torch.device | str, time_limit: int | None = None
+        self,
+        simulators: Simulators,
+        num_envs: int,
+        device: torch.device | str,
+        time_limit: int | None = None,
+        masks: bool = True,
     ) -> None:
         self.simulators, about = simulators, simulators.description
         if time_limit and not about.can_cut:
             raise EnvError("This vector environment resets itself, so it must apply max_episode_steps itself too.")
         limit = min(filter(None, (time_limit, about.max_episode_steps)), default=None)
         super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
-        self._time_limit = time_limit or NEVER
+        self.goals, self._time_limit = simulators.goals, time_limit or NEVER
+        self._left_out = () if masks else ("action_mask", "final_action_mask")
         self._steps_left: np.ndarray | None = None
         self._random = np.random.default_rng()
 
@@ -120,4 +127,8 @@ class HostEnv(Env):
             self._steps_left[row] = 1
 
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+        return {
+            name: torch.from_numpy(array).to(self.device)
+            for name, array in arrays.items()
+            if name not in self._left_out
+        }

@@ -53,3 +53,22 @@ class CartPole(ClassicTask):
         canvas.line([(x - 0.25, 0), (x + 0.25, 0)], 0.28, DARK)
         canvas.line([(x, 0), (x + 2 * HALF_LENGTH * math.sin(angle), 2 * HALF_LENGTH * math.cos(angle))], 0.09, BLUE)
         return canvas.frame()
+
+
+class CartPoleNoVelocity(CartPole):
+    """The observation is only the cart's position and the pole's angle, so balancing takes memory."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        max_episode_steps: int | None = 500,
+    ) -> None:
+        super().__init__(num_envs, device, dtype, max_episode_steps=max_episode_steps)
+        whole = self.single_observation_space
+        assert isinstance(whole, spaces.Box)
+        self.single_observation_space = spaces.Box(whole.low[::2], whole.high[::2], dtype=whole.low.dtype.type)
+
+    def observe(self, state: State) -> Tensor:
+        return state["physics"][:, ::2].contiguous()

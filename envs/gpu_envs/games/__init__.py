@@ -1,7 +1,8 @@
-"""Multi-agent games of our own."""
+"""Games and tasks of our own."""
 
+from .reach import Reach
 from .tag_continuous import TagContinuous
 from .tag_grid import TagGrid
 from .two_step import TwoStep
 
-__all__ = ["TagContinuous", "TagGrid", "TwoStep"]
+__all__ = ["Reach", "TagContinuous", "TagGrid", "TwoStep"]

@@ -1,0 +1,308 @@
+"""DQN: action values learned from replay, against a slowly moving copy of themselves.
+
+Mnih et al., "Human-level control through deep reinforcement learning" (2015), with double Q-learning
+(arXiv:1509.06461), duelling heads (arXiv:1511.06581), and as flags n-step returns, prioritised replay
+(arXiv:1511.05952) and random actions that last several steps (arXiv:2006.01782).
+
+Unlike the papers: the target network moves a little in every update rather than being copied now and then, the error
+is squared rather than clipped, observations are normalised, and many environments fill the buffer together.
+
+    python dqn_gpu.py --env-id gym:LunarLander-v3 --total-timesteps 1e6 --prioritized
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"
+    """a single-agent environment with Discrete actions"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 64_000
+    """environment steps, summed over environments"""
+    num_envs: int = 32
+    """environments stepped together"""
+
+    learning_rate: float = 2e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.99
+    """discount factor"""
+    tau: float = 0.05
+    """how far the target networks move towards the learned ones in each update"""
+    batch_size: int = 128
+    """transitions in each update"""
+    buffer_size: int = 1_000_000
+    """transitions that replay holds"""
+    learning_starts: int = 2_048
+    """environment steps before the first update"""
+    steps_per_update: float = 16
+    """environment steps for each update; 0.5 makes two updates a step"""
+    hidden_size: int = 64
+    """width of the two hidden layers of every network"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and deviation"""
+    n_step: int = 3
+    """steps of real reward in a target, before it bootstraps"""
+    double: bool = True
+    """let the learned network choose the next action, and the target network value it"""
+    dueling: bool = True
+    """learn a state's value and each action's advantage apart"""
+    prioritized: bool = False
+    """draw transitions by their errors rather than uniformly"""
+    priority_alpha: float = 0.6
+    """how far errors decide the draw; 0 is uniform"""
+    priority_beta: float = 0.4
+    """how far the loss undoes that bias at the start; it rises linearly to 1"""
+    start_e: float = 1.0
+    """chance of a random action, at the start"""
+    end_e: float = 0.05
+    """that chance at the end of its decline"""
+    exploration_fraction: float = 0.2
+    """the share of the run over which it declines"""
+    exploration_hold: int = 1
+    """steps for which a random action is kept, on average; more finds goals that take a sustained push"""
+    max_grad_norm: float = 10.0
+    """largest norm of the whole gradient; 0 turns clipping off"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 25,000 updates or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 4_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 100_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="batch_size buffer_size steps_per_update hidden_size n_step exploration_fraction exploration_hold",
+            non_negative="learning_rate learning_starts max_grad_norm",
+            fractions="gamma tau priority_alpha priority_beta start_e end_e",
+        )
+        if self.buffer_size < (least := self.n_step * self.num_envs):
+            raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "acrobot": {
+        "env_id": "Acrobot-v1",
+        "total_timesteps": 768_000,
+        "num_envs": 128,
+        "learning_rate": 1e-3,
+        "tau": 0.02,
+        "steps_per_update": 32,
+        "n_step": 1,
+        "exploration_hold": 8,
+    },
+    "mountaincar": {
+        "env_id": "MountainCar-v0",
+        "total_timesteps": 256_000,
+        "num_envs": 64,
+        "steps_per_update": 32,
+        "exploration_hold": 16,
+    },
+}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class Policy(nn.Module):
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space = env.single_action_space
+        assert isinstance(space, spaces.Discrete)
+        self.first_action, self.actions, self.dueling = int(space.start), int(space.n), args.dueling
+        self.obs_size = math.prod(env.single_observation_space.shape or ())
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        self.network = mlp(self.obs_size, args.hidden_size, self.actions + args.dueling)
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
+        obs = obs.reshape(-1, self.obs_size)
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+
+    def action_values(self, output: Tensor) -> Tensor:
+        """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
+        if not self.dueling:
+            return output
+        value, advantages = output.split([1, self.actions], dim=1)
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The greedy action, for evaluation and export."""
+        return self.action_values(self.network(self.features(obs))).argmax(1) + self.first_action
+
+
+def chosen(values: Tensor, action: Tensor) -> Tensor:
+    """[batch, actions] and [batch] to [batch]."""
+    return values.gather(1, action[:, None]).squeeze(1)
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
+    """Every tensor is [batch]. `reward` may be the sum of several steps', and `discount` is then γ to that power."""
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    return torch.where(terminated, reward, reward + discount * next_value)
+
+
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+
+
+def main(args: Args) -> dict[str, Any]:
+    updates = args.total_timesteps / args.steps_per_update
+    run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    space = env.single_action_space
+    if env.agents is not None or not isinstance(space, spaces.Discrete):
+        raise RunError(f"DQN needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    obs = env.reset(seed=args.seed)[0].float()
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+
+    policy = Policy(env, args).to(run.device)
+    target_network = copy.deepcopy(policy.network).requires_grad_(False)
+    weights: list[Tensor] = list(policy.parameters())
+    target_weights: list[Tensor] = list(target_network.parameters())
+    optimizer = Adam(weights, args.learning_rate)
+    epsilon = torch.zeros((), device=run.device)
+    held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
+
+    # Replay holds raw observations, so that a batch is normalised by today's moments.
+    number = obs.new_zeros(args.num_envs)
+    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
+    example |= {"terminated": number.bool(), "done": number.bool()}
+    if args.prioritized:
+        replay: ReplayBuffer = PrioritizedReplayBuffer(args.buffer_size, example, run.device, alpha=args.priority_alpha)
+    else:
+        replay = ReplayBuffer(args.buffer_size, example, run.device)
+
+    def action_values(network: nn.Sequential, features: Tensor) -> Tensor:
+        """The last layer stays in float32: rounded values would drown the small differences between actions."""
+        with run.autocast():
+            hidden = network[:-1](features)
+        return policy.action_values(network[-1](hidden.float()))
+
+    @torch.no_grad()
+    def collect() -> dict[str, Tensor]:
+        greedy = action_values(policy.network, policy.features(obs, learn_moments=True)).argmax(1)
+        explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
+        held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions + 1), held))
+        action = torch.where(held > 0, held - 1, greedy)
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
+        ends = {"terminated": terminated, "done": terminated | truncated}
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        obs.copy_(next_obs)
+        return {"observation": info["final_obs"], "reward": reward}
+
+    def update() -> dict[str, Tensor]:
+        batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
+        with torch.no_grad():
+            next_features = policy.features(batch["next_obs"])
+            next_values = action_values(target_network, next_features)
+            next_action = (action_values(policy.network, next_features) if args.double else next_values).argmax(1)
+            next_value = chosen(next_values, next_action)
+            target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
+
+        value = chosen(action_values(policy.network, policy.features(batch["obs"])), batch["action"])
+        error = value - target
+        loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
+        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
+        with torch.no_grad():
+            torch._foreach_lerp_(target_weights, weights, args.tau)
+        if isinstance(replay, PrioritizedReplayBuffer):
+            replay.update_priorities(batch["index"], error)
+        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach()}
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    parts: dict[str, Any] = {"target_network": target_network, "optimizer": optimizer, "replay": replay}
+    run.restore(env, obs, episode={"held": held}, policy=policy, **parts)
+
+    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            progress = run.step / args.total_timesteps
+            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, progress / args.exploration_fraction))
+            if args.anneal_lr:
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+            if isinstance(replay, PrioritizedReplayBuffer):
+                replay.beta.fill_(args.priority_beta + (1 - args.priority_beta) * progress)
+            run.step += args.num_envs
+            run.watch(collect_fast())
+            if run.step >= args.learning_starts:
+                for _ in range(run.crossed(args.steps_per_update)):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

@@ -1,0 +1,253 @@
+"""PQN: Q-learning on fresh rollouts of many environments, with no replay and no target network.
+
+Gallici et al., "Simplifying Deep Temporal Difference Learning" (2024), arXiv:2407.04811. Layer normalisation keeps
+the bootstrap stable, and Q(λ) returns carry rewards back.
+
+Unlike the paper: Adam in place of RAdam, running moments in place of batch normalisation of the input, and a time
+limit bootstraps from the last observation.
+
+    python pqn_gpu.py --env-id Acrobot-v1 --total-timesteps 2e6
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import RolloutBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"
+    """a single-agent environment with Discrete actions"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 614_400
+    """environment steps, summed over environments; the last rollout is always finished"""
+    num_envs: int = 128
+    """environments stepped together"""
+
+    learning_rate: float = 1e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.99
+    """discount factor"""
+    q_lambda: float = 0.9
+    """how far targets rely on later rewards rather than on the network"""
+    num_steps: int = 32
+    """steps of each environment in a rollout"""
+    num_minibatches: int = 16
+    """updates in each epoch"""
+    update_epochs: int = 2
+    """passes over each rollout"""
+    start_e: float = 1.0
+    """chance of a random action, at the start"""
+    end_e: float = 0.05
+    """that chance at the end of its decline"""
+    exploration_fraction: float = 0.2
+    """the share of the run over which it declines"""
+    max_grad_norm: float = 10.0
+    """largest norm of the whole gradient; 0 turns clipping off"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and deviation"""
+    hidden_size: int = 64
+    """width of the two hidden layers"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 5 million steps or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 10_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 1_000_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="num_steps num_minibatches update_epochs exploration_fraction hidden_size",
+            non_negative="learning_rate max_grad_norm",
+            fractions="gamma q_lambda start_e end_e",
+        )
+
+
+PRESETS: dict[str, dict[str, Any]] = {}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+
+class Policy(nn.Module):
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space, hidden = env.single_action_space, args.hidden_size
+        assert isinstance(space, spaces.Discrete)
+        self.first_action, self.actions = int(space.start), int(space.n)
+        self.obs_size = math.prod(env.single_observation_space.shape or ())
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        self.network = nn.Sequential(
+            *(nn.Linear(self.obs_size, hidden), nn.LayerNorm(hidden), nn.ReLU()),
+            *(nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()),
+            nn.Linear(hidden, self.actions),
+        )
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
+        obs = obs.reshape(-1, self.obs_size)
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The greedy action, for evaluation and export."""
+        return self.network(self.features(obs)).argmax(1) + self.first_action
+
+
+def lambda_returns(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, q_lambda: float
+) -> Tensor:
+    """Peng's Q(λ), from the best action's value at each successor. Every tensor is [steps, environments]."""
+    # The share of each target that comes from the next step's. None does at the end of an episode or of the rollout.
+    carry = gamma * q_lambda * nn.functional.pad(~done[:-1], (0, 0, 0, 1))
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    returns = reward + (gamma - carry) * torch.where(terminated, 0.0, next_value)
+    # returns[t] += carry[t] * returns[t + 1] from the end, in log2(steps) passes that each double the reach.
+    for doubling in range((len(reward) - 1).bit_length()):
+        shift = (0, 0, -(2**doubling), 2**doubling)
+        returns = returns + carry * nn.functional.pad(returns, shift)
+        carry = carry * nn.functional.pad(carry, shift)
+    return returns
+
+
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+
+
+def main(args: Args) -> dict[str, Any]:
+    product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000, product_size=product_size)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    space = env.single_action_space
+    if env.agents is not None or not isinstance(space, spaces.Discrete):
+        raise RunError(f"PQN needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    obs = env.reset(seed=args.seed, options={"stagger": True})[0].float()
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+
+    policy = Policy(env, args).to(run.device)
+    optimizer = Adam(policy.parameters(), args.learning_rate)
+    epsilon = torch.zeros((), device=run.device)
+
+    number = obs.new_zeros(args.num_envs)
+    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
+    example |= {"terminated": number.bool(), "done": number.bool()}
+    rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
+    targets = torch.zeros_like(rollout["reward"])
+
+    def action_values(obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """The last layer stays in float32: rounded values would drown the small differences between actions."""
+        with run.autocast():
+            hidden = policy.network[:-1](policy.features(obs, learn_moments))
+        return policy.network[-1](hidden.float())
+
+    @torch.no_grad()
+    def collect() -> None:
+        greedy = action_values(obs, learn_moments=True).argmax(1)
+        action = torch.where(torch.rand_like(number) < epsilon, torch.randint_like(greedy, policy.actions), greedy)
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
+        ends = {"terminated": terminated, "done": terminated | truncated}
+        rollout.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        obs.copy_(next_obs)
+
+    @torch.no_grad()
+    def prepare() -> None:
+        next_value = action_values(rollout["next_obs"]).amax(1).view_as(targets)
+        ends = rollout["terminated"], rollout["done"]
+        targets.copy_(lambda_returns(rollout["reward"], next_value, *ends, args.gamma, args.q_lambda))
+
+    def update() -> dict[str, Tensor]:
+        batch = rollout.minibatch("obs", "action", target=targets)
+        value = action_values(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
+        loss = (value - batch["target"]).square().mean()
+        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
+        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach()}
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    run.restore(env, obs, policy=policy, optimizer=optimizer)
+
+    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            progress = run.step / args.total_timesteps
+            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, progress / args.exploration_fraction))
+            if args.anneal_lr:
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+            collect_fast()
+            run.step += args.num_envs * args.num_steps
+            seen = {"observation": "obs", "next observation": "next_obs", "reward": "reward"}
+            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            prepare_fast()
+            for _ in range(args.update_epochs):
+                rollout.shuffle()
+                for _ in range(args.num_minibatches):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

@@ -1,0 +1,295 @@
+"""Discrete SAC: soft actor-critic with exact sums over the actions in place of draws.
+
+Christodoulou, "Soft Actor-Critic for Discrete Action Settings" (2019), arXiv:1910.07207.
+
+The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: the target entropy is
+well below the uniform policy's, observations are normalised, the temperature is learned as its logarithm, and many
+environments fill the buffer together.
+
+    python sac_discrete_gpu.py --env-id Acrobot-v1 --total-timesteps 5e5
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import ReplayBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"
+    """a single-agent environment with Discrete actions"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 96_000
+    """environment steps, summed over environments"""
+    num_envs: int = 32
+    """environments stepped together"""
+
+    learning_rate: float = 3e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.99
+    """discount factor"""
+    tau: float = 0.3
+    """how far the target networks move towards the learned ones in each update"""
+    batch_size: int = 128
+    """transitions in each update"""
+    buffer_size: int = 1_000_000
+    """transitions that replay holds"""
+    learning_starts: int = 2_048
+    """environment steps before the first update"""
+    steps_per_update: float = 16
+    """environment steps for each update; 0.5 makes two updates a step"""
+    hidden_size: int = 64
+    """width of the two hidden layers of every network"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and deviation"""
+    alpha: float = 0.2
+    """the temperature, which weighs entropy against reward; with --autotune, its first value"""
+    autotune: bool = True
+    """move the temperature until the policy has the target entropy"""
+    target_entropy_scale: float = 0.8
+    """the target entropy, as a share of the uniform policy's"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 25,000 updates or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 4_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 100_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="batch_size buffer_size steps_per_update hidden_size alpha",
+            non_negative="learning_rate learning_starts",
+            fractions="gamma tau target_entropy_scale",
+        )
+
+
+PRESETS: dict[str, dict[str, Any]] = {}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class StackedLinear(nn.Module):
+    """A separate linear layer for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+
+    def __init__(self, critics: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # nn.Linear's
+        self.weight = nn.Parameter(torch.empty(critics, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(critics, outputs, 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, self.weight, x)
+
+
+def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [StackedLinear(critics, *sizes) for sizes in ((inputs, hidden), (hidden, hidden), (hidden, outputs))]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class Policy(nn.Module):
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space = env.single_action_space
+        assert isinstance(space, spaces.Discrete)
+        self.first_action, self.actions = int(space.start), int(space.n)
+        self.obs_size = math.prod(env.single_observation_space.shape or ())
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        self.actor = mlp(self.obs_size, args.hidden_size, self.actions)
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
+        obs = obs.reshape(-1, self.obs_size)
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The most likely action, for evaluation and export."""
+        return self.actor(self.features(obs)).argmax(1) + self.first_action
+
+
+def soft_value(log_probs: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
+    """The policy's expected value plus its weighted entropy, [batch], from [actions, batch] and [2, actions, batch]."""
+    return (log_probs.exp() * (values.amin(0) - alpha * log_probs)).sum(0)
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    return torch.where(terminated, reward, reward + gamma * next_value)
+
+
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+    """Its gradient lowers the temperature while the entropy is above the target."""
+    return log_alpha * (entropy.detach() - target_entropy)
+
+
+def main(args: Args) -> dict[str, Any]:
+    updates = args.total_timesteps / args.steps_per_update
+    run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    space = env.single_action_space
+    if env.agents is not None or not isinstance(space, spaces.Discrete):
+        raise RunError(f"Discrete SAC needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    obs = env.reset(seed=args.seed)[0].float()
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+
+    policy = Policy(env, args).to(run.device)
+    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.actions).to(run.device)
+    target_critics = copy.deepcopy(critics).requires_grad_(False)
+    log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
+    actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
+    critic_optimizer = Adam(critics.parameters(), args.learning_rate)
+    weights: list[Tensor] = list(critics.parameters())
+    target_weights: list[Tensor] = list(target_critics.parameters())
+    acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
+    target_entropy = args.target_entropy_scale * math.log(policy.actions)
+
+    # Replay holds raw observations, so that a batch is normalised by today's moments.
+    number = obs.new_zeros(args.num_envs)
+    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs, "terminated": number.bool()}
+    replay = ReplayBuffer(args.buffer_size, example, run.device)
+
+    def apply(network: nn.Sequential, x: Tensor) -> Tensor:
+        """The last layer stays in float32: rounded values would drown the small differences between actions."""
+        with run.autocast():
+            hidden = network[:-1](x)
+        return network[-1](hidden.float())
+
+    def values(networks: nn.Sequential, features: Tensor) -> Tensor:
+        """Both critics' values of every action, [2, actions, batch]."""
+        return apply(networks, features.T.expand(2, -1, -1))
+
+    def log_probs_at(features: Tensor) -> Tensor:
+        """[actions, batch]. Softmaxes over a short last axis are several times slower."""
+        return apply(policy.actor, features).T.log_softmax(0)
+
+    @torch.no_grad()
+    def collect() -> dict[str, Tensor]:
+        logits = torch.where(acts_randomly, 0.0, log_probs_at(policy.features(obs, learn_moments=True)))
+        action = (logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()).argmax(0)  # the Gumbel-max trick
+        next_obs, reward, terminated, _, info = env.step(action + policy.first_action)
+        final_obs = info["final_obs"].float()
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
+        obs.copy_(next_obs)
+        return {"observation": final_obs, "reward": reward}
+
+    def update() -> dict[str, Tensor]:
+        batch = replay.sample(args.batch_size)
+        with torch.no_grad():
+            alpha, features = log_alpha.exp(), policy.features(batch["obs"])
+            next_features = policy.features(batch["next_obs"])
+            next_value = soft_value(log_probs_at(next_features), values(target_critics, next_features), alpha)
+            target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
+        every_value = values(critics, features)
+        value = every_value.gather(1, batch["action"].expand(2, 1, -1)).squeeze(1)
+        critic_losses = (value - target).square().mean(1)
+        # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
+        critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
+
+        log_probs = log_probs_at(features)
+        entropy = -(log_probs.exp() * log_probs).sum(0).mean()
+        actor_loss = -soft_value(log_probs, every_value.detach(), alpha).mean()
+        loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
+        actor_optimizer.step(actor_optimizer.gradients(loss))
+        with torch.no_grad():
+            torch._foreach_lerp_(target_weights, weights, args.tau)
+        return {
+            "losses/qf_loss": critic_losses.detach(),
+            "losses/qf_values": value.detach(),
+            "losses/actor_loss": actor_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/alpha": alpha,
+        }
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
+    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(env, obs, policy=policy, replay=replay, **parts)
+
+    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            acts_randomly.fill_(run.step < args.learning_starts)
+            if args.anneal_lr:
+                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
+                actor_optimizer.learning_rate.fill_(learning_rate)
+                critic_optimizer.learning_rate.fill_(learning_rate)
+            run.step += args.num_envs
+            run.watch(collect_fast())
+            if run.step >= args.learning_starts:
+                for _ in range(run.crossed(args.steps_per_update)):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

@@ -1,0 +1,335 @@
+"""TD3: a deterministic actor that climbs one critic, while the lesser of two sets the targets.
+
+Fujimoto et al., "Addressing Function Approximation Error in Actor-Critic Methods" (2018), arXiv:1802.09477.
+`--preset ddpg` is DDPG (arXiv:1509.02971), and `--her` adds hindsight experience replay (arXiv:1707.01495).
+
+The critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations are
+normalised, targets may span several steps, the actor draws a batch of its own, and many environments fill the buffer.
+
+    python td3_gpu.py --preset reach --her
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "Pendulum-v1"
+    """a single-agent environment with bounded Box actions"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 32_000
+    """environment steps, summed over environments"""
+    num_envs: int = 32
+    """environments stepped together"""
+
+    learning_rate: float = 2e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.98
+    """discount factor"""
+    tau: float = 0.1
+    """how far the target networks move towards the learned ones in each update of the actor"""
+    batch_size: int = 128
+    """transitions in each update"""
+    buffer_size: int = 1_000_000
+    """transitions that replay holds"""
+    learning_starts: int = 2_048
+    """environment steps before the first update"""
+    steps_per_update: float = 8
+    """environment steps for each update of the critics; 0.5 makes two updates a step"""
+    hidden_size: int = 64
+    """width of the two hidden layers of every network"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and deviation"""
+    n_step: int = 1
+    """steps of real reward in a target, before it bootstraps"""
+    num_critics: int = 2
+    """critics whose least value is the target"""
+    policy_frequency: int = 2
+    """updates of the critics for each update of the actor"""
+    exploration_noise: float = 0.4
+    """deviation of the noise on actions taken, where -1 to 1 spans an action's bounds"""
+    policy_noise: float = 0.2
+    """deviation of the noise on the targets' actions"""
+    noise_clip: float = 0.5
+    """largest size of that noise"""
+    her: bool = False
+    """replace goals by ones reached later in the episode; needs an environment with goals"""
+    her_share: float = 0.8
+    """the share of a batch whose goals are replaced"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 25,000 updates or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 4_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 100_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="batch_size buffer_size steps_per_update hidden_size n_step num_critics policy_frequency",
+            non_negative="learning_rate learning_starts exploration_noise policy_noise noise_clip",
+            fractions="gamma tau her_share",
+        )
+        if self.buffer_size < (least := self.n_step * self.num_envs):
+            raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
+        if self.her and self.n_step > 1:
+            raise RunError("--her relabels single steps: add --n-step 1.")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "ddpg": {"num_critics": 1, "policy_frequency": 1, "policy_noise": 0.0},
+    "reach": {"env_id": "reach", "total_timesteps": 96_000, "steps_per_update": 16, "gamma": 0.95},
+    "mujoco": {
+        "env_id": "envpool:HalfCheetah-v5",
+        "total_timesteps": 192_000,
+        "num_envs": 16,
+        "learning_rate": 1e-3,
+        "tau": 0.05,
+        "batch_size": 256,
+        "learning_starts": 10_000,
+        "steps_per_update": 6,
+        "hidden_size": 128,
+        "exploration_noise": 0.2,
+        "precision": "auto",
+        "eval_episodes": 20,
+    },
+}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class StackedLinear(nn.Module):
+    """A separate linear layer for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+
+    def __init__(self, critics: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # nn.Linear's
+        self.weight = nn.Parameter(torch.empty(critics, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(critics, outputs, 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Given inputs for fewer critics than there are, it applies the first few."""
+        return torch.baddbmm(self.bias[: len(x)], self.weight[: len(x)], x)
+
+
+def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [StackedLinear(critics, *sizes) for sizes in ((inputs, hidden), (hidden, hidden), (hidden, outputs))]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class Policy(nn.Module):
+    """In training an action is [batch, entries], from −1 to 1."""
+
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space = env.single_action_space
+        assert isinstance(space, spaces.Box)
+        self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
+        self.action_size = self.low.numel()
+        self.obs_size = math.prod(env.single_observation_space.shape or ())
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        self.actor = mlp(self.obs_size, args.hidden_size, self.action_size)
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
+        obs = obs.reshape(-1, self.obs_size)
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (action.reshape(-1, *self.low.shape).to(self.low.dtype) + 1) / 2)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The deterministic action, for evaluation and export."""
+        return self.to_env(self.actor(self.features(obs)).tanh())
+
+
+def add_noise(action: Tensor, deviation: float, limit: float = math.inf) -> Tensor:
+    return (action + (deviation * torch.randn_like(action)).clamp(-limit, limit)).clamp(-1, 1)
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
+    """Every tensor is [batch]. `reward` may be the sum of several steps', and `discount` is then γ to that power."""
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    return torch.where(terminated, reward, reward + discount * next_value)
+
+
+def main(args: Args) -> dict[str, Any]:
+    updates = args.total_timesteps / args.steps_per_update
+    run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    space = env.single_action_space
+    if env.agents is not None or not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
+        raise RunError(f"TD3 needs one agent with bounded Box actions, and {args.env_id} has {space}.")
+    obs = env.reset(seed=args.seed)[0].float()
+
+    policy = Policy(env, args).to(run.device)
+    critics = stacked_mlp(args.num_critics, policy.obs_size + policy.action_size, args.hidden_size, 1).to(run.device)
+    target_actor = copy.deepcopy(policy.actor).requires_grad_(False)
+    target_critics = copy.deepcopy(critics).requires_grad_(False)
+    actor_optimizer = Adam(policy.parameters(), args.learning_rate)
+    critic_optimizer = Adam(critics.parameters(), args.learning_rate)
+    weights: list[Tensor] = [*policy.parameters(), *critics.parameters()]
+    target_weights: list[Tensor] = [*target_actor.parameters(), *target_critics.parameters()]
+    acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
+
+    # Replay holds raw observations, so that a batch is normalised by today's moments.
+    number = obs.new_zeros(args.num_envs)
+    example = {
+        "obs": obs,
+        "action": obs.new_zeros(args.num_envs, policy.action_size),
+        "reward": number,
+        "next_obs": obs,
+    }
+    example |= {"terminated": number.bool(), "done": number.bool()}
+    if not args.her:
+        replay = ReplayBuffer(args.buffer_size, example, run.device)
+    elif env.goals:
+        replay = HindsightReplayBuffer(args.buffer_size, example, run.device, **vars(env.goals))
+    else:
+        raise RunError(f"--her needs an environment that declares its goals, such as reach. {args.env_id} does not.")
+
+    def apply(network: nn.Sequential, x: Tensor) -> Tensor:
+        """The last layer stays in float32: rounded values would drown the small differences between actions."""
+        with run.autocast():
+            hidden = network[:-1](x)
+        return network[-1](hidden.float())
+
+    def values(networks: nn.Sequential, features: Tensor, action: Tensor, count: int = args.num_critics) -> Tensor:
+        """The first `count` critics' values, [count, batch]."""
+        return apply(networks, torch.cat([features.T, action.T]).expand(count, -1, -1)).squeeze(1)
+
+    def sample(steps: int) -> dict[str, Tensor]:
+        if isinstance(replay, HindsightReplayBuffer):
+            return replay.sample_relabelled(args.batch_size, args.her_share)
+        return replay.sample_n_step(args.batch_size, steps, args.gamma)
+
+    @torch.no_grad()
+    def collect() -> dict[str, Tensor]:
+        action = add_noise(apply(policy.actor, policy.features(obs, learn_moments=True)).tanh(), args.exploration_noise)
+        action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
+        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        ends = {"terminated": terminated, "done": terminated | truncated}
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        obs.copy_(next_obs)
+        return {"action": action, "observation": info["final_obs"], "reward": reward}
+
+    def update_critics() -> dict[str, Tensor]:
+        batch = sample(args.n_step)
+        with torch.no_grad():
+            next_features = policy.features(batch["next_obs"])
+            next_action = add_noise(apply(target_actor, next_features).tanh(), args.policy_noise, args.noise_clip)
+            next_value = values(target_critics, next_features, next_action).amin(0)
+            target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
+        value = values(critics, policy.features(batch["obs"]), batch["action"])
+        losses = (value - target).square().mean(1)
+        # No weight belongs to two critics, so the gradient of the sum is each critic's gradient of its own loss.
+        critic_optimizer.step(critic_optimizer.gradients(losses.sum()))
+        return {"losses/qf_loss": losses.detach(), "losses/qf_values": value.detach()}
+
+    def update_actor() -> dict[str, Tensor]:
+        features = policy.features(sample(1)["obs"])
+        loss = -values(critics, features, apply(policy.actor, features).tanh(), count=1).mean()
+        actor_optimizer.step(actor_optimizer.gradients(loss))
+        with torch.no_grad():
+            torch._foreach_lerp_(target_weights, weights, args.tau)
+        return {"losses/actor_loss": loss.detach()}
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "target_actor": target_actor}
+    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(env, obs, policy=policy, replay=replay, **parts)
+
+    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    capturable = env.capturable or not args.her  # relabelling asks the environment for rewards
+    update_critics_fast = run.accelerate(update_critics, capturable)
+    update_actor_fast = run.accelerate(update_actor, capturable)
+
+    with run:
+        while run.step < args.total_timesteps:
+            acts_randomly.fill_(run.step < args.learning_starts)
+            if args.anneal_lr:
+                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
+                actor_optimizer.learning_rate.fill_(learning_rate)
+                critic_optimizer.learning_rate.fill_(learning_rate)
+            run.step += args.num_envs
+            run.watch(collect_fast())
+            if run.step >= args.learning_starts:
+                for _ in range(run.crossed(args.steps_per_update * args.policy_frequency)):
+                    for _ in range(args.policy_frequency):
+                        run.log(update_critics_fast())
+                    run.log(update_actor_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)
