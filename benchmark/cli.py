@@ -13,6 +13,8 @@ COMMANDS = {
     "check-env": ("check_env", "check_env", "test an environment, alone or beside its original"),
     "eval": ("evaluate", "evaluate", "score a run's policy, and draw it"),
     "export": ("export", "export", "rebuild a run's policy.pt2, and write ONNX"),
+    "sweep": ("sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
+    "report": ("report.command", "report", "draw figures and tables from runs"),
     "speed": ("speed.command", "speed", "time GatherRL beside its peers"),
 }
 

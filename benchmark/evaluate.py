@@ -15,13 +15,14 @@ from gpu_buffers.run.flags import parse_pairs
 from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.registry import argument_names
 
+from .hub import local_run
 from .intervals import mean_with_interval
 from .trained import load_program
 from .video import write_video
 
 
 def evaluate(
-    run: Path,
+    run: str,
     /,
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
@@ -29,25 +30,29 @@ def evaluate(
     seed: int = EVALUATION_SEED,
     video: Path | None = None,
     video_episodes: int = 3,
+    trust: bool = False,
 ) -> None:
     """Play a run's deterministic policy on the CPU, and print its mean return with a 95% interval.
 
     Args:
-        run: a run folder; opening one can run its code
+        run: a run folder, or hf://user/repo; opening one can run its code
         env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
         env_kwargs: arguments for the environment, on top of those that training set
         episodes: by default, the run's --eval-episodes
         seed: of the episodes; by default, that of the run's own evaluations
         video: a .gif file to draw episodes in
         video_episodes: episodes in the video
+        trust: allow a run from the Hub, and whatever code it brings
     """
-    config = folder.read_config(run)
+    path = local_run(run, trust)
+    config = folder.read_config(path)
+    folder.require_one_policy(path, config)
     episodes = config["args"]["eval_episodes"] if episodes is None else episodes
     if episodes < 1 or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     env_id = env_id or config["args"]["env_id"]
     kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
-    policy = policy_for(run, config, env_id, kwargs)
+    policy = policy_for(path, config, env_id, kwargs)
     if video:
         write_video(video, policy, env_id, kwargs, video_episodes, seed)
 
@@ -55,6 +60,8 @@ def evaluate(
     returns = scores.returns.reshape(episodes, -1)
     print(f"{env_id}, {episodes:,} episodes of {scores.lengths.double().mean():.1f} steps on average")
     print(f"return: {mean_with_interval(returns.mean(1).tolist())}")
+    for name, values in scores.scores.items():
+        print(f"{name}: {mean_with_interval(values.tolist())}")
     teams = scores.teams or ()
     for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():
         members = [name == team for name in teams]

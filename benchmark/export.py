@@ -15,32 +15,40 @@ from gpu_buffers.run.export import save_policy
 from gpu_envs.errors import import_extra
 from gpu_envs.player import extra_inputs
 
+from .hub import is_remote, local_run
 from .trained import rebuild
 
 TOLERANCE = 1e-5
 
 
-def export(run: Path, /, onnx: Path | None = None) -> None:
+def export(run: str, /, onnx: Path | None = None, to: Path | None = None, trust: bool = False) -> None:
     """Rebuild a run's policy.pt2 from its last checkpoint, for a killed run or a newer torch.
 
     Args:
-        run: a run folder; opening one runs its script.py
+        run: a run folder, or hf://user/repo; opening one runs its script.py
         onnx: also write the policy to this .onnx file, after checking it in onnxruntime
+        to: the .pt2 file to write; by default the run's own, or for a run from the Hub policy.pt2 in this folder
+        trust: allow a run from the Hub, and whatever code it brings
     """
+    if to and to.suffix != ".pt2":
+        raise RunError(f"--to must name a .pt2 file, not {to}.")
+    target = to or Path("" if is_remote(run) else run, folder.POLICY)
+    if is_remote(run) and not to and target.exists():
+        raise RunError(f"{target} exists, and was left as it is: name the file to write with --to.")
     if onnx:
         if onnx.suffix.lower() != ".onnx":
             raise RunError(f"--onnx must name a .onnx file, not {onnx}.")
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx onnxscript onnxruntime", "--onnx")
-    rebuilt = rebuild(run)
+    rebuilt = rebuild(local_run(run, trust))
     if onnx:  # first, so that it works on a run folder that cannot be written to
         model = to_onnx(rebuilt.program)
         difference = require_same_actions(model, rebuilt.program, rebuilt.obs)
         with folder.replacing(onnx) as file:
             file.write(model)
         print(f"Wrote {onnx}. In onnxruntime its actions are within {difference:.1g} of torch's.")
-    save_policy(run / folder.POLICY, rebuilt.program)
-    print(f"Wrote {run / folder.POLICY}, from step {rebuilt.step:,}.")
+    save_policy(target, rebuilt.program)
+    print(f"Wrote {target}, from step {rebuilt.step:,}.")
 
 
 def to_onnx(program: Any) -> bytes:

@@ -31,6 +31,7 @@ class Rebuilt:
 def rebuild(run: Path) -> Rebuilt:
     """From the checkpoint's weights, and the `Policy(env, args)` of the script as it ran."""
     config, path, script = folder.read_config(run), run / folder.CHECKPOINT, run / folder.SCRIPT
+    folder.require_one_policy(run, config)
     for needed in (path, script):
         if not needed.exists():
             raise RunError(f"{run} has no {needed.name}, so its policy cannot be rebuilt.")

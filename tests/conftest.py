@@ -5,6 +5,7 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTI
 
 import hypothesis
 import pytest
+import submitit  # noqa: F401 (its import closes the log handlers so far, and absl's would close pytest's capture)
 import torch
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)

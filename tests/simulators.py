@@ -193,3 +193,50 @@ class Fragile(Counter):
         if self.how == "old":
             return self.count, 0.0, False, {}
         raise ZeroDivisionError("the solver failed")
+
+
+class Cue(gymnasium.Env):
+    """The cue shows only at the start, and must be repeated in the third step. Action 2 is masked, and fails."""
+
+    observation_space = spaces.Box(-1, 3, (2,))
+    action_space = spaces.Discrete(3)
+
+    def look(self):
+        return np.float32([self.time, (2 * self.cue - 1) * (self.time == 0)]), {"action_mask": np.int8([1, 1, 0])}
+
+    def reset(self, *, seed=None, options=None):
+        self.time, self.cue = 0, np.random.randint(2)
+        return self.look()
+
+    def step(self, action):
+        assert action != 2
+        self.time += 1
+        obs, info = self.look()
+        return obs, float(self.time == 3 and action == self.cue), self.time == 3, False, info
+
+
+class Slider(gymnasium.Env):
+    """A goal task in Gymnasium-Robotics' convention: slide to a point on a line, in at most five steps."""
+
+    observation_space = spaces.Dict(
+        [(name, spaces.Box(-20, 20, (1,))) for name in ("observation", "desired_goal", "achieved_goal")]
+    )
+    action_space = spaces.Box(-1, 3, (1,))
+
+    def look(self):
+        return {"observation": np.float32([self.time]), "achieved_goal": self.position, "desired_goal": self.goal}
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.abs(achieved - desired)[..., 0] < 0.1
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def reset(self, *, seed=None, options=None):
+        self.time, (self.position, self.goal) = 0, np.float32(4 * np.random.rand(2, 1))
+        return self.look(), {}
+
+    def step(self, action):
+        self.time, self.position = self.time + 1, self.position + action
+        goals = self.position, self.goal, {}
+        return self.look(), self.compute_reward(*goals), self.compute_terminated(*goals), self.time == 5, {}

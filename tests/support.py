@@ -16,20 +16,24 @@ from gpu_buffers.run import Run, parse_args
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[!_]*.py"))
 
+SINGLE_RUNS = [script for script in SCRIPTS if script != "ppo_population_gpu"]
+
 COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
 # A fraction of a second of training that reaches every code path. Every script needs an entry.
+SMALL = "--total-timesteps 640 --num-envs 8 --hidden-size 16 --log-interval 100"
+REPLAY = f"{SMALL} --batch-size 16 --buffer-size 200 --learning-starts 32 --steps-per-update 8"
+ROLLOUTS = f"{SMALL} --num-steps 5 --num-minibatches 2 --update-epochs 2"
 QUICK = {
-    "maddpg_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
-    "--steps-per-update 8 --hidden-size 16 --log-interval 100",
-    "maddpg_swarm_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
-    "--steps-per-update 8 --hidden-size 16 --log-interval 100",
-    "mappo_gpu": "--total-timesteps 640 --num-envs 8 --num-steps 5 --num-minibatches 2 --update-epochs 2 "
-    "--hidden-size 16 --log-interval 100",
-    "qmix_gpu": "--total-timesteps 640 --num-envs 8 --batch-size 16 --buffer-size 200 --learning-starts 32 "
-    "--sequence-length 3 --steps-per-update 8 --hidden-size 16 --log-interval 100",
-    "ppo_gpu": "--total-timesteps 640 --num-envs 8 --num-steps 5 --num-minibatches 2 --update-epochs 2 "
-    "--hidden-size 16 --log-interval 100",
+    **dict.fromkeys(["maddpg_gpu", "maddpg_swarm_gpu", "dqn_gpu", "td3_gpu", "sac_gpu", "sac_discrete_gpu"], REPLAY),
+    **dict.fromkeys(["mappo_gpu", "ppo_gpu", "ppo_rnn_gpu", "pqn_gpu"], ROLLOUTS),
+    "ppo_population_gpu": f"{ROLLOUTS} --num-seeds 3",
+    "qmix_gpu": f"{REPLAY} --sequence-length 3",
 }
+
+
+def single_run(folder):
+    """Where the policy is: in the run folder, or for a population in its last member's."""
+    return Path(folder, read_json(Path(folder, "config.json")).get("members", [""])[-1])
 
 
 def module_of(script):

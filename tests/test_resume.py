@@ -20,9 +20,9 @@ from gpu_benchmark.studies.kills import kill_repeatedly
 from gpu_buffers.run import Run, RunError, folder
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
-# For what `Run` does the same under every script, and takes several processes to show.
+# For what `Run` does the same under every script.
 with_and_without_replay = pytest.mark.parametrize("script", ["qmix_gpu", "ppo_gpu"])
-OUTSIDE = dict.fromkeys(SCRIPTS, "Pair") | {"ppo_gpu": "Counter"}
+OUTSIDE = {"qmix_gpu": "Pair", "ppo_gpu": "Counter"}
 
 
 def checkpoint(run):
@@ -63,7 +63,7 @@ def test_a_finished_run_says_so_and_a_larger_total_extends_it(script, capsys):
     assert rows("run")[: len(early_rows)] == early_rows and rows("run")[-1]["step"] == 800
 
 
-@every_script
+@with_and_without_replay
 def test_other_settings_are_refused_with_the_difference_and_logging_may_change(script):
     stop_at(script, 320, "--run-dir run --gamma 0.5")
     before = contents("run")
@@ -89,6 +89,16 @@ def test_changed_code_is_refused_unless_allowed_and_outside_episodes_restart(scr
     allowed = shell([*argv, "--total-timesteps", "800", "--allow-changed-code"])
     assert allowed.returncode == 0 and "episodes restart" in allowed.stderr, allowed.stderr
     assert [path.read_text() for path in Path("run").glob("script.*.py")] == [original]
+
+
+def test_replay_does_not_join_episodes_across_the_restart_of_an_outside_simulator():
+    flags = (
+        f"--env-id {ROOT}/tests/simulators.py:Noise --env-kwargs max_episode_steps=50 --buffer-size 640 --run-dir run"
+    )
+    stop_at("dqn_gpu", 320, flags)
+    train("dqn_gpu", flags)
+    terminated, done = checkpoint("run")["state"]["replay"]["blocks"]["torch.bool"].view(80, 8, 2).unbind(2)
+    assert done.sum(1).tolist() == [0] * 39 + [8] + [0] * 40 and not terminated.any()
 
 
 @contextlib.contextmanager
@@ -155,7 +165,7 @@ def flip_a_weight(data):
         ("metrics.jsonl", lambda data: data[:10]),
     ],
 )
-@every_script
+@with_and_without_replay
 def test_a_damaged_file_is_named_and_left_as_it_is(script, name, damage):
     stop_at(script, 320, "--run-dir run")
     path = Path("run", name)

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import hashlib
 import itertools
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from gymnasium import spaces
-from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, stop_at, train
+from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, single_run, stop_at, train
 
 import gpu_envs
 from gpu_benchmark.capture import identical
@@ -21,6 +22,7 @@ from gpu_envs.player import Player
 
 pytestmark = pytest.mark.parametrize("script", SCRIPTS)
 
+OFF_POLICY = "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01"
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
 PROBES = {
     "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
@@ -31,8 +33,17 @@ PROBES = {
     ),
     "mappo_gpu": (True, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "qmix_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
+    "dqn_gpu": (False, f"{OFF_POLICY} --prioritized --priority-beta 1", "losses/q_values"),
+    "pqn_gpu": (False, "--total-timesteps 8000 --learning-rate 0.02", "losses/q_values"),
+    "td3_gpu": (False, f"{OFF_POLICY} --n-step 2 --env-kwargs continuous=True", "losses/qf_values"),
+    "sac_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune --env-kwargs continuous=True", "losses/qf_values"),
+    "sac_discrete_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune", "losses/qf_values"),
+    "ppo_rnn_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_population_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
+# Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
+THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
 # Set-ups that take other paths through the script.
 VARIANTS = {
     "maddpg_gpu": [
@@ -47,6 +58,13 @@ VARIANTS = {
         "--env-id simple_speaker_listener --no-central-critic",
     ],
     "qmix_gpu": ["--env-id simple_speaker_listener --mixer vdn", "--env-id two_step --precision bf16"],
+    "dqn_gpu": ["--prioritized --exploration-hold 4 --precision bf16 --no-dueling --no-double --no-norm-obs"],
+    "pqn_gpu": ["--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --precision bf16"],
+    "td3_gpu": ["--preset ddpg --n-step 3 --precision bf16", "--env-id reach --her"],
+    "sac_gpu": ["--env-id reach --no-autotune --precision bf16"],
+    "sac_discrete_gpu": ["--env-id MountainCar-v0 --precision bf16"],
+    "ppo_rnn_gpu": ["--env-id reach --precision bf16"],
+    "ppo_population_gpu": ["--env-id reach --precision bf16 --clip-vloss --learning-rates 0 1e-3 1e-2"],
     "ppo_gpu": [
         "--env-id Pendulum-v1 --clip-vloss --precision bf16",
         "--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --no-norm-obs --no-norm-reward --no-norm-adv",
@@ -85,6 +103,9 @@ def test_flags_are_flat_documented_and_include_the_common_ones(script):
 def test_the_run_folder(script):
     result = train(script, "--seed 7")
     (folder,) = Path("runs").iterdir()
+    assert read_json(folder / "result.json") == result
+    folder = single_run(folder)
+    result = read_json(folder / "result.json")
     source = (ROOT / "algos" / f"{script}.py").read_bytes()
     names = {"config.json", "script.py", "metrics.jsonl", "result.json", "policy.pt2", "checkpoint.pt"}
     assert {path.name for path in folder.glob("[!.]*")} == names
@@ -97,7 +118,6 @@ def test_the_run_folder(script):
     assert config["script_sha256"] == hashlib.sha256(source).hexdigest()
     assert config["versions"]["torch"] == torch.__version__ and config["hardware"]["threads"] >= 1
 
-    assert read_json(folder / "result.json") == result
     assert result["env_steps"] == config["args"]["total_timesteps"] and result["eval_episodes"] == 4
     assert 0 < result["startup_seconds"] < result["wall_seconds"]
     assert result["steps_per_second"] > result["env_steps"] / result["wall_seconds"]
@@ -117,9 +137,10 @@ def test_a_seed_repeats_exactly_and_another_does_not(script):
 
 def test_the_exported_policy_is_the_one_that_was_scored(script):
     for number, flags in enumerate(["", *VARIANTS[script]]):
-        result = train(script, f"{flags} --run-dir {number}")
-        config = read_json(f"{number}/config.json")
-        policy = torch.export.load(f"{number}/policy.pt2").module()
+        train(script, f"{flags} --run-dir {number}")
+        folder = single_run(str(number))
+        config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
+        policy = torch.export.load(folder / "policy.pt2").module()
         env_id, kwargs = config["args"]["env_id"], config["env_kwargs"]
         scores = gpu_envs.evaluate(policy, env_id, 4, env_kwargs=kwargs).summary()
         assert scores["episodic_return"] == pytest.approx(result["eval_return"], abs=1e-4)
@@ -133,10 +154,10 @@ def test_the_policy_loads_with_torch_alone(script):
     train(script, "--run-dir run")
     code = (
         "import sys, torch; sys.modules.update(gpu_algos=None, gpu_buffers=None, gpu_envs=None, gymnasium=None);"
-        "program = torch.export.load('run/policy.pt2'); inputs = [x[[0] * 5] for x in program.example_inputs[0]];"
+        "program = torch.export.load('policy.pt2'); inputs = [x[[0] * 5] for x in program.example_inputs[0]];"
         "outputs = program.module()(*inputs); print(len(outputs[0] if isinstance(outputs, tuple) else outputs))"
     )
-    assert shell([sys.executable, "-c", code]).stdout == "5\n"
+    assert shell([sys.executable, "-c", code], cwd=single_run("run")).stdout == "5\n"
 
 
 def test_closures_are_safe_to_capture(script, capsys):
@@ -146,14 +167,18 @@ def test_closures_are_safe_to_capture(script, capsys):
         assert "No host reads" in output and "exactly the eager results" in output
 
 
-def test_compiled_closures_are_whole_graphs_and_compile_once(script):
+def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch):
     """In this run a replay buffer wraps three times."""
+    if script not in THROUGH_INDUCTOR:
+        tracing = functools.partial(torch.compile, backend="aot_eager")
+        monkeypatch.setattr(torch, "compile", lambda function, options, **kwargs: tracing(function, **kwargs))
+    flags = {"dqn_gpu": "--prioritized", "td3_gpu": "--env-id reach --her"}.get(script, "") + " --run-dir run"
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    stop_at(script, 80, "--run-dir run")  # a checkpoint from one mode opens in another
+    stop_at(script, 80, flags)  # a checkpoint from one mode opens in another
     with torch._dynamo.config.patch(error_on_recompile=True):
-        train(script, "--execution compile --run-dir run")
+        train(script, f"--execution compile {flags}")
     if script == "ppo_gpu":
         train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
@@ -163,10 +188,11 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script):
 class Constant(gpu_envs.BatchedEnv):
     """Reward 1 at every step. The observation is 0 at the start of an episode and 1 after it."""
 
-    def __init__(self, num_envs, device, multi_agent=False, terminates=False):
+    def __init__(self, num_envs, device, multi_agent=False, terminates=False, continuous=False):
         agents = gpu_envs.Agents(("a", "b"), ("team", "team"), (1, 1), (2, 2)) if multi_agent else None
         self.shape, self.terminates = (2,) if multi_agent else (), terminates
         action_space = spaces.MultiDiscrete([2, 2]) if multi_agent else spaces.Discrete(2)
+        action_space = spaces.Box(-1, 1, (1,)) if continuous else action_space
         super().__init__(num_envs, device, spaces.Box(0, 1, (*self.shape, 1)), action_space, 2, agents)
 
     def initial_state(self):

@@ -14,7 +14,7 @@ import pytest
 import torch
 import wandb
 from PIL import Image
-from support import ROOT, SCRIPTS, command, read_json, rows, shell, stop_at, train
+from support import ROOT, SINGLE_RUNS, command, read_json, rows, shell, stop_at, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._pytree import tree_leaves
 from wandb.proto import wandb_internal_pb2
@@ -27,8 +27,10 @@ from gpu_buffers.run import RunError, trackers
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
 
-every_script = pytest.mark.parametrize("script", SCRIPTS)
-ORIGINALS = dict.fromkeys(SCRIPTS, "pettingzoo:mpe2.simple_spread_v4") | {"ppo_gpu": "gym:CartPole-v1"}
+every_script = pytest.mark.parametrize("script", SINGLE_RUNS)
+ORIGINALS = {"simple_spread": "pettingzoo:mpe2.simple_spread_v4"} | {
+    n: f"gym:{n}" for n in ("CartPole-v1", "Pendulum-v1")
+}
 
 
 def printed_return(capsys, *argv):
@@ -50,8 +52,9 @@ def test_eval_repeats_the_runs_score_and_agrees_with_the_original(script, capsys
     result = train(script, "--run-dir run --eval-episodes 60")
     mean, low, high = printed_return(capsys, "run")
     assert mean == pytest.approx(result["eval_return"], abs=0.006) and low < mean < high
-    _, their_low, their_high = printed_return(capsys, "run", "--env-id", ORIGINALS[script])
-    assert their_low < high and low < their_high
+    if original := ORIGINALS.get(read_json("run/config.json")["args"]["env_id"]):
+        _, their_low, their_high = printed_return(capsys, "run", "--env-id", original)
+        assert their_low < high and low < their_high
 
 
 def test_eval_carries_arguments_over_and_refuses_other_spaces(capsys):
@@ -96,7 +99,7 @@ def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, 
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        *((script, "") for script in SCRIPTS),
+        *((script, "") for script in SINGLE_RUNS),
         ("mappo_gpu", "--env-id tag_grid"),
         ("ppo_gpu", "--env-id Pendulum-v1"),
         ("ppo_gpu", "--env-id gym:FrozenLake-v1"),

@@ -9,7 +9,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_benchmark.speed import command, docs, machine, peers, sampling, stepping, suites, timing, training
+import gpu_envs
+from gpu_benchmark.speed import (
+    command,
+    docs,
+    machine,
+    off_policy,
+    peers,
+    priorities,
+    sampling,
+    stepping,
+    suites,
+    timing,
+    training,
+)
 from gpu_benchmark.speed.command import speed
 from gpu_benchmark.speed.measure import Measurement, measure
 from gpu_benchmark.speed.process import OUT_OF_TIME, WORKER_PACKAGE, Conditions
@@ -245,10 +258,22 @@ def test_a_transition_has_simple_spreads_size():
         lambda: sampling.ours(3, 2000, "cpu", reuse_output=True),
         lambda: sampling.plain_copy(3, 2000, "cpu"),
         lambda: stepping.ours(3, 4, "cpu", "eager"),
+        lambda: priorities.ours(10_000, "cpu", "eager"),
+        lambda: off_policy.our_update("dqn", 1, "cpu", "eager"),
         lambda: training.ours(2, 5, 1, "cpu", "eager"),
     ],
-    ids=["sample", "sample-out", "copy", "step", "train"],
+    ids=["sample", "sample-out", "copy", "step", "priorities", "update", "train"],
 )
 def test_our_workers_run(start, monkeypatch):
     monkeypatch.setattr(timing, "REPEAT_SECONDS", 0.001)
     assert start().repeat() > 0
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_the_peer_is_scored_on_our_evaluations_episodes(env_id):
+    def policy(obs):
+        return (obs[:, 2] > 0).long() if env_id == "CartPole-v1" else -obs[:, 2:].clamp(-2, 2)
+
+    model = SimpleNamespace(predict=lambda obs, deterministic: (policy(torch.tensor(obs)).numpy(), None))
+    ours = gpu_envs.evaluate(policy, env_id, off_policy.EPISODES).summary()["episodic_return"]
+    assert off_policy.their_score(model, env_id) == pytest.approx(ours, rel=1e-3)

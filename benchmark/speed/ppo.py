@@ -19,6 +19,7 @@ def ours(
     execution: str,
     num_minibatches: int = MINIBATCHES,
     with_memory: bool = False,
+    members: int | None = None,
 ) -> Trial:
     interval = num_envs * num_steps * rollouts
     flags = (
@@ -27,6 +28,9 @@ def ours(
         f"--total-timesteps {interval * (repeats + 1)} --log-interval {interval} --eval-interval 0 --eval-episodes 2 "
         f"--execution {execution} --precision fp32 --device {device}"
     )
+    if members:
+        flags += f" --num-seeds {members}"
+        return time_script("ppo_population_gpu", flags.split(), UNIT_STEPS / members, repeats, device, execution)
     trial = time_script("ppo_gpu", flags.split(), UNIT_STEPS, repeats, device, execution)
     return replace(trial, peak_bytes=peak_bytes_of_children()) if with_memory else trial
 

@@ -216,9 +216,79 @@ def compat(plan: Plan) -> Suite:
     )
 
 
+def population(plan: Plan) -> Suite:
+    """Many small PPO runs in one process, beside one."""
+    single, label = _execution_modes(plan, ".ppo:ours"), "4 environments × 128 steps"
+    many = [
+        replace(
+            each, name=f"32 members {each.name.split()[1]}", arguments=each.arguments | {"members": 32, "rollouts": 8}
+        )
+        for each in single
+    ]
+    return Suite(
+        "10,000 steps of PPO on CartPole in float32, summed over members, updates included",
+        [Case(label, {"num_envs": 4, "num_steps": 128, "rollouts": 48, "repeats": plan.repeats})],
+        [*many, *single],
+        [*_against(many, single[0].name, {label: 10}), *_against(many, single[-1].name, {label: 2})],
+    )
+
+
+def _off_policy_cases(plan: Plan) -> list[Case]:
+    return [Case(name.upper(), {"algorithm": name, "repeats": plan.repeats}) for name in ("dqn", "td3", "sac")]
+
+
+def updates(plan: Plan) -> Suite:
+    """DQN's, TD3's and SAC's update."""
+    ours, cases = _execution_modes(plan, ".off_policy:our_update"), _off_policy_cases(plan)
+    theirs = Contender("Stable-Baselines3", ".off_policy:their_update", peer=peers.SB3)
+    return Suite(
+        "an update of 256×256 networks on 256 transitions, in float32",
+        cases,
+        [*ours, theirs],
+        _against(ours, theirs.name, {case.label: 1.5 for case in cases}),
+    )
+
+
+def solving(plan: Plan) -> Suite:
+    """From the first step to a good policy, each side with its own tuned settings."""
+    ours, cases = Contender("GatherRL", ".off_policy:ours_to_score", {"device": plan.device}), _off_policy_cases(plan)
+    theirs = Contender("Stable-Baselines3", ".off_policy:theirs_to_score", peer=peers.SB3)
+    return Suite(
+        "training until the score is first reached, evaluation left out",
+        cases,
+        [ours, theirs],
+        _against([ours], theirs.name, {case.label: 3 for case in cases}),
+    )
+
+
+def priorities(plan: Plan) -> Suite:
+    """Prioritised replay at several capacities."""
+    ours = _execution_modes(plan, ".priorities:ours")
+    return Suite(
+        "drawing 256 transitions by priority, and updating their priorities",
+        [Case(f"{capacity:,} entries", {"capacity": capacity}) for capacity in (10**4, 10**6, 10**7)],
+        [*ours, Contender("torchrl", ".priorities:torchrl", peer=peers.TORCHRL)],
+        _against(ours, "torchrl", {"1,000,000 entries": 1}),
+    )
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
-    suite.__name__: suite for suite in (training, ppo, sampling, stepping, ippo, swarm, scaling, compat)
+    suite.__name__: suite
+    for suite in (
+        training,
+        ppo,
+        updates,
+        sampling,
+        stepping,
+        population,
+        priorities,
+        ippo,
+        swarm,
+        scaling,
+        compat,
+        solving,
+    )
 }
 
 

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 PANELS = [
-    ("seconds", 1, "Time to train (s)"),
+    ("wall_seconds", 1, "Time to train (s)"),
     ("peak_bytes", 1e-9, "Peak memory (GB)"),
-    ("return", 1, "Return for each agent (higher is better)"),
+    ("eval_return", 1, "Return for each agent (higher is better)"),
 ]
 
 
@@ -20,7 +20,7 @@ def plot_scaling(runs_by_agents: Mapping[int, list[dict[str, Any]]], path: Path)
         values = [[scale * run[key] for run in runs] for runs in runs_by_agents.values()]
         axes.plot(counts, [fmean(each) for each in values], "o-", label="maddpg_swarm_gpu")
         axes.vlines(counts, [min(each) for each in values], [max(each) for each in values])
-        if key == "return":
+        if key == "eval_return":
             axes.plot(counts, [runs[0]["scripted"] for runs in runs_by_agents.values()], "s--", label="Scripted")
             axes.legend()
         else:

@@ -1,0 +1,37 @@
+"""Run folders on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from gpu_buffers.run import RunError, folder
+from gpu_envs.errors import import_extra
+
+ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?")
+
+
+def is_remote(run: str) -> bool:
+    return run.startswith("hf:/")
+
+
+def local_run(run: str, trust: bool) -> Path:
+    """A path as it is. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache, if trusted."""
+    if not is_remote(run):
+        return Path(run)
+    address = ADDRESS.fullmatch(run)
+    if not address or {"..", ""} & set(parts := (address["inside"] or ".").rstrip("/").split("/")):
+        raise RunError(f"A run on the Hub is hf://user/repo, perhaps with @revision or /folder after it, not {run}.")
+    if not trust:
+        raise RunError(
+            f"Opening {run} can run its author's code: its policy, its script and the environment that it names. "
+            "If you trust them, add --trust."
+        )
+    hub = import_extra("huggingface_hub", "huggingface_hub", "hf://")
+    files = [Path(*parts, name).as_posix() for name in (folder.CONFIG, folder.SCRIPT, folder.POLICY, folder.CHECKPOINT)]
+    try:
+        cached = hub.snapshot_download(address["repo"], revision=address["revision"], allow_patterns=files)
+    except Exception as error:  # the client's own, its HTTP library's, and the system's
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise RunError(f"Cannot fetch {run}: {reason}\nA private repository needs `hf auth login`.") from None
+    if not Path(cached, files[0]).exists():
+        raise RunError(f"{run} is no run folder: it has no {folder.CONFIG}.")
+    return Path(cached, *parts)

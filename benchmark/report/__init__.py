@@ -1,0 +1,1 @@
+"""`gatherrl report`: from run folders to figures and tables."""

@@ -1,0 +1,103 @@
+"""The `gatherrl report` command."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from gpu_buffers.run import RunError
+from gpu_envs.errors import import_extra, suggest
+
+from .groups import environment_traits, group_runs
+from .runs import LeftOut, Record, find_runs, is_number, recorded_runs
+
+
+def report(
+    folders: tuple[Path, ...],
+    /,
+    out: Path = Path("report"),
+    baselines: bool = False,
+    score: str = "return",
+    curves: Literal["auto", "training", "evaluation"] = "auto",
+    ranges: tuple[str, ...] = (),
+    superseded: bool = False,
+) -> None:
+    """Draw learning curves and compare final scores, over seeds and environments. It runs no code from the folders.
+
+    Args:
+        folders: run folders, or folders with runs anywhere under them
+        out: the folder for the figures and tables; an earlier report in it is replaced
+        baselines: add GatherRL's recorded runs on the same environments; all of them if no folder is given
+        score: what follows eval_ in result.json, such as success; higher must be better
+        curves: which episodes the curves show; auto is training's, for a score that has them
+        ranges: the scores that count as 0 and 1 in an environment, as in CartPole-v1=0:500
+        superseded: include a sweep's runs of earlier code or settings
+    """
+    for module in ("scipy", "matplotlib"):
+        import_extra(module, "scipy matplotlib", "A report")
+    from . import figures, tables
+    from .analysis import analyse
+
+    if not folders and not baselines:
+        raise RunError("Name a folder of runs, as in: gatherrl report runs")
+    found = find_runs(folders, superseded)
+    records, left_out, notes = found.records, found.left_out, []
+    if folders and not records:
+        states = f"\n{tables.left_out_table(left_out)}" if left_out else ""
+        raise RunError(f"There is no finished run under {', '.join(map(str, folders))}.{states}")
+    if baselines:
+        ours = [run for run in recorded_runs() if not folders or task_of(run) in set(map(task_of, records))]
+        records += ours
+        notes += [
+            "Recorded runs' times are from another machine." if ours else "No recorded run has these environments."
+        ]
+
+    key = f"eval_{score}"
+    if not any(key in run.result for run in records):
+        known = {name.removeprefix("eval_") for run in records for name in run.result if name.startswith("eval_")}
+        raise RunError(f"No run has the score {score!r}. {suggest(score, known - {'episodes'})}")
+    left_out += [
+        LeftOut(run.place, "no score", f"It has no {key}.") for run in records if not is_number(run.result.get(key))
+    ]
+    groups, repeats = group_runs([run for run in records if is_number(run.result.get(key))])
+    if not groups:
+        raise RunError(f"No run's {key} is a finite number.")
+    episodic = score.partition("/")[0] in ("return", "length")
+    source = "charts" if curves == "training" or (curves == "auto" and episodic) else "eval"
+    analysis = analyse(groups, key, f"{source}/{'episodic_' * episodic}{score}", parse_ranges(ranges, groups))
+    analysis.notes += notes
+
+    text = tables.markdown(analysis, left_out + repeats)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        drawn = figures.save_figures(analysis, out)
+        for name in set(figures.NAMES) - set(drawn):  # an earlier report's would pass for this one's
+            for suffix in ("png", "pdf"):
+                (out / f"{name}.{suffix}").unlink(missing_ok=True)
+        tables.write_csv_files(analysis, left_out + repeats, out)
+        pictures = "".join(f"\n![{name}]({name}.png)\n" for name in drawn)
+        (out / "report.md").write_text(text + pictures, encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot write the report in {out}: {error.strerror}. Use another --out.") from None
+    print(f"{text}\nThe figures and tables are in {out}.")
+
+
+def task_of(run: Record) -> str:
+    return json.dumps([run.config["args"]["env_id"], environment_traits(run)], sort_keys=True)
+
+
+def parse_ranges(words: Sequence[str], environments: Iterable[str]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for word in words:
+        name, _, ends = word.rpartition("=")
+        try:
+            low, high = map(float, ends.split(":"))
+        except ValueError:
+            low = high = math.nan
+        if not -math.inf < low < high < math.inf:
+            raise RunError(f"--ranges takes words such as CartPole-v1=0:500, with the lower score first, not {word!r}.")
+        if name not in environments:
+            raise RunError(f"--ranges names {name!r}, which no run has. {suggest(name, environments)}")
+        ranges[name] = low, high
+    return ranges

@@ -1,0 +1,88 @@
+"""Which runs are seeds of one experiment, and what to call it. Runs that differ in what they compute never pool."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpu_buffers.run.settings import FREE_FLAGS
+
+from .runs import LeftOut, Record
+
+T = TypeVar("T")
+Groups = dict[str, dict[str, list[Record]]]
+"""By environment, then by method."""
+Traits = dict[str, Any]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[str, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[json.dumps(key(item), sort_keys=True)].append(item)
+    return groups
+
+
+def environment_traits(record: Record) -> Traits:
+    kwargs = {name: value for name, value in record.config["env_kwargs"].items() if name != "worker_processes"}
+    return {**kwargs, "simulator": (record.config["simulator_sha256"] or "")[:8]}
+
+
+def method_traits(record: Record) -> Traits:
+    """In the order in which they are tried for a label."""
+    config, ignored = record.config, {*FREE_FLAGS, "seed", "env_id", "env_kwargs"}
+    return {
+        "script": Path(config["script"]).stem + " (recorded)" * record.recorded,
+        "setting": "" if record.recorded else record.setting,
+        "preset": config["args"].get("preset"),
+        "version": config["script_sha256"][:8],
+        **{name: value for name, value in config["args"].items() if name not in ignored},
+        "precision": config["resolved"]["precision"],
+    }
+
+
+def telling_apart(traits: Sequence[Traits]) -> list[str]:
+    """Names that are enough to tell these from each other. One that adds nothing to those before is passed over."""
+    names: list[str] = []
+    for name in dict.fromkeys(name for each in traits for name in each):
+        counts = [len({repr([each.get(n) for n in tried]) for each in traits}) for tried in (names, [*names, name])]
+        names += [name] * (counts[1] > counts[0])
+    return names
+
+
+def describe(traits: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    shown = [name for name in traits if name in names and not (name in ("setting", "preset") and not traits[name])]
+    return [str(traits[name]) if name == "setting" else f"{name}={traits[name]}" for name in shown]
+
+
+def group_runs(records: Sequence[Record]) -> tuple[Groups, list[LeftOut]]:
+    """Also returns the runs that repeat a seed, which would pass for more evidence than there is."""
+    environments: dict[str, list[Record]] = {}
+    for same_id in grouped(records, lambda record: record.config["args"]["env_id"]).values():
+        differing = telling_apart([environment_traits(record) for record in same_id])
+        for runs in grouped(same_id, environment_traits).values():
+            names = {*differing, *runs[0].config["args"]["env_kwargs"]}
+            label = " ".join([runs[0].config["args"]["env_id"], *describe(environment_traits(runs[0]), names)])
+            environments[label] = runs
+
+    # A method keeps one label everywhere, even where the runs that it had to be told from are missing.
+    needed: dict[str, set[str]] = defaultdict(set)
+    for runs in environments.values():
+        for same_script in grouped(runs, lambda record: method_traits(record)["script"]).values():
+            differing = telling_apart([method_traits(record) for record in same_script])
+            for key in grouped(same_script, method_traits):
+                needed[key].update(differing)
+
+    groups: Groups = {}
+    repeats = []
+    for environment, runs in environments.items():
+        for key, same in grouped(runs, method_traits).items():
+            traits = method_traits(same[0])
+            label = " ".join([traits["script"], *describe(traits, needed[key])])
+            seeds = grouped(same, lambda record: (record.config["args"]["seed"], record.config.get("member"))).values()
+            groups.setdefault(environment, {})[label] = [first for first, *_ in seeds]
+            for first, *others in seeds:
+                repeats += [
+                    LeftOut(run.place, "repeat", f"The same settings and seed as {first.place}.") for run in others
+                ]
+    return groups, repeats

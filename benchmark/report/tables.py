@@ -1,0 +1,94 @@
+"""A report's Markdown page and CSV files."""
+
+import csv
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .analysis import Analysis
+from .runs import LeftOut
+from .statistics import AGGREGATES, Estimate
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = ([" ".join(str(cell).split()).replace("|", "\\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
+
+
+def with_interval(found: Estimate, digits: int | None = None) -> str:
+    if digits is None:
+        size = max(abs(found.value), 0 if math.isnan(found.low) else found.high - found.low)
+        digits = max(0, 3 - math.floor(math.log10(size or 1)))
+    value, low, high = (f"{number:z.{digits}f}" for number in found)
+    return value if math.isnan(found.low) else f"{value} ({low} to {high})"
+
+
+def left_out_table(left_out: Sequence[LeftOut]) -> str:
+    return table(["Run", "State", "Reason"], ((run.place, run.state, run.reason) for run in left_out))
+
+
+def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
+    used = sum(len(runs) for methods in analysis.groups.values() for runs in methods.values())
+    finals = [(*key, len(analysis.scores(*key)), with_interval(found)) for key, found in analysis.finals.items()]
+    blocks = [
+        "# Report",
+        f"Runs used: {used}. Left out: {len(left_out)}. Brackets and bands are 95% bootstrap intervals over seeds.",
+        table(["Environment", "Method", "Seeds", f"Mean {analysis.score}"], finals),
+    ]
+    if analysis.aggregates:
+        rows = [(name, *(with_interval(e, 3) for e in each.values())) for name, each in analysis.aggregates.items()]
+        ranges = [(name, f"{low:.6g}", f"{high:.6g}") for name, (low, high) in analysis.ranges.items()]
+        blocks += ["## Normalised scores", table(["Method", *AGGREGATES], rows)]
+        blocks += [table(["Environment", "Counts as 0", "Counts as 1"], ranges)]
+    if analysis.improvements:
+        pairs = [(*pair, with_interval(found, 2)) for pair, found in analysis.improvements.items()]
+        blocks += ["## Probability of improvement", table(["X", "Y", "A run of X beats a run of Y"], pairs)]
+    if left_out:
+        warning = "If runs failed because they were going badly, the scores above flatter their method."
+        blocks += ["## Left out", left_out_table(left_out), *[warning] * any(r.state == "failed" for r in left_out)]
+    if analysis.notes:
+        blocks += ["## Notes", "\n".join(f"- {note}" for note in analysis.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def write_csv(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        cells = (["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in rows)
+        csv.writer(file).writerows([header.split(), *cells])
+
+
+def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) -> None:
+    runs: list[Sequence[Any]] = []
+    for environment, method in analysis.finals:
+        low, high = analysis.ranges.get(environment, (math.nan, math.nan))
+        for run in analysis.groups[environment][method]:
+            score, steps, seconds = (run.result[name] for name in (analysis.score, "env_steps", "wall_seconds"))
+            seed = run.config["args"]["seed"], run.config.get("member")
+            runs.append(
+                (
+                    run.place,
+                    "finished",
+                    environment,
+                    method,
+                    *seed,
+                    score,
+                    (score - low) / (high - low),
+                    steps,
+                    seconds,
+                    "",
+                )
+            )
+    runs += [(run.place, run.state, *[""] * 8, run.reason) for run in left_out]
+    write_csv(out / "runs.csv", "run state environment method seed member score normalised steps seconds reason", runs)
+
+    curves = ((*key, *point) for key, (x, y) in analysis.curves.items() for point in zip(x, *y, strict=True))
+    write_csv(out / "curves.csv", "axis environment method x mean low high", curves)
+
+    rows: list[Sequence[Any]] = [
+        ("final mean", method, name, *found) for (name, method), found in analysis.finals.items()
+    ]
+    rows += [(name.lower(), m, "", *found) for m, each in analysis.aggregates.items() for name, found in each.items()]
+    rows += [("probability of improvement", *pair, *found) for pair, found in analysis.improvements.items()]
+    rows += [("profile", m, *point) for m, (x, y) in analysis.profiles.items() for point in zip(x, *y, strict=True)]
+    write_csv(out / "statistics.csv", "statistic method of value low high", rows)

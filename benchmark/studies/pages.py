@@ -1,0 +1,120 @@
+"""The docs' tables and figures of scores, from the recorded results alone."""
+
+import json
+import shlex
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..report.groups import Groups, group_runs
+from ..report.runs import recorded_runs
+from ..report.tables import table
+from ..speed.docs import replace_block
+from . import baselines
+from .scaling_figure import plot_scaling
+
+Runs = list[dict[str, Any]]
+# By script and setting: the least wanted return, or for a task with goals the least wanted share of successes.
+TARGETS: dict[str, dict[str, float]] = {
+    "maddpg_gpu": {"spread": -11, "spread-original": -11.5, "spread-long": -8},
+    "ppo_gpu": {"cartpole": 475, "acrobot": -85, "pendulum": -180, "hopper": 2000, "cheetah": 3000},
+    "ppo_rnn_gpu": {"no-velocity": 400},
+    "dqn_gpu": {"cartpole": 475, "acrobot": -90, "mountaincar": -120},
+    "pqn_gpu": {"cartpole": 475},
+    "sac_discrete_gpu": {"cartpole": 475},
+    "td3_gpu": {"pendulum": -165, "reach-her": 0.9},
+    "sac_gpu": {"pendulum": -165, "cheetah": 5000},
+}
+FIGURES = {
+    "discrete": ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "cartpole_no_velocity"),
+    "continuous": ("Pendulum-v1", "reach", "envpool:HalfCheetah-v5", "envpool:Hopper-v5"),
+}
+
+
+def by_setting(path: Path) -> dict[str, Runs]:
+    settings: dict[str, Runs] = {}
+    for run in json.loads(path.read_text(encoding="utf-8")):
+        settings.setdefault(run["setting"], []).append({**run, **run["result"], **run["further"]})
+    return settings
+
+
+def each_seed(runs: Runs, key: str) -> str:
+    if key not in runs[0]:
+        return ""
+    scores = [run[key] for run in runs]
+    digits = 2 if max(map(abs, scores)) < 20 else 1 if max(map(abs, scores)) < 1000 else 0
+    return f"**{statistics.fmean(scores):.{digits}f}** ({', '.join(f'{score:.{digits}f}' for score in scores)})"
+
+
+def verdict(runs: Runs, target: float | None) -> str:
+    """A fixed target holds in the original too. The scripted one is from the episodes of the runs' own evaluation."""
+    keys = ["eval_success"] if "eval_success" in runs[0] else ["eval_return", "return_in_original"]
+    means = [statistics.fmean(run[key] for run in runs) for key in keys if key in runs[0]]
+    if target is not None:
+        return f"{target:g}: {'met' if min(means) >= target else 'missed'}"
+    if (scripted := runs[0].get("scripted")) is not None:
+        return f"scripted, {scripted:.1f}: {'met' if means[0] > scripted else 'missed'}"
+    return ""
+
+
+def as_typed(flags: str) -> str:
+    words = []
+    for flag, _, value in (word.partition("=") for word in shlex.split(flags)):
+        pairs = json.loads(value).items() if flag == "--env-kwargs" else None
+        words += [flag, *([f"{k}={v}" for k, v in pairs] if pairs else [] if value == "True" else [value])]
+    return f"`{' '.join(words)}`" if words else "None"
+
+
+def script_table(path: Path) -> str:
+    settings, rows = by_setting(path), []
+    for name, runs in settings.items():
+        success = f"; success {each_seed(runs, 'eval_success')}" if "eval_success" in runs[0] else ""
+        peak = max(run["peak_bytes"] or 0 for run in runs)
+        rows.append(
+            [
+                as_typed(runs[0]["flags"]),
+                each_seed(runs, "eval_return") + success,
+                each_seed(runs, "return_in_original"),
+                verdict(runs, TARGETS.get(path.stem, {}).get(name)),
+                f"{max(run['wall_seconds'] for run in runs):.0f} s",
+                f"{peak / 1e9:.1f} GB" if peak else "not measured",
+            ]
+        )
+    scores = table(["Flags", "Return (each seed)", "In the original", "Target", "Longest run", "Memory"], rows)
+    machines = " ".join(dict.fromkeys(f"{run['machine']}." for runs in settings.values() for run in runs))
+    return "\n\n".join(filter(None, (scores, baselines.table(settings), machines)))
+
+
+def with_tables(page: str, results: Path) -> str:
+    for path in sorted(results.glob("*_gpu.json")):
+        page = replace_block(page, path.stem, script_table(path))
+    return page
+
+
+def draw(results: Path, docs: Path) -> None:
+    import matplotlib
+
+    from ..report import figures
+    from ..report.analysis import analyse
+
+    records = [replace(run, recorded=False, setting="") for run in recorded_runs(results)]
+    for name, environments in FIGURES.items():
+        groups: Groups = {}
+        for environment in environments:
+            # One at a time, so that a script with a preset for each environment keeps one name and colour.
+            groups |= group_runs([run for run in records if run.config["args"]["env_id"] == environment])[0]
+        groups = {key: {plain(label): runs for label, runs in each.items()} for key, each in groups.items()}
+        if groups:
+            with matplotlib.rc_context(figures.STYLE):
+                figure = figures.curves(analyse(groups, "eval_return", "charts/episodic_return", {}), "steps")
+                figure.savefig(docs / f"{name}.png", dpi=140)
+    if (swarm := results / "maddpg_swarm_gpu.json").exists():
+        sizes = {
+            runs[0]["config"]["env_kwargs"]["N"]: runs for name, runs in by_setting(swarm).items() if "long" not in name
+        }
+        plot_scaling(sizes, docs / "agents.png")
+
+
+def plain(label: str) -> str:
+    return " ".join(word.removesuffix("=True") for word in label.split() if not word.endswith("=False"))

@@ -1,0 +1,1 @@
+"""`gatherrl sweep`: from a file to many runs, here or on Slurm."""

@@ -1,0 +1,90 @@
+"""The `gatherrl sweep` command."""
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from gpu_buffers.run import RunError, folder
+from gpu_envs.errors import import_extra
+
+from ..speed.machine import usable_cores
+from .job import Job
+from .local import gpu_names, run_here
+from .plan import Plan, make_plan, slug
+from .slurm import not_in_queue, submit
+
+
+def sweep(
+    file: Path,
+    /,
+    out: Path | None = None,
+    workers: int | None = None,
+    threads: int | None = None,
+    slurm: bool = False,
+    track: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Run scripts × environments × settings × seeds. Run it again to finish whatever is not finished.
+
+    Args:
+        file: a sweep file, in TOML
+        out: the folder for the runs; by default runs/ and the file's name
+        workers: runs at once; by default one for each GPU, or else for each core; on Slurm, no limit
+        threads: of each run on this machine; by default the cores are shared out
+        slurm: submit the runs as a job array with the file's [slurm] options, and return
+        track: copy the metrics to wandb, with a group for each set of seeds
+        dry_run: list the commands, and write nothing
+    """
+    if any(count is not None and count < 1 for count in (workers, threads)):
+        raise RunError("--workers and --threads must be 1 or more.")
+    plan = make_plan(file, out or Path("runs", file.stem), track)
+    if dry_run:
+        for job in plan.jobs:
+            print(f"{'# finished: ' * job.finished}{shlex.join(job.argv)}")
+        return
+    if slurm:
+        import_extra("submitit", "submitit", "--slurm")
+        if not shutil.which("sbatch") or not shutil.which("srun"):
+            raise RunError("--slurm needs sbatch and srun, which are not on PATH: run this on the cluster.")
+
+    lock = folder.claim(plan.out, "--out")
+    try:
+        unfinished = [job for job in plan.jobs if not job.finished]
+        jobs = not_in_queue(unfinished)
+        plan.write()
+        queued = f", {len(unfinished) - len(jobs)} in Slurm's queue" * (len(jobs) < len(unfinished))
+        print(f"{len(plan.jobs)} runs in {plan.out}: {len(plan.jobs) - len(unfinished)} finished{queued}.", flush=True)
+        if slurm and jobs:
+            on_slurm(plan, jobs, workers, slug(file.stem))
+        elif jobs:
+            here(plan, jobs, workers, threads)
+    except subprocess.CalledProcessError as error:
+        raise RunError(f"squeue failed, so runs might be started twice: {error.stderr.strip()}") from None
+    finally:
+        lock.release()
+    print(f"For the figures: gatherrl report {shlex.quote(str(out or Path('runs', file.stem)))}")
+
+
+def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str) -> None:
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    try:
+        arrays = submit(jobs, plan.out / "slurm", plan.slurm, workers, name)
+    except (FailedJobError, FailedSubmissionError) as error:
+        raise RunError(f"Slurm refused the jobs: {str(error).strip()}") from None
+    print(f"Submitted {len(jobs)} runs as job {', '.join(arrays)}.")
+
+
+def here(plan: Plan, jobs: list[Job], workers: int | None, threads: int | None) -> None:
+    cores = usable_cores()
+    workers = min(len(jobs), workers or len(gpu_names()) or max(1, cores // (threads or 1)))
+    stop = run_here(jobs, workers, threads or max(1, cores // workers))
+    failed = [job for job in jobs if job.failure.exists()]
+    for job in failed:
+        print(f"Failed: {job.title}\n  {job.failure.read_text('utf-8')}\n  Log: {job.log}")
+    if stop:
+        print("Stopped. The same command goes on from here.")
+        raise SystemExit(128 + stop)
+    if failed:
+        raise RunError(f"{len(failed)} of {len(plan.jobs)} runs failed. The same command tries them again.")

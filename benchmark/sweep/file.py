@@ -1,0 +1,186 @@
+"""A sweep file, read and checked. Nothing here knows a script's flags."""
+
+import codecs
+import itertools
+import json
+import math
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpu_buffers.run import RunError
+from gpu_buffers.run.flags import parse_pairs, parse_value
+from gpu_buffers.run.run import MAX_SEED
+from gpu_envs.errors import suggest
+
+KEYS = ("scripts", "env_ids", "seeds", "flags", "grid", "settings", "slurm")
+SET_BY_SWEEP = {"seed": "give `seeds` at the top", "run_dir": "give the sweep --out", "help": "remove it"}
+SLURM_TEXTS = ("partition", "account", "qos", "constraint", "exclude", "gres", "mem")
+SLURM_COUNTS = ("minutes", "cpus", "gpus")
+MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    """Empty if the file has neither settings nor a grid."""
+    flags: dict[str, Any]
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    scripts: list[str]
+    settings: list[Setting]
+    """One for each environment, named setting and point of the grid."""
+    slurm: dict[str, Any]
+
+
+def read_sweep(path: Path) -> Sweep:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return interpret(tomllib.loads(text, parse_float=number))
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise RunError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RunError) as error:
+        raise RunError(f"{path}: {error}") from None
+
+
+def number(text: str) -> float:
+    """1e6 is an integer, as on the command line."""
+    value = parse_value(text.replace("_", ""))
+    return value if isinstance(value, int) else float(text)
+
+
+def interpret(document: Mapping[str, Any]) -> Sweep:
+    top = table(document, "the file")
+    require_known(top, KEYS, "There is no key {}. A script's flags go under [flags].")
+    if "scripts" not in top:
+        raise RunError('It names no script: add a line such as scripts = ["ppo_gpu"].')
+    scripts, seeds = texts(top["scripts"], "scripts"), seeds_of(top.get("seeds", 1))
+    environments = [{"env_id": name} for name in texts(top["env_ids"], "env_ids")] if "env_ids" in top else [{}]
+    common, points = flags_of(top.get("flags", {}), "[flags]"), grid_points(top.get("grid", {}))
+    named = top.get("settings") or {"": {}}
+    if not isinstance(named, dict):
+        raise RunError("Each setting is a table with a name, such as [settings.small].")
+
+    settings = []
+    for name, given in named.items():
+        own = flags_of(given, f"[settings.{name}]")
+        own_seeds = seeds_of(own.pop("seeds")) if "seeds" in own else seeds
+        if "env_ids" in top and "env_id" in {**common, **own, **points[0][1]}:
+            raise RunError("It has both env_ids and an env-id flag: keep one.")
+        if twice := own.keys() & points[0][1].keys() - {"env_kwargs"}:
+            raise RunError(f"[settings.{name}] and [grid] both set {min(twice)}: keep one.")
+        for environment, (label, point) in itertools.product(environments, points):
+            settings.append(Setting(f"{name} {label}".strip(), merge(common, environment, own, point), own_seeds))
+    if (runs := len(scripts) * sum(len(setting.seeds) for setting in settings)) > MOST_RUNS:
+        raise RunError(f"It asks for {runs:,} runs, and the limit is {MOST_RUNS:,}.")
+    return Sweep(scripts, settings, slurm_of(top.get("slurm", {})))
+
+
+def table(value: Any, where: str) -> dict[str, Any]:
+    """With underscores for hyphens in its keys."""
+    if not isinstance(value, dict):
+        raise RunError(f"{where} must be a table, not {value!r}.")
+    names = [key.removeprefix("--").replace("-", "_") for key in value]
+    require_distinct(names, where)
+    return dict(zip(names, value.values(), strict=True))
+
+
+def require_known(given: Iterable[str], known: Iterable[str], message: str) -> None:
+    for key in given:
+        if key not in known:
+            raise RunError(f"{message.format(repr(key))} {suggest(key, known)}")
+
+
+def require_distinct(values: list[Any], where: str) -> None:
+    seen = set()
+    for text in map(repr, values):
+        if text in seen:
+            raise RunError(f"{where} has {text} twice.")
+        seen.add(text)
+
+
+def texts(value: Any, key: str) -> list[str]:
+    values = [value] if isinstance(value, str) else value
+    if not isinstance(values, list) or not values or not all(isinstance(each, str) and each for each in values):
+        raise RunError(f"{key} must be a list of names in quotes, not {value!r}.")
+    require_distinct(values, key)
+    return values
+
+
+def seeds_of(value: Any) -> list[int]:
+    seeds = list(range(1, value + 1)) if type(value) is int and value <= MOST_RUNS else value
+    if not isinstance(seeds, list) or not seeds or not all(type(s) is int and 0 <= s <= MAX_SEED for s in seeds):
+        raise RunError(f"seeds must be a count such as 10, or a list such as [1, 2, 3], not {value!r}.")
+    require_distinct(seeds, "seeds")
+    return seeds
+
+
+def flags_of(value: Any, where: str) -> dict[str, Any]:
+    flags = table(value, where)
+    for name, given in flags.items():
+        if name in SET_BY_SWEEP:
+            raise RunError(f"{where} cannot set {name}: {SET_BY_SWEEP[name]}.")
+        if not name.isidentifier():
+            raise RunError(f"{where} has the key {name!r}, which is no flag.")
+        if name == "env_kwargs":
+            flags[name] = parse_pairs([given]) if isinstance(given, str) else table(given, f"{name} in {where}")
+        elif isinstance(given, dict):
+            raise RunError(f"{name} in {where} cannot be a table.")
+        try:
+            json.dumps(flags[name], allow_nan=False)
+        except (TypeError, ValueError):
+            raise RunError(f"{name} in {where} must hold text, finite numbers, true or false, not {given}.") from None
+    return flags
+
+
+def grid_points(value: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Every combination, as a label and flags."""
+    grid = table(value, "[grid]")
+    axes = {(False, name): values for name, values in grid.items() if name != "env_kwargs"}
+    axes |= {(True, name): v for name, v in table(grid.get("env_kwargs", {}), "env-kwargs in [grid]").items()}
+    choices = []
+    for (of_environment, name), values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise RunError(f"{name} in [grid] must be a list of values. A single value goes under [flags].")
+        require_distinct(values, f"{name} in [grid]")
+        flags = [
+            flags_of({"env_kwargs": {name: each}} if of_environment else {name: each}, "[grid]") for each in values
+        ]
+        # Another argument makes another environment, and is no way to train, so it is no part of the label.
+        labels = ["" if of_environment or name == "env_id" else f"{name}={each}" for each in values]
+        choices.append(list(zip(labels, flags, strict=True)))
+    if math.prod(map(len, choices)) > MOST_RUNS:
+        raise RunError(f"[grid] has more than {MOST_RUNS:,} combinations.")
+    return [
+        (" ".join(label for label, _ in point if label), merge(*(flags for _, flags in point)))
+        for point in itertools.product(*choices)
+    ]
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, and env_kwargs merges key by key."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    if "env_kwargs" in merged:
+        merged["env_kwargs"] = {name: value for layer in layers for name, value in layer.get("env_kwargs", {}).items()}
+    return merged
+
+
+def slurm_of(value: Any) -> dict[str, Any]:
+    options = table(value, "[slurm]")
+    require_known(options, (*SLURM_TEXTS, *SLURM_COUNTS), "[slurm] has no key {}.")
+    for name, given in options.items():
+        if name in SLURM_COUNTS and (type(given) is not int or given < (name != "gpus")):
+            raise RunError(f"{name} in [slurm] must be a count, not {given!r}.")
+        # They become comments in a batch script, which a line break would end.
+        if name in SLURM_TEXTS and not (isinstance(given, str) and re.fullmatch(r"[!-~]+", given)):
+            raise RunError(f"{name} in [slurm] must be one word in quotes, not {given!r}.")
+    return options

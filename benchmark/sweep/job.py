@@ -1,0 +1,80 @@
+"""One run of a sweep as a process. It needs only the standard library, since a cluster's node unpickles it."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM)
+
+
+def digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    """As it was when the sweep started, so that it can be edited while runs wait."""
+    flags: tuple[str, ...]
+    env_id: str
+    env_kwargs: dict[str, object]
+    setting: str
+    seed: int
+    folder: Path
+    directory: Path
+    """Where it runs: beside the sweep file."""
+    variables: dict[str, str]
+    watched: dict[Path, str | None]
+    """The hashes of the user's other files that it reads."""
+
+    @property
+    def title(self) -> str:
+        kwargs = (f"{name}={value}" for name, value in self.env_kwargs.items())
+        return " ".join(filter(None, (self.script.stem, self.env_id, *kwargs, self.setting, f"seed {self.seed}")))
+
+    @property
+    def argv(self) -> list[str]:
+        return [sys.executable, str(self.script), *self.flags, f"--seed={self.seed}", f"--run-dir={self.folder}"]
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    @property
+    def failure(self) -> Path:
+        """Holds the reason, while the last attempt is a failed one."""
+        return self.folder.with_suffix(".failed")
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+    def start(self, threads: int, **variables: str) -> subprocess.Popen[bytes] | None:
+        """None if it cannot start, with the reason in `failure`."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.failure.unlink(missing_ok=True)
+        if edited := [path for path, known in self.watched.items() if digest(path) != known]:
+            self.failure.write_text(f"{edited[0]} was edited while this run waited. Run the sweep again.", "utf-8")
+            return None
+        variables = {**os.environ, **dict.fromkeys(THREAD_COUNTS, str(threads)), **self.variables, **variables}
+        variables["WANDB_NAME"] = self.title
+        try:
+            with self.log.open("ab") as log:
+                # In a process group of its own, so that Ctrl-C reaches it once, through the sweep.
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                return subprocess.Popen(self.argv, cwd=self.directory, env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
+        except (OSError, ValueError) as error:
+            self.failure.write_text(f"It could not start: {error}", "utf-8")
+            return None
+
+    def note_exit(self, status: int) -> None:
+        if not self.finished:
+            lines = self.log.read_text("utf-8", errors="replace").strip().splitlines() or ["no output"]
+            errors = [line for line in lines[-10:] if line.startswith("Error: ")]
+            reason = f"Killed by {signal.Signals(-status).name}." if status < 0 else (errors or lines)[-1][:500]
+            self.failure.write_text(reason, "utf-8")

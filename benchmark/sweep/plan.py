@@ -1,0 +1,162 @@
+"""From a sweep to its jobs. Every script has judged its flags by then, and nothing has been written."""
+
+import ast
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpu_buffers.run import RunError, folder, parse_args
+from gpu_buffers.run.flags import spell
+from gpu_buffers.run.run import check_common_flags
+from gpu_envs import EnvError
+from gpu_envs.registry import factory_of
+from gpu_envs.sources import allow_imports_from
+
+from ..scripts import find_script, import_script, shipped_scripts
+from .file import Setting, read_sweep, require_distinct
+from .job import Job, digest
+
+MANIFEST = "sweep.json"
+# These change neither what a run learns nor what it reports.
+INCIDENTAL = frozenset(
+    "device execution buffer_on_cpu run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
+    "wandb_entity tensorboard seed".split()
+)
+WANDB_NAME_LENGTH = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    out: Path
+    jobs: list[Job]
+    sources: dict[Path, bytes]
+    """The scripts' copies that are to be written."""
+    slurm: dict[str, Any]
+
+    def write(self) -> None:
+        """The manifest tells a report which runs there should be, even if some never start."""
+        for path, source in self.sources.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or path.read_bytes() != source:
+                with folder.replacing(path) as file:
+                    file.write(source)
+        runs = [
+            {"folder": job.folder.relative_to(self.out).as_posix(), "title": job.title, "setting": job.setting}
+            for job in self.jobs
+        ]
+        folder.write_json(self.out / MANIFEST, {"format": folder.FORMAT, "runs": runs})
+
+
+def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
+    sweep = read_sweep(file)
+    plan, directory = Plan(out.absolute(), [], {}, sweep.slurm), file.absolute().parent
+    with contextlib.chdir(directory):  # the file's paths start beside it
+        scripts = [find_script(name).absolute() for name in sweep.scripts]
+        require_distinct([script.stem for script in scripts], "The list of scripts' names")
+        for script in scripts:
+            source = script.read_bytes()
+            copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
+            plan.sources[copy] = source
+            if script not in shipped_scripts().values():
+                allow_imports_from(script.parent)
+            try:
+                module = import_script(script)
+            except (SyntaxError, ImportError, NameError) as error:
+                raise RunError(f"{script} cannot be imported: {error}") from None
+            for setting in sweep.settings:
+                try:
+                    plan.jobs.extend(jobs_of(script, copy, module, setting, plan.out, file.stem, track))
+                except (RunError, EnvError) as error:
+                    raise RunError(f"{file}, for {f'{script.name} {setting.name}'.strip()}: {error}") from None
+    require_distinct([str(job.folder) for job in plan.jobs], "The list of runs")
+    return plan
+
+
+def jobs_of(
+    script: Path, copy: Path, module: ModuleType, setting: Setting, out: Path, sweep: str, track: bool
+) -> list[Job]:
+    flags = as_flags({"progress": False, **setting.flags, **({"track": True} if track else {})}, module)
+    args = parse_quietly(module, flags)
+    check_common_flags(args)
+    shipped = script in shipped_scripts().values()
+    files = simulator_files(args.env_id, args.env_kwargs) + ([] if shipped else [script])
+    watched = {path: digest(path) for path in sorted(with_neighbours(files) - {script})}
+
+    # Whatever decides a result is in its folder's name, so that an edit leads to new runs and leaves the old ones.
+    decisive = {name: value for name, value in vars(args).items() if name not in INCIDENTAL}
+    identity = json.dumps([copy.parent.name, list(watched.values()), decisive], sort_keys=True, default=str)
+    version = hashlib.sha256(identity.encode()).hexdigest()[:10]
+    place = out / slug(script.stem) / slug(args.env_id) / f"{slug(setting.name or 'default')}-{version}"
+
+    names = [sweep, script.stem, args.env_id, setting.name]
+    variables = {
+        "WANDB_RUN_GROUP": f"{' '.join(filter(None, names[1:]))[: WANDB_NAME_LENGTH - 11]} {version}",
+        "WANDB_TAGS": ",".join(name.replace(",", ";")[:WANDB_NAME_LENGTH] for name in names if name),
+    }
+    if not shipped:
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(script.parent), os.environ.get("PYTHONPATH"))))
+    about = (copy, flags, args.env_id, args.env_kwargs, setting.name)
+    return [Job(*about, seed, place / f"seed-{seed}", Path.cwd(), variables, watched) for seed in setting.seeds]
+
+
+def as_flags(values: Mapping[str, Any], module: ModuleType) -> tuple[str, ...]:
+    """A text stays in one word with its flag, so that it cannot pass for another flag."""
+    words, hints = [], typing.get_type_hints(module.Args)
+    for name, value in values.items():
+        if not isinstance(value, list):
+            words.append(f"{spell(name)}={json.dumps(value, ensure_ascii=False) if name == 'env_kwargs' else value}")
+        elif typing.get_origin(hints.get(name)) is tuple and all(type(each) in (int, float) for each in value):
+            words += [spell(name), *map(str, value)]
+        else:
+            raise RunError(f"{name} cannot be {value}. Values to try in turn go under [grid].")
+    return tuple(words)
+
+
+def parse_quietly(module: ModuleType, flags: tuple[str, ...]) -> Any:
+    said = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+            return parse_args(module.Args, getattr(module, "PRESETS", None), flags)
+    except SystemExit:  # tyro's way to refuse a value
+        words = re.sub(r"\x1b\[[\d;]*m|[─│╭╮╰╯]", " ", said.getvalue()).split()
+        raise RunError(" ".join(words).partition(" For full helptext")[0][:400]) from None
+
+
+def simulator_files(env_id: str, kwargs: Mapping[str, Any]) -> list[Path]:
+    """The user's simulator, and files that its arguments name. A wrong id or argument is refused."""
+    files = [value for value in kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
+    if not env_id.startswith(("envpool:", "vmas:")):
+        factory = factory_of(env_id)
+        factory.check({name: value for name, value in kwargs.items() if name not in factory.adapter_options})
+        files += [factory.source_file] if factory.source_file else []
+    return [Path(file).absolute() for file in files]
+
+
+def with_neighbours(files: list[Path]) -> set[Path]:
+    """The files, and the modules and packages beside them that they import, however indirectly."""
+    found: set[Path] = set()
+    while files:
+        if (file := files.pop()) in found:
+            continue
+        found.add(file)
+        nodes: list[ast.AST] = []
+        with contextlib.suppress(SyntaxError, ValueError):
+            nodes += ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else []
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+        for beside in {file.parent / name.partition(".")[0] for name in names}:
+            files += [path for path in (beside.with_suffix(".py"), *beside.rglob("*.py")) if path.is_file()]
+    return found
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9=+-]+", "_", text)[-60:].strip("_-") or "_"

@@ -1,0 +1,161 @@
+"""TD3 and SAC, and the goals that hindsight needs."""
+
+import copy
+import math
+from unittest import mock
+
+import pytest
+import torch
+from support import ROOT, closed_over, set_up, train
+from torch import nn
+
+import gpu_envs
+from gpu_algos import sac_gpu as sac
+from gpu_algos import td3_gpu as td3
+from gpu_buffers.run import RunError
+
+SLIDER = f"{ROOT}/tests/simulators.py:Slider"
+
+
+def always(network, *outputs):
+    network[-1].weight.data.zero_()
+    network[-1].bias.data = torch.tensor(outputs).view_as(network[-1].bias)
+
+
+def transition(terminated):
+    rows = {"obs": torch.zeros(1, 3), "next_obs": torch.zeros(1, 3), "action": torch.zeros(1, 1)}
+    return {**rows, "reward": torch.ones(1), "terminated": torch.tensor([terminated]), "discount": torch.tensor([0.5])}
+
+
+@pytest.mark.parametrize("module", [td3, sac])
+def test_stacked_critics_have_the_values_and_gradients_of_separate_ones(module):
+    stacked, x = module.stacked_mlp(2, 3, 5, 1), torch.randn(7, 3)
+    values = stacked(x.T.expand(2, -1, -1)).squeeze(1)
+    gradients = torch.autograd.grad(values.square().sum(), list(stacked.parameters()))
+    for critic in range(2):
+        plain = module.mlp(3, 5, 1)
+        nn.utils.vector_to_parameters(
+            torch.cat([w[critic].flatten() for w in stacked.parameters()]), plain.parameters()
+        )
+        own = torch.autograd.grad(plain(x).square().sum(), list(plain.parameters()))
+        torch.testing.assert_close(values[critic], plain(x).squeeze(1))
+        torch.testing.assert_close([g[critic].flatten() for g in gradients], [g.flatten() for g in own])
+
+
+@pytest.mark.parametrize(("terminated", "target"), [(False, 1 + 0.5 * 6), (True, 1)])
+def test_td3_losses_and_delayed_targets_by_hand(terminated, target):
+    found = set_up("td3_gpu", "--learning-rate 0 --tau 0.25")
+    always(found["critics"], 3.0, 2.0)
+    always(found["target_critics"], 11.0, 6.0)
+    with mock.patch.object(found["replay"], "sample_n_step", return_value=transition(terminated)):
+        assert found["update_critics"]()["losses/qf_loss"].tolist() == [(3 - target) ** 2, (2 - target) ** 2]
+        assert found["target_critics"][-1].bias.flatten().tolist() == [11, 6]
+        assert found["update_actor"]()["losses/actor_loss"] == -3  # the first critic's, and not the least
+    assert found["target_critics"][-1].bias.flatten().tolist() == [9, 5]
+
+
+def test_noise_is_clipped_and_differs_everywhere():
+    noisy = td3.add_noise(torch.tensor([0.0, 0.9]).expand(2000, 2), deviation=0.4, limit=0.5)
+    assert noisy.amin(0).tolist() == pytest.approx([-0.5, 0.4]) and noisy.amax(0).tolist() == pytest.approx([0.5, 1])
+    assert len(noisy[:, 0].unique()) > 1500 and abs(noisy.T.corrcoef()[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize(("flags", "critics", "actor_steps"), [("", 2, 39), ("--preset ddpg", 1, 77)])
+def test_the_update_ratio_does_not_depend_on_the_number_of_environments(flags, critics, actor_steps):
+    for envs in (2, 8):
+        train("td3_gpu", f"{flags} --num-envs {envs} --run-dir {envs}")
+        state = torch.load(f"{envs}/checkpoint.pt")["state"]
+        assert state["actor_optimizer"]["steps"] == actor_steps and len(state["critics"]["0.weight"]) == critics
+        assert state["critic_optimizer"]["steps"] == critics * actor_steps
+
+
+def test_a_fraction_of_a_step_for_each_update():
+    train("sac_gpu", "--total-timesteps 40 --learning-starts 0 --steps-per-update 0.5 --run-dir run")
+    assert torch.load("run/checkpoint.pt")["state"]["critic_optimizer"]["steps"] == 80
+
+
+def test_squashed_log_probabilities_match_torchs_and_survive_saturation():
+    output, noise = torch.randn(50, 6).double().clamp(-1, 0.5), torch.randn(50, 3).double()
+    action, log_prob = sac.squashed_gaussian(output, noise)
+    normal = torch.distributions.Normal(output[:, :3], output[:, 3:].exp())
+    squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
+    torch.testing.assert_close(log_prob, squashed.log_prob(action).sum(1))
+    for mean in (20.0, -20.0):
+        output = torch.tensor([[mean, 0.0]], requires_grad=True)
+        log_prob = sac.squashed_gaussian(output, torch.zeros(1, 1))[1]
+        assert log_prob.item() == pytest.approx(38.614 - 0.5 * math.log(2 * math.pi), abs=1e-3)
+        assert torch.autograd.grad(log_prob, output)[0].tolist() == [pytest.approx([mean / 10, -1])]
+
+
+@pytest.mark.parametrize(("flags", "alpha_moves"), [("", -1), ("--no-autotune", 0)])
+def test_sac_losses_and_temperature_by_hand(flags, alpha_moves):
+    found = set_up("sac_gpu", f"--alpha 2 --gamma 0.5 {flags}")
+    always(found["policy"].actor, 0.0, 0.0)
+    always(found["critics"], 3.0, 2.0)
+    always(found["target_critics"], 11.0, 6.0)
+    found["critic_optimizer"].learning_rate.zero_()
+    found["replay"].sample, before = mock.Mock(return_value=transition(False)), copy.deepcopy(found["log_alpha"])
+    with mock.patch.object(torch, "randn", torch.zeros):
+        logged = found["update"]()
+    entropy = 0.5 * math.log(2 * math.pi)  # above the target of −1
+    target = 1 + 0.5 * (6 + 2 * entropy)
+    assert logged["losses/qf_loss"].tolist() == pytest.approx([(3 - target) ** 2, (2 - target) ** 2])
+    assert logged["losses/actor_loss"] == pytest.approx(-2 - 2 * entropy)
+    assert (found["log_alpha"] - before).sign() == alpha_moves
+
+
+@pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
+def test_actions_span_their_bounds_and_differ_by_environment(script):
+    found = set_up(script, f"--env-id {SLIDER} --num-envs 50")
+    assert found["policy"].to_env(torch.tensor([[-1.0], [0.0], [1.0]])).flatten().tolist() == [-1, 1, 3]
+    for random in (True, False):
+        found["obs"].zero_()
+        closed_over(found["collect"].__wrapped__)["acts_randomly"].fill_(random)
+        assert len(found["collect"]()["action"].unique()) > 40
+    for env_id in ("CartPole-v1", "simple_spread --env-kwargs continuous_actions=True"):
+        with pytest.raises(RunError, match="needs one agent with bounded Box actions"):
+            train(script, f"--env-id {env_id}")
+
+
+@pytest.mark.parametrize("env_id", ["reach", SLIDER])
+def test_an_environments_goals_explain_its_rewards_and_ends(env_id):
+    env = gpu_envs.make(env_id, 20)
+    obs, goals, ends = env.reset(seed=1)[0], env.goals, 0
+    for _ in range(40):
+        obs, reward, terminated, _, info = env.step((obs[:, goals.desired] - obs[:, goals.achieved]).clamp(-1, 1))
+        judged = goals.judge(info["final_obs"][:, goals.achieved], info["final_obs"][:, goals.desired])
+        assert torch.equal(judged[0], reward) and torch.equal(judged[1], terminated)
+        ends += terminated.sum()
+    assert ends > 0
+
+
+def test_reach_by_hand_and_its_success_is_that_of_each_first_episode():
+    env = gpu_envs.make("reach", dimensions=2)
+    env.reset()
+    for name, row in {"position": [0.0, 0.99], "velocity": [0.04, 0.04], "goal": [0.16, 1.0]}.items():
+        env.state[name].copy_(torch.tensor(row))
+    _, reward, terminated, _, info = env.step(torch.tensor([[5.0, 0.0]]))
+    assert info["final_obs"][0].tolist() == pytest.approx([0.07, 1, 0.07 / 0.16, 0.01 / 0.16, 0.16, 1], abs=1e-6)
+    assert reward == 0 and terminated and info["score_success"]
+
+    def half_steer(obs):
+        return (4 * (obs[:, 8:] - obs[:, :4]) - obs[:, 4:8]) * (torch.arange(len(obs)) % 2)[:, None]
+
+    assert gpu_envs.evaluate(half_steer, "reach", 20).summary()["success"] == 0.5
+
+
+def test_hindsight_needs_goals_and_takes_a_gymnasium_simulators():
+    for flags, message in [("", "declares its goals"), ("--env-id reach --n-step 2", "single steps")]:
+        with pytest.raises(RunError, match=message):
+            train("td3_gpu", f"--her {flags}")
+    assert train("td3_gpu", f"--her --env-id {SLIDER} --run-dir run")["env_steps"] == 640
+
+
+@pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
+def test_it_learns(script):
+    """A random policy gets −1,200."""
+    assert train(script, "--total-timesteps 20_000 --num-envs 16", quick=False)["eval_return"] > -400
+
+
+def test_hindsight_learns_a_sparse_reward():
+    assert train("td3_gpu", "--preset reach --her --total-timesteps 32_000", quick=False)["eval_success"] > 0.6

@@ -1,0 +1,208 @@
+"""`gatherrl report`: its statistics beside rliable's, and what it does with every kind of folder."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from rliable import library, metrics
+from support import ROOT, train
+
+from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.report import figures, statistics
+from gpu_benchmark.report.groups import group_runs
+from gpu_benchmark.report.runs import find_runs, recorded_runs, thin
+from gpu_benchmark.studies import pages
+
+X, Y = (np.random.default_rng(seed).normal(centre, 0.4, (10, 5)).round(1) for seed, centre in enumerate((0.7, 0.5)))
+
+
+@pytest.fixture(autouse=True)
+def without_drawing(request, monkeypatch):
+    if "drawn" not in request.node.name:
+        monkeypatch.setattr(figures, "save_figures", lambda analysis, out: [])
+
+
+def fake_run(path, score=1.0, seed=1, script="ppo_gpu", env="CartPole-v1", code="a", finished=True, kwargs=(), **flags):
+    Path(path).mkdir(parents=True)
+    config = {
+        "format": 1,
+        "run_id": str(path),
+        "script": f"{script}.py",
+        "args": {"env_id": env, "env_kwargs": {}, "seed": seed, "total_timesteps": 300, "gamma": 0.9, **flags},
+        "env_kwargs": dict(kwargs),
+        "spaces": {},
+        "script_sha256": code * 64,
+        "simulator_sha256": None,
+        "resolved": {"precision": "fp32"},
+    }
+    Path(path, "config.json").write_text(json.dumps(config))
+    rows = [
+        {"step": 100 * (n + 1), "wall_seconds": n + seed, "charts/episodic_return": score * n / 2} for n in range(3)
+    ]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    Path(path, "metrics.jsonl").write_text(lines if finished else lines[:-9])
+    if finished:
+        result = {"env_steps": 300, "wall_seconds": 5, "eval_return": score, "eval_episodes": 9}
+        Path(path, "result.json").write_text(json.dumps(result))
+
+
+def table(name):
+    with Path("report", name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def labels():
+    groups, _ = group_runs(find_runs([Path("runs")]).records)
+    return {environment: {name: len(runs) for name, runs in each.items()} for environment, each in groups.items()}
+
+
+def test_aggregates_and_their_intervals_are_rliables():
+    theirs = (metrics.aggregate_mean, metrics.aggregate_median, metrics.aggregate_iqm, metrics.aggregate_optimality_gap)
+    np.random.seed(0)
+    points, ends = library.get_interval_estimates({"x": X}, lambda x: np.array([f(x) for f in theirs]), reps=2000)
+    ours = np.array([statistics.estimate(each, list(X.T)) for each in statistics.AGGREGATES.values()])
+    np.testing.assert_allclose(ours[:, 0], points["x"])
+    np.testing.assert_allclose(ours[:, 1:].T, ends["x"], atol=0.02)
+
+
+def test_improvement_and_profiles_are_rliables():
+    np.random.seed(0)
+    points, ends = library.get_interval_estimates({"x": (X, Y[:7])}, metrics.probability_of_improvement, reps=400)
+    ours = statistics.estimate(statistics.probability_of_improvement, [*X.T, *Y[:7].T])
+    assert ours.value == pytest.approx(points["x"]) and ours[1:] == pytest.approx(ends["x"].ravel(), abs=0.03)
+    thresholds = np.array([0.0, 0.5, 0.7, 1.0])
+    shares, bands = library.create_performance_profile({"x": X}, thresholds, reps=1000)
+    ours = statistics.estimate(statistics.profile(thresholds), list(X.T))
+    np.testing.assert_allclose(ours.value, shares["x"])
+    np.testing.assert_allclose(ours[1:], bands["x"], atol=0.021)
+
+
+def test_statistics_by_hand_with_unlike_numbers_of_seeds():
+    scores = [np.array([0.0, 2.0]), np.array([0.2, 0.2, 0.2, 0.2, 0.2, 0.8])]
+    assert [each(*scores) for each in statistics.AGGREGATES.values()] == pytest.approx([0.65, 0.65, 0.2, 0.6])
+    assert statistics.probability_of_improvement(np.array([1.0, 3.0]), np.array([1.0, 2.0, 9.0])) == pytest.approx(
+        2.5 / 6
+    )
+    # Stratified: environments whose seeds agree leave no doubt, however much they differ from each other.
+    assert statistics.estimate(statistics.mean, [np.zeros(3), np.ones(3)]) == (0.5, 0.5, 0.5)
+    assert np.isnan(statistics.estimate(statistics.mean, [np.ones(1)]).low)
+
+
+def test_curves_are_thinned_by_means_and_never_extended():
+    assert thin([[1, 2, 3, 4], [0, 0, 0, 0], [1, 3, 10, 20]], 2) == [[1.5, 3.5], [0, 0], [2, 15]]
+    grid, band = statistics.mean_curve([([0, 2, 4], [0, 2, 4]), ([1, 3], [10, 10])])
+    assert grid.tolist() == [1, 2, 3] and band.value.tolist() == [5.5, 6, 6.5] and band.high.tolist() == [10] * 3
+    assert len(statistics.mean_curve([([0, 1], [0, 0]), ([2, 3], [0, 0])])[0]) == 0
+
+
+def test_only_seeds_of_one_experiment_are_pooled():
+    for name, options in {
+        "a": {},
+        "b": {"seed": 2, "progress": False, "kwargs": {"worker_processes": 2}},
+        "c": {"gamma": 0.5},
+        "d": {"code": "b"},
+        "e": {"script": "dqn_gpu"},
+        "f": {"env": "Acrobot-v1", "gamma": 0.5},
+        "g": {"env": "simple_spread", "script": "mappo_gpu", "kwargs": {"N": 3, "local_ratio": 0.5}},
+        "h": {"env": "simple_spread", "script": "mappo_gpu", "kwargs": {"N": 6, "local_ratio": 0.5}},
+    }.items():
+        fake_run(f"runs/{name}", **options)
+    assert labels() == {
+        "CartPole-v1": {
+            "ppo_gpu version=aaaaaaaa gamma=0.9": 2,
+            "ppo_gpu version=aaaaaaaa gamma=0.5": 1,
+            "ppo_gpu version=bbbbbbbb gamma=0.9": 1,
+            "dqn_gpu": 1,
+        },
+        "Acrobot-v1": {"ppo_gpu version=aaaaaaaa gamma=0.5": 1},
+        "simple_spread N=3": {"mappo_gpu": 1},
+        "simple_spread N=6": {"mappo_gpu": 1},
+    }
+
+
+def test_no_run_is_dropped_silently(capsys):
+    names = ["good", "failed", "unfinished", "damaged", "no-config", "extended", "nan", "waiting"]
+    for seed, name in enumerate(names[:-1]):
+        fake_run(f"runs/s/{name}", float("nan") if name == "nan" else 1.0, seed, finished=name not in names[1:3])
+    fake_run("runs/s/old", seed=20)
+    shutil.copytree("runs/s/good", "runs/z-copy")
+    Path("runs/s/failed.failed").write_text("Error: Training diverged")
+    Path("runs/s/damaged/result.json").write_text("{")
+    Path("runs/s/no-config/config.json").unlink()
+    Path("runs/s/extended/result.json").write_text('{"env_steps": 100, "eval_return": 1}')
+    Path("runs/s/sweep.json").write_text(json.dumps({"runs": [{"folder": name, "setting": ""} for name in names]}))
+    gatherrl(["report", "runs", "runs/s"])
+    assert {Path(row["run"]).name: row["state"] for row in table("runs.csv")} == {
+        "good": "finished",
+        "failed": "failed",
+        "unfinished": "unfinished",
+        "damaged": "damaged",
+        "no-config": "damaged",
+        "extended": "unfinished",
+        "nan": "no score",
+        "waiting": "not started",
+        "old": "superseded",
+        "z-copy": "repeat",
+    }
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("Runs used: 1. Left out: 9.", "Training diverged", "At step 200 of 300"))
+    gatherrl(["report", "runs", "--superseded"])
+    assert "Runs used: 2." in capsys.readouterr().out
+
+
+def test_scores_are_normalised_per_environment_and_everything_is_drawn(capsys):
+    for script, gain in (("ppo_gpu", 1), ("$mine$", 2)):
+        for env, scale in (("CartPole-v1", 10), ("Acrobot-v1", 1000)):
+            for seed in (1, 2):
+                fake_run(f"runs/{script}/{env}/{seed}", gain * scale * seed, seed, script, env)
+    fake_run("runs/alone", env="Pendulum-v1")
+    gatherrl(["report", "runs"])
+    assert "leave out: Pendulum-v1" in capsys.readouterr().out
+    found = {(row["statistic"], row["method"]): float(row["value"]) for row in table("statistics.csv")}
+    assert (found["mean", "ppo_gpu"], found["mean", "$mine$"]) == (0.375, 0.75)
+    assert found["probability of improvement", "ppo_gpu"] == 0.125
+    for name in figures.NAMES:
+        assert b"/Type3" not in (pdf := Path(f"report/{name}.pdf").read_bytes()) and pdf.startswith(b"%PDF")
+        with Image.open(f"report/{name}.png") as image:
+            assert image.width > 900 and len(image.getcolors(10**6)) > 50
+
+    gatherrl(["report", "runs/ppo_gpu", "--ranges", "CartPole-v1=0:100"])
+    assert {row["normalised"] for row in table("runs.csv") if row["environment"] == "CartPole-v1"} == {"0.1", "0.2"}
+    assert not Path("report/improvement.png").exists()
+
+
+def test_bad_input_is_refused():
+    fake_run("runs/a")
+    Path("empty").mkdir()
+    for words, message in [
+        ("nowhere", "no folder nowhere"),
+        ("empty", "no finished run"),
+        ("runs --score retrun", "Did you mean return"),
+        ("runs --ranges CartPole-v1=5:1", "lower score first"),
+        ("runs --ranges CartPole=0:1", "CartPole-v1"),
+        ("runs --out runs/a/config.json", "Cannot write"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            gatherrl(["report", *words.split()])
+
+
+def test_baselines_join_only_where_the_environment_is_the_same(capsys):
+    train("ppo_gpu", "--env-id Acrobot-v1 --run-dir runs/a")
+    train("ppo_gpu", "--env-id Pendulum-v1 --env-kwargs g=2 --run-dir runs/b")
+    gatherrl(["report", "runs", "--baselines"])
+    assert {(row["environment"], row["method"]) for row in table("runs.csv")} == {
+        ("Acrobot-v1", "ppo_gpu"),
+        ("Acrobot-v1", "ppo_gpu (recorded)"),
+        ("Acrobot-v1", "dqn_gpu (recorded)"),
+        ("Pendulum-v1 g=2", "ppo_gpu"),
+    }
+    assert any(row["method"] == "dqn_gpu (recorded)" for row in table("curves.csv"))
+
+
+def test_the_docs_tables_are_those_of_the_recorded_results():
+    page = (ROOT / "docs" / "results.md").read_text()
+    assert pages.with_tables(page, ROOT / "benchmark" / "results") == page and len(recorded_runs()) > 100
