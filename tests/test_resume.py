@@ -30,7 +30,7 @@ def checkpoint(run):
 
 
 def contents(run):
-    return {path.name: path.read_bytes() for path in Path(run).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(run).iterdir() if path.is_file()}
 
 
 @every_script

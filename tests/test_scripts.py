@@ -38,8 +38,8 @@ PROBES = {
     "td3_gpu": (False, f"{OFF_POLICY} --n-step 2 --env-kwargs continuous=True", "losses/qf_values"),
     "sac_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune --env-kwargs continuous=True", "losses/qf_values"),
     "sac_discrete_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune", "losses/qf_values"),
-    "ppo_rnn_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "ppo_population_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_rnn_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_population_gpu": (False, "--total-timesteps 8000 --num-seeds 2 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
@@ -101,7 +101,7 @@ def test_flags_are_flat_documented_and_include_the_common_ones(script):
 
 
 def test_the_run_folder(script):
-    result = train(script, "--seed 7")
+    result = train(script, "--seed 7" + " --env-kwargs max_episode_steps=30" * (script in ("sac_gpu", "td3_gpu")))
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "result.json") == result
     folder = single_run(folder)
