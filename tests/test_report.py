@@ -175,6 +175,12 @@ def test_scores_are_normalised_per_environment_and_everything_is_drawn(capsys):
     assert not Path("report/improvement.png").exists()
 
 
+def test_evaluation_curves_end_with_the_final_score():
+    fake_run("runs/a", score=7.0)
+    gatherrl(["report", "runs", "--curves", "evaluation"])
+    assert [(row["x"], row["mean"]) for row in table("curves.csv") if row["axis"] == "steps"] == [("300.0", "7.0")]
+
+
 def test_bad_input_is_refused():
     fake_run("runs/a")
     Path("empty").mkdir()

@@ -10,7 +10,7 @@ from gpu_buffers.run import RunError
 from gpu_envs.errors import import_extra, suggest
 
 from .groups import environment_traits, group_runs
-from .runs import LeftOut, Record, find_runs, is_number, recorded_runs
+from .runs import LeftOut, Record, column_of, find_runs, is_number, recorded_runs
 
 
 def report(
@@ -63,9 +63,9 @@ def report(
     groups, repeats = group_runs([run for run in records if is_number(run.result.get(key))])
     if not groups:
         raise RunError(f"No run's {key} is a finite number.")
-    episodic = score.partition("/")[0] in ("return", "length")
+    episodic = column_of(score) != score
     source = "charts" if curves == "training" or (curves == "auto" and episodic) else "eval"
-    analysis = analyse(groups, key, f"{source}/{'episodic_' * episodic}{score}", parse_ranges(ranges, groups))
+    analysis = analyse(groups, key, f"{source}/{column_of(score)}", parse_ranges(ranges, groups))
     analysis.notes += notes
 
     text = tables.markdown(analysis, left_out + repeats)

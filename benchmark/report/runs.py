@@ -71,7 +71,7 @@ def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
             continue
         try:
             outcome = read_run(path, planned or "")
-        except (RunError, OSError, ValueError, KeyError, TypeError) as error:
+        except (RunError, OSError, ValueError, LookupError, TypeError) as error:
             outcome = LeftOut(str(path), "damaged", str(error) if isinstance(error, RunError) else repr(error))
         if isinstance(outcome, LeftOut):
             found.left_out.append(outcome)
@@ -88,7 +88,8 @@ def read_run(path: Path, setting: str) -> Record | LeftOut | None:
         if "members" in config:
             missing = [name for name in config["members"] if not (path / name / folder.CONFIG).exists()]
             return LeftOut(str(path), "damaged", f"It lacks {', '.join(missing)}.") if missing else None
-        return Record(str(path), config, result, curves_of(read_rows(path / folder.METRICS)), setting)
+        rows = with_last_evaluation(read_rows(path / folder.METRICS), result)
+        return Record(str(path), config, result, curves_of(rows), setting)
     if (failure := path.parent / f"{path.name}.failed").exists():
         return LeftOut(str(path), "failed", failure.read_text(encoding="utf-8"))
     if not config:
@@ -96,6 +97,18 @@ def read_run(path: Path, setting: str) -> Record | LeftOut | None:
     whole_lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1] if (path / folder.METRICS).exists() else []
     step = json.loads(whole_lines[-1])["step"] if whole_lines else 0
     return LeftOut(str(path), "unfinished", f"At step {step:,} of {config['args']['total_timesteps']:,}.")
+
+
+def with_last_evaluation(rows: list[dict[str, Any]], result: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """It is in the metrics only if one was due at the last step."""
+    scores = {name.removeprefix("eval_"): value for name, value in result.items() if name.startswith("eval_")}
+    rows[-1] |= {f"eval/{column_of(name)}": value for name, value in scores.items() if name != "episodes"}
+    return rows
+
+
+def column_of(score: str) -> str:
+    """Its name in metrics.jsonl, after charts/ or eval/."""
+    return f"episodic_{score}" if score.partition("/")[0] in ("return", "length") else score
 
 
 def curves_of(rows: Iterable[Mapping[str, float]]) -> dict[str, list[list[float]]]:
