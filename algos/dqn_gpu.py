@@ -32,9 +32,9 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 64_000
+    total_timesteps: int = 128_000
     """environment steps, summed over environments"""
-    num_envs: int = 32
+    num_envs: int = 128
     """environments stepped together"""
 
     learning_rate: float = 2e-3
@@ -43,7 +43,7 @@ class Args:
     """lower the learning rate linearly to 0"""
     gamma: float = 0.99
     """discount factor"""
-    tau: float = 0.05
+    tau: float = 0.2
     """how far the target networks move towards the learned ones in each update"""
     batch_size: int = 128
     """transitions in each update"""
@@ -51,13 +51,13 @@ class Args:
     """transitions that replay holds"""
     learning_starts: int = 2_048
     """environment steps before the first update"""
-    steps_per_update: float = 16
+    steps_per_update: float = 32
     """environment steps for each update; 0.5 makes two updates a step"""
     hidden_size: int = 64
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
-    n_step: int = 3
+    n_step: int = 5
     """steps of real reward in a target, before it bootstraps"""
     double: bool = True
     """let the learned network choose the next action, and the target network value it"""
@@ -71,11 +71,11 @@ class Args:
     """how far the loss undoes that bias at the start; it rises linearly to 1"""
     start_e: float = 1.0
     """chance of a random action, at the start"""
-    end_e: float = 0.05
+    end_e: float = 0.2
     """that chance at the end of its decline"""
     exploration_fraction: float = 0.2
     """the share of the run over which it declines"""
-    exploration_hold: int = 1
+    exploration_hold: int = 4
     """steps for which a random action is kept, on average; more finds goals that take a sustained push"""
     max_grad_norm: float = 10.0
     """largest norm of the whole gradient; 0 turns clipping off"""
@@ -124,18 +124,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "acrobot": {
         "env_id": "Acrobot-v1",
         "total_timesteps": 768_000,
-        "num_envs": 128,
         "learning_rate": 1e-3,
         "tau": 0.02,
-        "steps_per_update": 32,
         "n_step": 1,
+        "end_e": 0.05,
         "exploration_hold": 8,
     },
     "mountaincar": {
         "env_id": "MountainCar-v0",
         "total_timesteps": 256_000,
         "num_envs": 64,
-        "steps_per_update": 32,
+        "tau": 0.05,
+        "n_step": 3,
+        "end_e": 0.05,
         "exploration_hold": 16,
     },
 }

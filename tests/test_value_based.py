@@ -136,7 +136,7 @@ def test_other_actions_and_masks_are_refused(script):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("dqn_gpu", "--total-timesteps 32_000 --prioritized"),
+        ("dqn_gpu", "--total-timesteps 64_000 --prioritized"),
         ("pqn_gpu", "--total-timesteps 307_200"),
         ("sac_discrete_gpu", "--total-timesteps 32_000"),
     ],
