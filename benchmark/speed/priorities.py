@@ -1,5 +1,7 @@
 """Workers that draw a batch by priority from a full buffer of CartPole's transitions, and give it new priorities."""
 
+import os
+import sys
 from typing import Any
 
 from .timing import Trial, repeated, torch_wait
@@ -40,6 +42,9 @@ def ours(capacity: int, device: str, execution: str) -> Trial:
 def torchrl(capacity: int) -> Trial:
     """Its trees are in C++."""
     import torch
+
+    # Its extension may be built for another torch. Bound lazily, it needs only the symbols that the trees use.
+    sys.setdlopenflags(os.RTLD_LAZY)
     from tensordict import TensorDict
     from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer
 

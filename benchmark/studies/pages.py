@@ -28,7 +28,7 @@ TARGETS: dict[str, dict[str, float]] = {
 }
 FIGURES = {
     "discrete": ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "cartpole_no_velocity"),
-    "continuous": ("Pendulum-v1", "reach", "envpool:HalfCheetah-v5", "envpool:Hopper-v5"),
+    "continuous": ("Pendulum-v1", "reach", "envpool:HalfCheetah-v5"),
 }
 
 
@@ -98,7 +98,7 @@ def draw(results: Path, docs: Path) -> None:
     from ..report import figures
     from ..report.analysis import analyse
 
-    records = [replace(run, recorded=False, setting="") for run in recorded_runs(results)]
+    records = [replace(run, recorded=False, setting="") for run in recorded_runs(results) if run.curves]
     for name, environments in FIGURES.items():
         groups: Groups = {}
         for environment in environments:
