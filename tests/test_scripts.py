@@ -39,7 +39,11 @@ PROBES = {
     "sac_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune --env-kwargs continuous=True", "losses/qf_values"),
     "sac_discrete_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune", "losses/qf_values"),
     "ppo_rnn_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "ppo_population_gpu": (False, "--total-timesteps 8000 --num-seeds 2 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_population_gpu": (
+        False,
+        "--total-timesteps 8000 --num-seeds 2 --no-norm-reward --learning-rate 0.02",
+        "losses/values",
+    ),
     "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
