@@ -249,31 +249,33 @@ def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 15_000 * args.steps_per_update)
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 15_000 * args.steps_per_update, distributed=True)
+    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
+    num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
     has_choice = "continuous_actions" in gpu_envs.default_kwargs(args.env_id)
     env_kwargs = {"continuous_actions": True, **args.env_kwargs} if has_choice else args.env_kwargs
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
+    env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
     if env.agents is None:
         raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs = env.reset(seed=args.seed)[0].float()
+    obs = env.reset(seed=ranks.seed)[0].float()
     if "action_mask" in env.info_shapes:
         raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
     agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
 
     example = {
         "obs": obs,
-        "action": obs.new_zeros(args.num_envs, agents, action_size),
-        "reward": obs.new_zeros(args.num_envs, agents),
+        "action": obs.new_zeros(num_envs, agents, action_size),
+        "reward": obs.new_zeros(num_envs, agents),
         "next_obs": obs,
-        "terminated": obs.new_zeros(args.num_envs, dtype=torch.bool),
+        "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
     }
     storage_device = "cpu" if args.buffer_on_cpu else None
     options: dict[str, Any] = {"storage_dtypes": {"obs": torch.float16}} if args.buffer_in_half else {}
     try:
         replay = ReplayBuffer(
-            args.buffer_size, example, run.device, storage_device, successors={"obs": "next_obs"}, **options
+            buffer_size, example, run.device, storage_device, successors={"obs": "next_obs"}, **options
         )
     except BufferSizeError as error:
         raise RunError(f"{error} For many agents, use maddpg_swarm_gpu.") from None
@@ -298,7 +300,7 @@ def main(args: Args) -> dict[str, Any]:
         return {"action": action, "observation": info["final_obs"], "reward": reward}
 
     def update() -> dict[str, Tensor]:
-        batch = replay.sample(args.batch_size)
+        batch = replay.sample(batch_size)
         with torch.no_grad(), run.autocast():
             next_action = target_policy.sample(target_policy.logits(batch["next_obs"]), args.exploration_noise)
             next_value = target_critics(batch["next_obs"], next_action.permute(2, 0, 1))
@@ -314,8 +316,8 @@ def main(args: Args) -> dict[str, Any]:
         actor_losses = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
-        critic_gradients = critic_optimizer.gradients(critic_losses.sum())
-        actor_gradients = actor_optimizer.gradients(actor_losses.sum())
+        critic_gradients = ranks.average(critic_optimizer.gradients(critic_losses.sum()))
+        actor_gradients = ranks.average(actor_optimizer.gradients(actor_losses.sum()))
         critic_optimizer.step(clip_per_agent(critic_gradients, args.max_grad_norm))
         actor_optimizer.step(clip_per_agent(actor_gradients, args.max_grad_norm))
         with torch.no_grad():

@@ -111,6 +111,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.97,
         "eval_episodes": 16,
     },
+    "epidemic": {
+        "env_id": "epidemic_economy",
+        "env_kwargs": {"days_per_step": 10},
+        "total_timesteps": 51_840,
+        "num_envs": 32,
+        "num_steps": 27,
+        "update_epochs": 2,
+        "gamma": 0.995,
+        "gae_lambda": 0.9,
+        "eval_episodes": 32,
+    },
 }
 
 
@@ -231,13 +242,14 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 3_000_000)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 3_000_000, distributed=True)
+    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
+    env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
     if env.agents is None:
         raise RunError(f"MAPPO needs a multi-agent environment, and {args.env_id} has a single agent: use ppo_gpu.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MAPPO needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
+    obs, info = env.reset(seed=ranks.seed, options={"stagger": True})
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -290,7 +302,7 @@ def main(args: Args) -> dict[str, Any]:
     def prepare() -> None:
         reward = rollout["reward"]
         if args.norm_reward:
-            count, total, squares = moments @ teams.double()
+            count, total, squares = ranks.average([moments])[0] @ teams.double()
             variance = (squares / count - (total / count).square()).clamp(min=1e-8)
             reward = (reward * (teams @ variance.rsqrt().float())).clamp(-10, 10)
         value = value_of({name: rollout[name].flatten(0, 1) for name in seen}).view_as(reward)
@@ -302,8 +314,10 @@ def main(args: Args) -> dict[str, Any]:
         batch = rollout.minibatch(*seen, "action", "log_prob", value=values, advantage=advantages)
         everyone = torch.ones_like(batch["value"])
         acting = batch["alive"].float() if "alive" in batch else everyone
-        advantage = batch["advantage"] - teams @ policy.team_mean(batch["advantage"], acting)
-        advantage = advantage * (teams @ (policy.team_mean(advantage.square(), acting) + 1e-12).rsqrt())
+        joined, all_acting = ranks.join(batch["advantage"]), ranks.join(acting)
+        centre = teams @ policy.team_mean(joined, all_acting)
+        variance = teams @ policy.team_mean((joined - centre).square(), all_acting)
+        advantage = (batch["advantage"] - centre) * (variance + 1e-12).rsqrt()
 
         output = policy.output(batch["obs"], batch.get("action_mask"))
         log_prob, entropy = policy.log_prob_and_entropy(output, batch["action"])
@@ -312,8 +326,11 @@ def main(args: Args) -> dict[str, Any]:
         critic_loss = 0.5 * policy.team_mean((value - batch["value"] - batch["advantage"]).square(), everyone)
         entropy = policy.team_mean(entropy, acting)
 
+        # A rank counts by the agents that it has alive.
+        share = ranks.count * (acting.sum(0) @ teams) / (all_acting.sum(0) @ teams).clamp(min=1)
+        losses = share * (actor_loss - args.ent_coef * entropy) + args.vf_coef * critic_loss
         # No weight belongs to two teams, so the gradient of the sum is each team's gradient of its own loss.
-        gradients = optimizer.gradients((actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss).sum())
+        gradients = ranks.average(optimizer.gradients(losses.sum()))
         size = len(team_weights[0])
         each_teams = [gradients[start : start + size] for start in range(0, len(gradients), size)]
         optimizer.step([gradient for team in each_teams for gradient in clip_gradients(team, args.max_grad_norm)])

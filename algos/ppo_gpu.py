@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, FastTanh, Ranks, Run, RunError, check_flags, launch
 
 
 @dataclass
@@ -129,6 +129,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "initial_log_std": -1.0,
         "eval_episodes": 20,
     },
+    "reaction": {
+        "env_id": "reaction_path",
+        "env_kwargs": {"random_starts": 0.75},
+        "total_timesteps": 2_457_600,
+        "num_envs": 512,
+        "update_epochs": 2,
+        "gamma": 0.999,
+        "ent_coef": 0.1,
+        "eval_episodes": 1,
+    },
 }
 
 
@@ -147,6 +157,12 @@ class RunningMoments(nn.Module):
         variance = (rows.double() - mean).square().mean(0)
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
+
+    def combine(self, ranks: Ranks) -> None:
+        """Become the moments of all ranks' rows. Each has seen equally many."""
+        means, variances = ranks.join(torch.stack([self.mean, self.variance])[None]).unbind(1)
+        self.mean.copy_(means.mean(0))
+        self.variance.copy_((variances + (means - self.mean).square()).mean(0))
 
     def scale(self, x: Tensor) -> Tensor:
         x = (x * (self.variance + 1e-8).rsqrt()).float()
@@ -285,11 +301,14 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
     updates = args.total_timesteps // batch_size * args.update_epochs * args.num_minibatches
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000 or updates >= 30_000)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    product_size = batch_size / args.num_minibatches * args.hidden_size**2
+    compile_pays = args.total_timesteps >= 5_000_000 or updates >= 30_000
+    run = Run(args, __file__, compile_pays=compile_pays, product_size=product_size, distributed=True)
+    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
+    env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
     if env.agents is not None:
         raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    obs = env.reset(seed=args.seed, options={"stagger": args.stagger})[0]
+    obs = env.reset(seed=ranks.seed, options={"stagger": args.stagger})[0]
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
 
@@ -298,10 +317,10 @@ def main(args: Args) -> dict[str, Any]:
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments().to(run.device)
-    returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
+    returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
 
     features, number, flag = policy.features(obs), torch.zeros_like(returns), returns.bool()
-    action = distribution.mode(number.new_zeros(args.num_envs, distribution.size))
+    action = distribution.mode(number.new_zeros(env.num_envs, distribution.size))
     example = {"obs": features, "action": action, "log_prob": number}
     example |= {"reward": number, "next_obs": features, "terminated": flag, "done": flag}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
@@ -336,6 +355,9 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def prepare() -> None:
+        for moments in (return_moments, policy.obs_moments):
+            if moments and ranks.count > 1:
+                moments.combine(ranks)
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         value, next_value = (apply(critic, rollout[name]).squeeze(2) for name in ("obs", "next_obs"))
         values.copy_(value)
@@ -346,14 +368,15 @@ def main(args: Args) -> dict[str, Any]:
         batch = rollout.minibatch("obs", "action", "log_prob", value=values, advantage=advantages)
         advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
         if args.norm_adv:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            joined = ranks.join(advantage)
+            advantage = (advantage - joined.mean()) / (joined.std() + 1e-8)
         log_prob, entropy = distribution.log_prob_and_entropy(apply(policy.actor, batch["obs"]), batch["action"])
         log_ratio = log_prob - batch["log_prob"]
         ratio, value = log_ratio.exp(), apply(critic, batch["obs"]).squeeze(1)
         actor_loss = policy_loss(ratio, advantage, args.clip_coef)
         critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
         loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
-        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        gradients, norm = clip_gradients(ranks.average(optimizer.gradients(loss)), args.max_grad_norm)
         optimizer.step(gradients)
         with torch.no_grad():
             return {

@@ -55,6 +55,8 @@ class Env(ABC):
     """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
     goals: Goals | None = None
     """Set by a task whose reward depends only on a goal in its observations."""
+    evaluating = False
+    """True in evaluations and videos, where an environment leaves out what only helps training."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 
@@ -79,7 +81,7 @@ class Env(ABC):
         self.kwargs: dict[str, Any] = {}
         """The full arguments, defaults included. `make` fills this in."""
         self.source_file: str | None = None
-        """The file of a user's simulator. `make` fills this in."""
+        """The file of a user's simulator, which `make` fills in, or else of its data. A run records its hash."""
         self.info_shapes: dict[str, tuple[int, ...]] = {}
         """The shape of one environment's row of each entry of `info`. `reset` fills this in."""
         self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
@@ -113,6 +115,10 @@ class Env(ABC):
     def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
         """The same for each of that many equal stretches of the environments."""
         return self._statistics.pop(groups)
+
+    def count_finished_episodes(self) -> int:
+        """How many episodes the next of those calls will cover."""
+        return int(self._statistics.finished[:, -1].sum())
 
     def interface(self) -> dict[str, Any]:
         """The spaces and agents as plain data, for a checkpoint."""

@@ -5,7 +5,8 @@ from .errors import RunError
 from .execution import accelerate
 from .flags import check_flags, parse_args
 from .process import launch
+from .ranks import Ranks
 from .run import Run
 from .tanh import FastTanh
 
-__all__ = ["Adam", "FastTanh", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]
+__all__ = ["Adam", "FastTanh", "Ranks", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]

@@ -62,7 +62,13 @@ def scatter_state(parts: Mapping[str, Any], state: Mapping[str, Any], path: Path
             raise RunError(f"{name!r} in {path} does not fit this script: {error}") from None
 
 
+def rank_file(folder: Path, rank: int, step: int) -> Path:
+    """The checkpoint of a rank other than the first. Its machine need not share the first one's disk."""
+    return folder / f"rank-{rank}.{step}.pt"
+
+
 def save_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         torch.save(tree_map_only(Tensor, without_unused_storage, {"format": FORMAT, **content}), file)
 
@@ -77,6 +83,8 @@ def without_unused_storage(tensor: Tensor) -> Tensor:
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """The tensors stay mapped from the file, on the CPU, so that loading does not double memory."""
+    if not path.exists():
+        raise RunError(f"{path} is missing, so the run cannot go on. The rest of its folder was left as it is.")
     try:
         with path.open("rb") as file:
             require_intact_archive(file)

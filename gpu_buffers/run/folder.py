@@ -88,6 +88,15 @@ def read_json(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     return value
 
 
+def finished_result(folder: Path, total_timesteps: int) -> dict[str, Any] | None:
+    result = read_json(folder / RESULT, ("env_steps",)) if (folder / RESULT).exists() else None
+    if result and result["env_steps"] >= total_timesteps:
+        return result
+    if result and not (folder / CHECKPOINT).exists():
+        raise RunError(f"The run in {folder} has no {CHECKPOINT}, so it cannot be extended.")
+    return None
+
+
 def require_one_policy(folder: Path, config: dict[str, Any]) -> None:
     if "members" in config:
         raise RunError(

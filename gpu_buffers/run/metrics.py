@@ -87,6 +87,12 @@ def mean_of(summaries: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: statistics.mean(summary[name] for summary in filled) for name in (filled[0] if filled else ())}
 
 
+def weighted_mean_of(summaries: Sequence[Mapping[str, float]], weights: Sequence[int]) -> dict[str, float]:
+    """A summary is empty where its weight is 0."""
+    pairs = [(summary, weight) for summary, weight in zip(summaries, weights, strict=True) if weight]
+    return {name: sum(s[name] * w for s, w in pairs) / sum(weights) for name in (pairs[0][0] if pairs else ())}
+
+
 def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line]
 

@@ -18,9 +18,11 @@ from .clock import Clock
 from .errors import RunError, notify
 from .export import export_policy, save_policy
 from .flags import check_flags
+from .link import Link
 from .members import Members
-from .metrics import Diverged, MetricsFile, Readings, mean_of
+from .metrics import Diverged, MetricsFile, Readings, mean_of, weighted_mean_of
 from .process import peak_bytes, start_time
+from .ranks import Ranks
 from .signals import Signals
 from .trackers import Trackers, require_installed
 
@@ -45,6 +47,7 @@ class Run:
     `product_size`, the multiplications in an update's typical matrix product, picks the CPU library that does them.
     `members` makes it a population, with the flags that are each member's own. Each member has an equal stretch of the
     environments, `step` counts one member's steps, and `evaluate` gives a list.
+    `distributed` says that the script uses `ranks`, so that torchrun may start several of it.
     """
 
     def __init__(
@@ -54,17 +57,28 @@ class Run:
         compile_pays: bool = False,
         product_size: float = math.inf,
         members: Sequence[Mapping[str, Any]] = (),
+        distributed: bool = False,
     ) -> None:
         check_common_flags(args)
-        self.device = hardware.choose_device(args.device)
-        self.execution = hardware.choose_execution(args.execution, self.device, compile_pays)
+        self.ranks = Ranks(args)
+        self._link = link = Link(self.ranks)
+        if not (link.alone or distributed):
+            raise RunError(f"{Path(script).name} is one process: torchrun is for ppo_gpu, mappo_gpu and maddpg_gpu.")
+        self.device = hardware.choose_device(link.own_device(args.device))
+        link.connect(self.device)
+        # Capturing exchanges between GPUs works only with some versions of NCCL, so it must be asked for.
+        uncaptured = args.execution == "auto" and self.device.type == "cuda" and not link.alone
+        self.execution = hardware.choose_execution(
+            "compile" if uncaptured else args.execution, self.device, compile_pays
+        )
         self.precision = hardware.choose_precision(args.precision, self.device)
         hardware.choose_products(self.device, product_size)
         self.step = 0
         """Environment steps so far. The script adds to it."""
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
-        self.folder = Path(args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed))
+        name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
+        self.folder = Path(link.gather(name)[0])
         self._clock = Clock(start_time(), self.device)
         self._readings = Readings(self.device)
         self._members = Members(members) if members else None
@@ -74,7 +88,7 @@ class Run:
         self._saved_step: int | None = None
         self._trained_seconds = 0.0
         self._result: dict[str, Any] | None = None
-        checkpoint.seed_everything(args.seed)
+        checkpoint.seed_everything(self.ranks.seed)
 
     def restore(
         self,
@@ -88,32 +102,23 @@ class Run:
 
         A part is a tensor, or has `state_dict` and `load_state_dict`. The one named `policy` is what gets exported.
         `info` has the entries that the script carries along with `obs`, and `episode` tensors that start each episode
-        as zeros. Where episodes must restart, these follow them.
+        as zeros. Where episodes must restart, these follow them. Every rank starts with the first one's modules.
         """
         if "policy" not in parts:
             raise TypeError("restore() needs policy=, the module to export.")
         self._env, self._obs, self._info = env, obs, info or {}
         self._parts = checkpoint.name_parts(env, obs, info, episode, parts)
         self._parts |= {"members": self._members} if self._members else {}
+        self._modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
-            cleanup.callback(folder.claim(self.folder).release)
-            config = settings.make_config(self._args, env, self._script, self._source)
-            config |= {"members": self._members.names} if self._members else {}
-            old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
-            if old:
-                settings.require_same_run(self.folder, old, config)
-                self._result = self._finished_result()
+            self._link.copy_first(self._modules)
+            agreed = self._link.from_first(lambda: self._open_folder(cleanup))
+            self._result, self._saved_step, self.execution, self.precision = agreed
             if self._result:
                 self.step = self._result["env_steps"]
-            else:
-                metrics_bytes = self._resume(old) if old else 0
-                self._write_config(config, old)
-                self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
-                cleanup.callback(self._metrics.close)
-                with checkpoint.keeping_random_state(self.device):
-                    self._trackers = Trackers(self.folder, config, self.step)
-                cleanup.callback(lambda: self._trackers.close(self._result))
+            elif self._saved_step is not None and not self.ranks.first:
+                self._load(checkpoint.rank_file(self.folder, self.ranks.rank, self._saved_step))
             self._cleanup = cleanup.pop_all()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
@@ -143,7 +148,7 @@ class Run:
     def __enter__(self) -> Self:
         self._signals.install()
         self._cleanup.callback(self._signals.uninstall)
-        hidden = not self._args.progress or self._result is not None
+        hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._args.total_timesteps
         self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
         self._cleanup.callback(self._bar.close)
@@ -153,6 +158,8 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._cleanup.close()
+        if error and self._link.is_loss(error):
+            raise self._link.explained(error) from None
         if isinstance(error, Diverged):
             saved = self._saved_step
             kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
@@ -182,29 +189,62 @@ class Run:
     def end_iteration(self, evaluate: Callable[[], Any]) -> None:
         """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it."""
         if self.crossed(self._args.eval_interval):
-            self._write_row(self._evaluate(evaluate))
+            self._write_row(self._evaluate(evaluate) if self.ranks.first else [])
         elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
             self._write_row([])
         self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
         self._iteration_began = self.step
-        if self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at:
-            stop, self._signals.save = self._signals.stop, False
+        due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at
+        save, stop = self._link.largest((due, self._signals.stop or 0))
+        if save or stop:
+            self._signals.save = False
             self._save()
-            if stop is not None:
-                notify(
+            if stop:
+                self._tell(
                     f"{signal.Signals(stop).name}: saved step {self.step:,}. "
                     f"To go on, run the same command with --run-dir {self.folder}"
                 )
+                self._link.close_at_exit()
                 raise SystemExit(128 + stop)
 
     def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
         """Write the last checkpoint, policy.pt2 and then result.json, which marks the run as finished."""
         if self._result:
-            notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
-            return self._result
-        self._bar.close()
-        if self._saved_step != self.step:
-            self._save()
+            self._tell(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
+        else:
+            self._bar.close()
+            if self._saved_step != self.step:
+                self._save()
+            self._result = self._link.from_first(lambda: self._write_result(evaluate))
+        self._link.close_at_exit()
+        return self._result
+
+    def _tell(self, message: str) -> None:
+        if self.ranks.first:
+            notify(message)
+
+    def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
+        """Returns what all ranks must agree on: any result, the checkpoint's step, the execution and the precision."""
+        cleanup.callback(folder.claim(self.folder).release)
+        config = settings.make_config(self._args, self._env, self._script, self._source)
+        config |= {"members": self._members.names} if self._members else {}
+        config |= {} if self._link.alone else {"ranks": self.ranks.count}
+        old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
+        if old:
+            settings.require_same_run(self.folder, old, config)
+            self._result = folder.finished_result(self.folder, self._args.total_timesteps)
+        if not self._result:
+            metrics_bytes = self._resume(old) if old else 0
+            config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
+            settings.write_config(self.folder, config, old, self._source)
+            self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
+            cleanup.callback(self._metrics.close)
+            with checkpoint.keeping_random_state(self.device):
+                self._trackers = Trackers(self.folder, config, self.step)
+            cleanup.callback(lambda: self._trackers.close(self._result))
+        return self._result, self._saved_step, self.execution, self.precision
+
+    def _write_result(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
         scores = self._evaluate(evaluate)
         if not self._members:
             with self._clock.charging("aside"):
@@ -223,19 +263,9 @@ class Run:
         if self._members:
             self._members.write(self.folder, self._parts["policy"], self._for_rebuilding(), own_results)
         folder.write_json(self.folder / folder.RESULT, result)
-        self._result = result
         returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
         print(f"{returns} after {self.step:,} steps and {result['wall_seconds']:.1f} s, in {self.folder}")
         return result
-
-    def _finished_result(self) -> dict[str, Any] | None:
-        path = self.folder / folder.RESULT
-        result = folder.read_json(path, ("env_steps",)) if path.exists() else None
-        if result and result["env_steps"] >= self._args.total_timesteps:
-            return result
-        if result and not (self.folder / folder.CHECKPOINT).exists():
-            raise RunError(f"The run in {self.folder} has no {folder.CHECKPOINT}, so it cannot be extended.")
-        return None
 
     def _resume(self, old: Mapping[str, Any]) -> int:
         """Load the checkpoint, if there is one, and return how many bytes of metrics it vouches for."""
@@ -243,22 +273,25 @@ class Run:
         if not path.exists():
             notify(f"The run in {self.folder} has no checkpoint, so it starts over.")
             return 0
-        saved = checkpoint.load_checkpoint(path)
         if torch.device(old["resolved"]["device"]).type == self.device.type:
             if args.execution == "auto" and old["resolved"]["execution"] != self.execution:
                 self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device, False)
             if args.precision == "auto":
                 self.precision = old["resolved"]["precision"]
-        self.step = self._iteration_began = self._saved_step = saved["step"]
+        metrics_bytes = self._load(path)
         notify(f"Resuming the run in {self.folder} from step {self.step:,}.")
         if args.total_timesteps > old["args"]["total_timesteps"]:
             notify(f"Extending it to {args.total_timesteps:,} steps: annealed schedules jump to match the new total.")
+        return metrics_bytes
 
+    def _load(self, path: Path) -> int:
+        saved = checkpoint.load_checkpoint(path)
+        self.step = self._iteration_began = self._saved_step = saved["step"]
         # Whatever has no saved random state gets a new stream, not a replay of the run's first.
-        new_seed = int.from_bytes(hashlib.sha256(f"{args.seed} {self.step}".encode()).digest()[:4])
+        new_seed = int.from_bytes(hashlib.sha256(f"{self.ranks.seed} {self.step}".encode()).digest()[:4])
         checkpoint.seed_everything(new_seed)
         if "env" not in self._parts:
-            notify("An outside simulator's state cannot be saved, so its episodes restart.")
+            self._tell("An outside simulator's state cannot be saved, so its episodes restart.")
             obs, info = self._env.reset(seed=new_seed)
             for own, new in ((self._obs, obs), *((value, info[name]) for name, value in self._info.items())):
                 own.copy_(new)
@@ -271,18 +304,6 @@ class Run:
         self._trained_seconds = self._clock.resume(saved["seconds"])
         return saved["metrics_bytes"]
 
-    def _write_config(self, config: dict[str, Any], old: Mapping[str, Any] | None) -> None:
-        script = self.folder / folder.SCRIPT
-        if old:
-            config["run_id"] = old["run_id"]
-            if old["script_sha256"] != config["script_sha256"] and script.exists():
-                script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
-        config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
-        config["versions"], config["hardware"] = hardware.describe_versions(), hardware.describe_hardware(self.device)
-        folder.write_json(self.folder / folder.CONFIG, config)
-        with folder.replacing(script) as file:
-            file.write(self._source)
-
     def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
         """One summary, or one for each member."""
         self._readings.read()  # if training has diverged, name the cause rather than a bad score
@@ -293,9 +314,14 @@ class Run:
         return scores
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
-        means = self._readings.pop_means()
+        means, finished = self._readings.pop_means(), 0 if self._link.alone else self._env.count_finished_episodes()
         each_episodes = self._env.pop_episode_statistics_by_group(len(self._members.names) if self._members else 1)
         episodes = mean_of(each_episodes)
+        if not self._link.alone:
+            all_means, all_episodes, counts = zip(*self._link.gather((means, episodes, finished)), strict=True)
+            if not self.ranks.first:
+                return
+            means, episodes = mean_of(all_means), weighted_mean_of(all_episodes, counts)
         row = {
             "step": self.step,
             "wall_seconds": round(self._clock.wall(), 4),
@@ -319,17 +345,30 @@ class Run:
         # A gradient can ruin the weights while its loss is still finite. A simulator's state is its own business.
         if name := checkpoint.first_non_finite({name: part for name, part in state.items() if name != "env"}):
             raise Diverged(name, self.step)
-        self._metrics.sync()
+        if differing := self._link.differing(self._modules):
+            self._tell(f"The ranks' {' and '.join(differing)} differ: pass each gradient through run.ranks.average().")
         content = {
             **self._for_rebuilding(),
             "state": state,
             "random": checkpoint.random_state(self.device),
             "seconds": self._clock.state_dict(),
-            "metrics_bytes": self._metrics.size,
+            "metrics_bytes": self._metrics.size if self.ranks.first else 0,
             "unwritten_metrics": self._readings.totals,
         }
-        checkpoint.save_checkpoint(self.folder / folder.CHECKPOINT, content)
-        # These describe an earlier checkpoint: that of a finished run now extended, or of an export on the way.
-        (self.folder / folder.RESULT).unlink(missing_ok=True)
-        (self.folder / folder.POLICY).unlink(missing_ok=True)
+
+        def commit() -> None:
+            self._metrics.sync()
+            checkpoint.save_checkpoint(self.folder / folder.CHECKPOINT, content)
+            # These describe an earlier checkpoint: that of a finished run now extended, or of an export on the way.
+            (self.folder / folder.RESULT).unlink(missing_ok=True)
+            (self.folder / folder.POLICY).unlink(missing_ok=True)
+
+        # The first rank's file names the step. So it comes after the others', and they keep their last one until then.
+        own = checkpoint.rank_file(self.folder, self.ranks.rank, self.step)
+        if not self.ranks.first:
+            checkpoint.save_checkpoint(own, content)
+        self._link.gather(None)
+        self._link.from_first(commit)
+        for earlier in () if self.ranks.first else set(self.folder.glob(f"rank-{self.ranks.rank}.*.pt")) - {own}:
+            earlier.unlink()
         self._saved_step, self._saved_at = self.step, time.monotonic()

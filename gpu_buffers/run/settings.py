@@ -6,9 +6,12 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .errors import RunError
 from .flags import spell
-from .folder import FORMAT
+from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
+from .hardware import describe_hardware, describe_versions
 
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
@@ -32,6 +35,20 @@ def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, A
     return json.loads(json.dumps(config, default=str))  # as it will read back, so that the two compare
 
 
+def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | None, source: bytes) -> None:
+    """Complete `config`, and write it and the script. An earlier version of the script is kept."""
+    script = folder / SCRIPT
+    if old:
+        config["run_id"] = old["run_id"]
+        if old["script_sha256"] != config["script_sha256"] and script.exists():
+            script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
+    config["versions"] = describe_versions()
+    config["hardware"] = describe_hardware(torch.device(config["resolved"]["device"]))
+    write_json(folder / CONFIG, config)
+    with replacing(script) as file:
+        file.write(source)
+
+
 def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuse to go on under other settings or, unless allowed, other code."""
     changed = [name for name in ("script", "simulator") if old[f"{name}_sha256"] != new[f"{name}_sha256"]]
@@ -46,6 +63,7 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     if new["args"]["total_timesteps"] >= old["args"]["total_timesteps"]:
         shared.remove("total_timesteps")
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
+    pairs["the number of ranks"] = (old.get("ranks", 1), new.get("ranks", 1))
     for name in sorted(old["env_kwargs"] | new["env_kwargs"]):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
         if name != "worker_processes" and (name in old["env_kwargs"] or name in new["args"]["env_kwargs"]):

@@ -1,0 +1,51 @@
+"""The processes of a run that torchrun started. Alone, each method hands back what it is given."""
+
+import hashlib
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import RunError
+from .flags import spell
+
+
+class Ranks:
+    """Flags describe the whole run, and each rank takes an equal share of its environments and batches."""
+
+    def __init__(self, args: Any) -> None:
+        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+        self.count = int(os.environ.get("WORLD_SIZE", 1)) if launched else 1
+        self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
+        self.first = self.rank == 0
+        own = int.from_bytes(hashlib.sha256(f"rank {self.rank} of {args.seed}".encode()).digest()[:4]) >> 1
+        self.seed: int = args.seed if self.first else own
+        """This rank's. It is no neighbour of the run's, which another run of a sweep would have."""
+        self._args = args
+
+    def share(self, flag: str) -> int:
+        """This rank's part of the flag's value."""
+        if (whole := getattr(self._args, flag)) % self.count:
+            raise RunError(f"{spell(flag)} is shared out among {self.count} ranks, so {whole:,} must be a multiple.")
+        return whole // self.count
+
+    def average(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor's mean over the ranks, in one exchange. They have one dtype."""
+        if self.count == 1:
+            return tensors
+        flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
+        dist.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def join(self, rows: Tensor) -> Tensor:
+        """The rows of every rank, in their order. No gradient passes."""
+        if self.count == 1:
+            return rows
+        joined = torch.cat(
+            [rows.detach() if rank == self.rank else torch.zeros_like(rows) for rank in range(self.count)]
+        )
+        dist.all_reduce(joined)
+        return joined
