@@ -36,6 +36,7 @@ def write_video(
 
 @torch.no_grad()
 def frames(env: gpu_envs.Env, policy: Callable[[Tensor], Tensor], episodes: int, seed: int) -> Iterator[np.ndarray]:
+    env.evaluating = True
     (obs, info), player = env.reset(seed=seed), Player(policy)
     for _ in range(MAX_FRAMES):
         yield env.render()

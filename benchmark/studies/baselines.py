@@ -10,6 +10,7 @@ import gpu_envs
 from gpu_envs.particle.world import pick
 
 from ..intervals import interval, mean_with_interval
+from .epidemic_rules import best_rules
 from .scripted import nearest_landmark_return
 
 EPISODES = 2000
@@ -22,6 +23,9 @@ def against_baselines(
     """The scripted return, or each team's when trained and when random while all others draw uniform actions."""
     if env_id == "simple_spread":
         return {"scripted": nearest_landmark_return(dict(kwargs), episodes)}
+    if env_id == "epidemic_economy":
+        rules = best_rules(kwargs, episodes)
+        return {"scripted": max(score for score, _ in rules.values()), "rules": rules}
     if env_id not in ("simple_tag", "simple_adversary", "simple_speaker_listener", "tag_continuous"):
         return {}
     agents = gpu_envs.make(env_id, **kwargs).agents
@@ -53,6 +57,17 @@ def last_distance(policy: Policy, kwargs: Mapping[str, Any], seed: int) -> float
         obs = env.step(policy(obs))[0]
     return (
         (pick(env.state["landmarks"], env.state["goal"])[:, 0] - env.state["position"][:, 1]).norm(dim=1).mean().item()
+    )
+
+
+def rules_table(runs_by_task: Mapping[str, list[dict[str, Any]]]) -> str:
+    lines = []
+    for runs in runs_by_task.values():
+        for name, (score, (threshold, above, below, subsidy)) in runs[0].get("rules", {}).items():
+            switch = f" while over {threshold:.2%} are infected, else {below + 1}" * (name == "threshold")
+            lines.append(f"| Stringency {above + 1}{switch}; subsidy {subsidy + 1} | {score:.1f} |")
+    return (
+        "\n".join(["| The best constant and the best threshold rule | Return |", "|---|---|", *lines]) if lines else ""
     )
 
 

@@ -28,6 +28,15 @@ class Canvas:
     def line(self, points: Sequence[Point], width: float, colour: str) -> None:
         self._pen.line([self._pixel(point) for point in points], colour, round(width * self._scale), "curve")
 
+    def text(self, corner: Point, words: str, colour: str) -> None:
+        self._pen.text(self._pixel(corner), words, colour, font_size=13 * OVERSAMPLING)
+
+    def picture(self, rgb: np.ndarray, top_left: Point, bottom_right: Point) -> None:
+        """Bytes [height, width, 3], stretched over the box without smoothing."""
+        image = import_extra("PIL.Image", "pillow", "Drawing")
+        (left, top), (right, bottom) = (map(round, self._pixel(corner)) for corner in (top_left, bottom_right))
+        self._image.paste(image.fromarray(rgb).resize((right - left, bottom - top), image.NEAREST), (left, top))
+
     def frame(self) -> np.ndarray:
         """RGB bytes, [height, width, 3]."""
         return np.array(self._image.reduce(OVERSAMPLING))

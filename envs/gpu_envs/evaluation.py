@@ -64,6 +64,7 @@ def evaluate(
     """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often."""
     with separate_randomness():
         env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
+        env.evaluating = True
         try:
             (obs, info), player = env.reset(seed=seed), Player(policy)
             playing = torch.ones(episodes, dtype=torch.bool, device=device)

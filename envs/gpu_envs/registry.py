@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import torch
 
-from . import classic, games, particle
+from . import classic, games, particle, science
 from .adapters.copies import Copies, GymnasiumCopy
 from .adapters.host import HostEnv, Simulators
 from .adapters.parallel import ParallelCopy
@@ -26,7 +26,9 @@ BUILT_IN: dict[str, type[Env]] = {
     "MountainCarContinuous-v0": classic.MountainCarContinuous,
     "Pendulum-v1": classic.Pendulum,
     "cartpole_no_velocity": classic.CartPoleNoVelocity,
+    "epidemic_economy": science.EpidemicEconomy,
     "reach": games.Reach,
+    "reaction_path": science.ReactionPath,
     "simple": particle.Simple,
     "simple_adversary": particle.SimpleAdversary,
     "simple_crypto": particle.SimpleCrypto,
@@ -76,7 +78,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     else:
         env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit, masks)
     env.kwargs = {**factory.defaults(), **{name: value for name, value in kwargs.items() if name != "dtype"}}
-    env.source_file = factory.source_file
+    env.source_file = factory.source_file or env.source_file
     return env
 
 
