@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import re
+import shlex
 import shutil
 import tempfile
 import time
@@ -16,7 +17,7 @@ from . import docs as pages
 from . import machine
 from .measure import Measurements, measure
 from .plot import plot
-from .process import OUT_OF_TIME, Conditions
+from .process import OUT_OF_TIME, THREAD_COUNTS, Conditions
 from .report import tables
 from .suites import SUITES, Plan, Suite, build
 
@@ -36,13 +37,20 @@ def speed(
     out: Path | None = None,
     docs: Path | None = None,
     record: Path = Path("benchmark/results/speed.json"),
+    find_num_envs: bool = False,
+    script: str = "ppo_gpu",
+    env_id: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+    flags: str = "",
+    counts: tuple[int, ...] = (),
+    memory_gb: float | None = None,
 ) -> None:
     """Time training, sampling and environment steps beside other libraries, and report the ratios.
 
     Args:
         device: cpu, cuda or cuda:N. A CUDA run has no peers and ends within 8 minutes.
         only: Suites to run, of training, ppo, updates, sampling, stepping, population, priorities, ippo, swarm,
-            scaling, compat and solving. By default, all.
+            scaling, compat, solving and ranks. By default, all.
         agents: Agent counts, in place of each suite's own.
         repeats: Timings of each contender at each size.
         threads: Cores that every contender is pinned to. By default 1 on the CPU, and all with CUDA.
@@ -51,7 +59,23 @@ def speed(
         out: Folder for the raw JSON, tables, plot and workers' logs. By default, a new one under runs/.
         docs: A Markdown page in which to rewrite the tables of the suites that ran. The plot goes beside it.
         record: With --docs, the JSON file that keeps the raw results behind the page.
+        find_num_envs: Instead, try rising --num-envs, and report the fastest that fits. The flags below are for this.
+        script: A file, or the name of a shipped script.
+        env_id: The environment. By default, the script's own.
+        env_kwargs: Arguments for the environment.
+        flags: Further flags for the script, in one word: --flags="--preset mujoco --execution compile".
+        counts: The counts to try. By default they double from 16, until two in a row gain nothing.
+        memory_gb: The most main memory to use. By default, nine tenths of what is free.
     """
+    if find_num_envs:
+        from . import num_envs
+
+        if threads:
+            os.environ.update(dict.fromkeys(THREAD_COUNTS, str(threads)))
+        chosen = [f"--device={device}", *([f"--env-id={env_id}"] if env_id else []), "--env-kwargs", *env_kwargs]
+        return num_envs.find_num_envs(script, [*chosen, *shlex.split(flags)], counts, memory_gb)
+    if script != "ppo_gpu" or env_id or env_kwargs or flags or counts or memory_gb:
+        _refuse("a script, environment or count has no effect on the suites", "Add --find-num-envs")
     started = time.monotonic()
     plan = Plan(device, agents, repeats, peers)
     if threads is None:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ from . import machine
 from .timing import Trial, from_progress
 
 
-def run_script(script: str, flags: list[str]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def run_script(
+    script: str, flags: list[str], launcher: Sequence[str] = ()
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Its rows of metrics, and its result."""
     with tempfile.TemporaryDirectory() as temporary:
         run = Path(temporary) / "run"
-        process = subprocess.run([sys.executable, "-m", f"gpu_algos.{script}", *flags, "--run-dir", str(run)])
+        process = subprocess.run(
+            [sys.executable, *launcher, "-m", f"gpu_algos.{script}", *flags, "--run-dir", str(run)]
+        )
         if process.returncode:
             # The script's own last words stay at the end of the log, where the report looks for the cause.
             raise SystemExit(process.returncode)

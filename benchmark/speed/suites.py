@@ -272,6 +272,29 @@ def priorities(plan: Plan) -> Suite:
     )
 
 
+def ranks(plan: Plan) -> Suite:
+    """The same run on two single-thread CPU ranks and on one, whatever the device."""
+    two, one = Contender("Two ranks", ".ranks:train", {"ranks": 2}), Contender("One rank", ".ranks:train", {"ranks": 1})
+    runs = {
+        "PPO": ("ppo_gpu", "--num-envs 4096 --num-minibatches 16", 4 * 4096 * 32),
+        "MAPPO": ("mappo_gpu", "--num-envs 1024", 6 * 1024 * 16),
+        "MADDPG": (
+            "maddpg_gpu",
+            "--env-kwargs N=6 --batch-size 4096 --steps-per-update 256 --learning-starts 0",
+            25_600,
+        ),
+    }
+    return Suite(
+        "10,000 environment steps, updates included, eager",
+        [
+            Case(label, {"script": script, "flags": flags, "interval": interval, "repeats": plan.repeats})
+            for label, (script, flags, interval) in runs.items()
+        ],
+        [two, one],
+        _against([two], one.name, dict.fromkeys(runs, 1.6)),
+    )
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
     suite.__name__: suite
@@ -288,6 +311,7 @@ SUITES: dict[str, Callable[[Plan], Suite]] = {
         scaling,
         compat,
         solving,
+        ranks,
     )
 }
 
