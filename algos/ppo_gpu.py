@@ -131,12 +131,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "reaction": {
         "env_id": "reaction_path",
-        "env_kwargs": {"random_starts": 0.75},
-        "total_timesteps": 2_457_600,
+        "env_kwargs": {"random_starts": 0.9},
+        "total_timesteps": 4_096_000,
         "num_envs": 512,
         "update_epochs": 2,
         "gamma": 0.999,
-        "ent_coef": 0.1,
+        "ent_coef": 0.15,
         "eval_episodes": 1,
     },
 }

@@ -106,7 +106,8 @@ class Probe(Run):
 
     def log(self, values: Any, steps: int | None = None) -> None:
         for name, value in values.items() if self.mode != "meta" else ():
-            self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
+            if not name.startswith("idle/"):  # times never repeat
+                self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
 
     watch = log
 
@@ -127,11 +128,15 @@ class Probe(Run):
 
 
 class DriverMayRead(TorchDispatchMode):
-    """Outside closures a script may read a number from the device. On `meta` there is none, so it reads 1."""
+    """Outside closures a script may read from the device. `meta` holds nothing, so it reads 1 or a tensor of zeros."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return torch.ones((), dtype=args[0].dtype).item()
+        if func is torch.ops.aten.copy_.default and args[1].is_meta and not args[0].is_meta:
+            return args[0].zero_()
+        if func is torch.ops.aten._to_copy.default and args[0].is_meta and str((kwargs or {}).get("device")) == "cpu":
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 

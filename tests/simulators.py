@@ -1,6 +1,10 @@
 """Small simulators with known behaviour. Tests name them by this file's path, as a user would."""
 
+import contextlib
 import os
+import subprocess
+import time
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium
@@ -240,3 +244,31 @@ class Slider(gymnasium.Env):
         self.time, self.position = self.time + 1, self.position + action
         goals = self.position, self.goal, {}
         return self.look(), self.compute_reward(*goals), self.compute_terminated(*goals), self.time == 5, {}
+
+
+class Unreliable(Counter):
+    """Each file `TROUBLE.*` in the current folder makes one second step go wrong, in the way that it names."""
+
+    def __init__(self, end=3, truncates=False, helper=False):
+        super().__init__(end, truncates)
+        self.helper = helper and subprocess.Popen(["sleep", "600"])
+
+    def step(self, action):
+        for file in sorted(Path().glob("TROUBLE.*")) if self.count[0] == 1 else ():
+            with contextlib.suppress(FileNotFoundError):
+                file.unlink()
+                if "exit" in file.name:
+                    os._exit(7)
+                while "hang" in file.name:
+                    time.sleep(1)
+                raise ZeroDivisionError("the solver failed")
+        return super().step(0)
+
+
+class Sleeper(Counter):
+    """Action 1 takes until a file `WAKE` exists."""
+
+    def step(self, action):
+        while action and not Path("WAKE").exists():
+            time.sleep(0.005)
+        return super().step(0)

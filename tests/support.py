@@ -27,6 +27,8 @@ QUICK = {
     **dict.fromkeys(["maddpg_gpu", "maddpg_swarm_gpu", "dqn_gpu", "td3_gpu", "sac_gpu", "sac_discrete_gpu"], REPLAY),
     **dict.fromkeys(["mappo_gpu", "ppo_gpu", "ppo_rnn_gpu", "pqn_gpu"], ROLLOUTS),
     "ppo_population_gpu": f"{ROLLOUTS} --num-seeds 3",
+    "impala_gpu": f"{SMALL} --env-id CartPole-v1 --num-steps 5",
+    "gigpo_gpu": f"{ROLLOUTS} --group-size 4",
     "qmix_gpu": f"{REPLAY} --sequence-length 3",
 }
 
@@ -80,8 +82,8 @@ def read_json(path):
 def rows(folder, timeless=False):
     """metrics.jsonl, optionally without the columns that depend on the clock."""
     lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    dropped = ("wall_seconds", "charts/SPS") if timeless else ()
-    return [{name: value for name, value in row.items() if name not in dropped} for row in lines]
+    dropped = ("wall_seconds", "charts/SPS", "idle/") if timeless else ()
+    return [{name: value for name, value in row.items() if not name.startswith(dropped)} for row in lines]
 
 
 def closed_over(function):

@@ -51,13 +51,13 @@ def test_the_reward_prefers_the_low_path_to_the_short_one():
     env = make()
     short, around = walk(env, [RIGHT, RIGHT]), walk(env, [UP, UP, RIGHT, RIGHT, DOWN, DOWN])
     # The median above the lowest cell is 2, so heights are asinh(energy / 0.5).
-    assert short == pytest.approx((2 - math.asinh(6) + 2 * 0.02 - 2 * 0.005, 3, True))
-    assert around == pytest.approx((2 - math.asinh(4) + 2 * 0.02 - 6 * 0.005, 2, True))
+    assert short == pytest.approx((2 - math.asinh(6) + 2 * 0.02 - 2 * 0.002, 3, True))
+    assert around == pytest.approx((2 - math.asinh(4) + 2 * 0.02 - 6 * 0.002, 2, True))
     assert around[0] > short[0] and env.exact_barrier() == 2
 
 
 def test_edges_wrap_only_where_asked_and_failure_never_looks_good():
-    assert walk(make(), [LEFT, DOWN]) == pytest.approx((-0.01, 9, False))
+    assert walk(make(), [LEFT, DOWN]) == pytest.approx((-0.004, 9, False))
     env = make(periodic="x")
     assert walk(env, [DOWN, LEFT])[1:] == (1, True) and env.exact_barrier() == 1
     assert make(RIDGE[..., None], start=[0, 0, 0], goal=[2, 0, 0]).single_action_space.n == 4

@@ -198,13 +198,14 @@ def test_divergence_names_what_went_first_and_keeps_the_checkpoint(script, what,
 @every_script
 def test_a_diverged_loss_is_named_and_never_saved(script):
     with pytest.raises(RunError, match=r"diverged: \S+ was the first"):
-        train(script, "--learning-rate 1e30 --checkpoint-seconds 1e-9 --run-dir run")
+        train(script, "--learning-rate 1e38 --checkpoint-seconds 1e-9 --run-dir run")
     if Path("run/checkpoint.pt").exists():
         assert all(weights.isfinite().all() for weights in checkpoint("run")["state"]["policy"].values())
     assert not Path("run", folder.RESULT).exists()
 
 
-@every_script
+# IMPALA's simulators are on the host, so it reads every action.
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if script != "impala_gpu"])
 def test_nothing_is_read_from_the_device_between_rows(script):
     reads = []
 

@@ -274,7 +274,8 @@ def priorities(plan: Plan) -> Suite:
 
 def ranks(plan: Plan) -> Suite:
     """The same run on two single-thread CPU ranks and on one, whatever the device."""
-    two, one = Contender("Two ranks", ".ranks:train", {"ranks": 2}), Contender("One rank", ".ranks:train", {"ranks": 1})
+    two = Contender("Two ranks", ".two_cores:train", {"ranks": 2, "cores": 2})
+    one = Contender("One rank", ".two_cores:train", {"cores": 1})
     runs = {
         "PPO": ("ppo_gpu", "--num-envs 4096 --num-minibatches 16", 4 * 4096 * 32),
         "MAPPO": ("mappo_gpu", "--num-envs 1024", 6 * 1024 * 16),
@@ -295,6 +296,16 @@ def ranks(plan: Plan) -> Suite:
     )
 
 
+def asynchrony(plan: Plan) -> Suite:
+    """IMPALA on simulators that sleep, with and without lockstep."""
+    flags = "--env-id gpu_benchmark.studies.slow_cartpole:SlowCartPole --num-envs 16"
+    free = Contender("Asynchronous", ".two_cores:train", {"flags": flags, "interval": 8192})
+    locked = Contender("Lockstep", ".two_cores:train", {"flags": f"{flags} --no-async", "interval": 2048})
+    case = Case("16 workers", {"script": "impala_gpu", "cores": 2, "repeats": plan.repeats})
+    comparisons = _against([free], locked.name, {case.label: 2.5})
+    return Suite("10,000 steps of IMPALA on two cores, updates included", [case], [free, locked], comparisons)
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
     suite.__name__: suite
@@ -312,6 +323,7 @@ SUITES: dict[str, Callable[[Plan], Suite]] = {
         compat,
         solving,
         ranks,
+        asynchrony,
     )
 }
 

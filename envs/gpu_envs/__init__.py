@@ -3,11 +3,13 @@
 from .base import Agents, BatchedEnv, Env, Goals, State
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate
+from .pools import AsyncEnv, make_async
 from .registry import default_kwargs, make
 from .single import to_gymnasium, to_pettingzoo
 
 __all__ = [
     "Agents",
+    "AsyncEnv",
     "BatchedEnv",
     "Env",
     "EnvError",
@@ -17,6 +19,7 @@ __all__ = [
     "default_kwargs",
     "evaluate",
     "make",
+    "make_async",
     "to_gymnasium",
     "to_pettingzoo",
 ]

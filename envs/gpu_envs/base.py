@@ -55,6 +55,8 @@ class Env(ABC):
     """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
     goals: Goals | None = None
     """Set by a task whose reward depends only on a goal in its observations."""
+    takes_groups = False
+    """Whether `reset` has the option `group_size`."""
     evaluating = False
     """True in evaluations and videos, where an environment leaves out what only helps training."""
     render_fps = 30
@@ -94,7 +96,8 @@ class Env(ABC):
         """Start new episodes everywhere.
 
         The option `stagger` gives each first episode a random time limit. `training_rewards` asks for those entries
-        of `info`, from an environment that has them.
+        of `info`, from an environment that has them. With `group_size`, each run of that many environments starts
+        from the same task.
         """
 
     @abstractmethod
@@ -110,7 +113,7 @@ class Env(ABC):
 
     def pop_episode_statistics(self) -> dict[str, float]:
         """Mean return and length of the episodes that ended since the last call. It reads from the device."""
-        return self._statistics.pop(1)[0]
+        return self.pop_episode_statistics_by_group(1)[0]
 
     def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
         """The same for each of that many equal stretches of the environments."""
@@ -142,16 +145,24 @@ class Env(ABC):
     def _note_info(self, info: Mapping[str, Tensor]) -> None:
         self.info_shapes = {name: tuple(value.shape[1:]) for name, value in info.items()}
 
-    def _check_action(self, action: Tensor) -> None:
-        if tuple(action.shape) != self._action_shape:
-            raise EnvError(f"Actions must have shape {self._action_shape}, not {tuple(action.shape)}.")
+    def _check_action(self, action: Tensor, rows: int | None = None) -> None:
+        shape = self._action_shape if rows is None else (rows, *self._action_shape[1:])
+        if tuple(action.shape) != shape:
+            raise EnvError(f"Actions must have shape {shape}, not {tuple(action.shape)}.")
         if action.is_floating_point() and not isinstance(self.single_action_space, spaces.Box):
             raise EnvError(f"Actions for {self.single_action_space} must be integers, not {action.dtype}.")
 
     def _wants_stagger(self, options: Mapping[str, Any] | None) -> bool:
-        if unknown := set(options or {}) - {"stagger", "training_rewards"}:
-            raise EnvError(f"The reset options are 'stagger' and 'training_rewards', not {sorted(unknown)}.")
+        known = ["stagger", "training_rewards", *["group_size"] * self.takes_groups]
+        if unknown := set(options or {}) - set(known):
+            raise EnvError(f"The reset options are {', '.join(map(repr, known))}, not {sorted(unknown)}.")
         return bool(options and options.get("stagger")) and self.max_episode_steps is not None
+
+    def _group_size(self, options: Mapping[str, Any] | None) -> int:
+        require_count("group_size", size := (options or {}).get("group_size", 1))
+        if self.num_envs % size:
+            raise EnvError(f"{self.num_envs} environments do not split into groups of {size}.")
+        return size
 
 
 class BatchedEnv(Env):
@@ -161,7 +172,7 @@ class BatchedEnv(Env):
     first axis is the environments.
     """
 
-    capturable = True
+    capturable = takes_groups = True
     _state: State | None = None
 
     @abstractmethod
@@ -201,7 +212,7 @@ class BatchedEnv(Env):
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        stagger = self._wants_stagger(options)
+        stagger, size = self._wants_stagger(options), self._group_size(options)
         if seed is not None:
             torch.manual_seed(seed)
         state = self.initial_state()
@@ -215,6 +226,7 @@ class BatchedEnv(Env):
             # Later resets write into these tensors, which a captured graph may hold.
             self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
             self._elapsed = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
+        state = {name: value[::size].repeat_interleave(size, dim=0) for name, value in state.items()}
         for name, value in state.items():
             self._state[name].copy_(value)
         self._elapsed.zero_()

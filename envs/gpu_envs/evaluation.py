@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import registry
+from .base import Env
 from .player import Player
-from .registry import make
 from .statistics import summarise_returns
 
 EVALUATION_SEED = 2**31 - 1
@@ -60,8 +61,12 @@ def evaluate(
     device: torch.device | str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
     seed: int = EVALUATION_SEED,
+    make: Callable[..., Env] = registry.make,
 ) -> Evaluation:
-    """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often."""
+    """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often.
+
+    `make` is called like `gpu_envs.make`. If it gives a pool, an episode whose worker is restarted is played anew.
+    """
     with separate_randomness():
         env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
         env.evaluating = True
@@ -83,6 +88,10 @@ def evaluate(
                 obs, reward, terminated, truncated, info = env.step(player(obs, info))
                 returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
                 lengths += playing
+                if "restarted" in info:
+                    anew = playing & info["restarted"]
+                    returns[anew], lengths[anew] = 0.0, 0
+                    player.forget(anew)
                 scores = {name: torch.where(playing, info[name], value) for name, value in scores.items()}
                 playing &= ~(terminated | truncated)
         finally:

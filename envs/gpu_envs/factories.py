@@ -12,6 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from . import sources
+from .adapters.miniwob import WebTasks, task_page
 from .base import Env
 from .errors import EnvError, suggest
 
@@ -83,10 +84,13 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def outside_factory(env_id: str) -> Factory:
-    """For `gym:`, `pettingzoo:` and a user's own ids."""
+    """For `gym:`, `miniwob:`, `pettingzoo:` and a user's own ids."""
     source, _, name = env_id.partition(":")
     if source == "gym":
         return gymnasium_factory(env_id, name)
+    if source == "miniwob":
+        tasks = partial(WebTasks, task_page(name))
+        return Factory(env_id, tasks, parameters_of(tasks))
     if source == "pettingzoo":
         module = sources.import_module(name)
         if not hasattr(module, "parallel_env"):

@@ -36,6 +36,7 @@ class Player:
         )
         return action
 
-    def forget(self) -> None:
-        """Call it when every episode starts anew."""
-        self.hidden = None
+    def forget(self, rows: Tensor | slice = slice(None)) -> None:
+        """Call it when those episodes start anew."""
+        if self.hidden is not None:
+            self.hidden[rows] = 0

@@ -110,6 +110,8 @@ def factory_of(env_id: str) -> Factory:
 
 def open_simulators(factory: Factory, kwargs: Mapping[str, Any], count: int, first: Any) -> Simulators:
     """`first` is what the factory gave when it was asked for `count`."""
+    if isinstance(first, Simulators):
+        return first
     if isinstance(first, gymnasium.vector.VectorEnv):
         if "num_envs" not in factory.parameters:
             first.close()

@@ -38,6 +38,15 @@ class EpisodeStatistics:
         self.running.copy_(torch.where(done, self.start, running))
         self.counted.logical_or_(done)
 
+    def record_some(self, rows: Tensor, reward: Tensor, done: Tensor, lost: Tensor) -> None:
+        """For those rows only, on the CPU. A `lost` episode is forgotten. NumPy's indexing is several times faster."""
+        running, finished, counted = self.running.numpy(), self.finished.numpy(), self.counted.numpy()[:, 0]
+        stepped, ended, over = rows.numpy(), rows.numpy()[done.numpy()], rows.numpy()[(done | lost).numpy()]
+        running[stepped, :-2] += reward.numpy().reshape(len(stepped), running.shape[1] - 2)
+        running[stepped, -2] += 1
+        finished[ended[counted[ended]]] += running[ended[counted[ended]]]
+        running[over], counted[over] = self.start.numpy(), True
+
     def pop(self, groups: int) -> list[dict[str, float]]:
         totals = self.finished.unflatten(0, (groups, -1)).sum(1).cpu()
         self.finished.zero_()

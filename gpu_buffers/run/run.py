@@ -333,8 +333,8 @@ class Run:
         }
         self._metrics.write(row)
         self._trackers.write(row)
-        if episodes:
-            self._bar.set_postfix_str(f"return {episodes['episodic_return']:.2f}", refresh=False)
+        if "charts/episodic_return" in row:
+            self._bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
 
     def _for_rebuilding(self) -> dict[str, Any]:
         return {"step": self.step, "interface": self._env.interface(), "obs_sample": self._obs[:OBS_SAMPLE].clone()}

@@ -60,8 +60,15 @@ def seed_globals(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def draw_seeds(generator: np.random.Generator, count: int, group_size: int) -> list[int]:
+    """Hashed: with seed + index, runs with neighbouring seeds would share all their streams but one."""
+    return generator.choice(2**31 - 1, count // group_size, replace=False).repeat(group_size).tolist()
+
+
 class HostEnv(Env):
     """Outside simulators as one batched environment. `time_limit` is imposed on top of any that they have."""
+
+    takes_groups = True
 
     def __init__(
         self,
@@ -84,19 +91,25 @@ class HostEnv(Env):
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        stagger = self._wants_stagger(options) and self.simulators.description.can_cut
-        seeds = None
+        stagger, group_size = self._wants_stagger(options), self._group_size(options)
         if seed is not None:
             seed_globals(seed)
-            # Hashed: with seed + index, runs with neighbouring seeds would share all their streams but one.
             self._random = np.random.default_rng(seed)
-            seeds = self._random.choice(2**31 - 1, self.num_envs, replace=False).tolist()
+        seeds = draw_seeds(self._random, self.num_envs, group_size) if seed is not None or group_size > 1 else None
+        obs, info = self.begin(seeds, stagger)
+        if group_size > 1 and not torch.equal(obs, obs[::group_size].repeat_interleave(group_size, dim=0)):
+            raise EnvError("One seed gave different first observations, so no group can share a task: use the seed.")
+        return obs, info
+
+    def begin(self, seeds: Sequence[int] | None, stagger: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """A reset, with each simulator's own seed."""
+        stagger = stagger and self.simulators.description.can_cut
         self._steps_left = np.full(self.num_envs, self._time_limit)
         if stagger:
             self._steps_left = 1 + self._random.integers(self.max_episode_steps or 1, size=self.num_envs)
         self._statistics.reset(count_first_episodes=not stagger)
         seen = self._tensors(self.simulators.reset(seeds))
-        info = {**seen, **{f"final_{name}": value.clone() for name, value in seen.items()}}
+        info = seen | {f"final_{name}": value.clone() for name, value in seen.items() if not name.startswith("score_")}
         obs = info.pop("obs")
         self._note_info(info)
         return obs, info

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import itertools
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,17 +15,24 @@ import numpy as np
 import torch
 
 from ..errors import EnvError
+from .guard import Guard
 from .host import Arrays, Simulators, seed_globals
 
 CLOSE_SECONDS = 10
 
 
-def serve(pipe: Connection, open_group: Callable[[int], Simulators], count: int) -> None:
+def become_worker() -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()  # so that a guard can end it together with whatever it starts
     # A scheduler signals the whole job, and the learner needs its workers until it has saved a checkpoint.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     torch.set_num_threads(1)
+
+
+def serve(pipe: Connection, open_group: Callable[[int], Simulators], count: int) -> None:
+    become_worker()
     try:
         with contextlib.closing(open_group(count)) as group:
             pipe.send(group.description)
@@ -49,6 +57,7 @@ class Workers(Simulators):
         self.groups = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         self.pipes: list[Any] = []
         self.processes: list[Any] = []
+        self.guards: list[Guard] = []
         context = multiprocessing.get_context("spawn")  # a fork would inherit torch's threads and CUDA half alive
         try:
             for group in self.groups:
@@ -58,6 +67,8 @@ class Workers(Simulators):
                 theirs.close()
                 self.pipes.append(ours)
                 self.processes.append(process)
+                assert process.pid
+                self.guards.append(Guard(process.pid))
             atexit.register(self.close)
             self.description = self._replies()[0]
         except BaseException:
@@ -74,8 +85,9 @@ class Workers(Simulators):
         atexit.unregister(self.close)
         for pipe in self.pipes:
             pipe.close()
-        for process in self.processes:
+        for process, guard in zip(self.processes, self.guards, strict=False):
             process.join(CLOSE_SECONDS)
+            guard.fire()
             process.kill()
             process.join()
 

@@ -15,7 +15,7 @@ from . import landscape as grids
 from .path_picture import draw_path
 
 OCTAVES = 4
-STEP_COST = 0.005  # so that standing still does not pay, and the shorter of two equally low paths wins
+STEP_COST = 0.002  # so that standing still does not pay, and the shorter of two equally low paths wins
 ARRIVAL = 2.0  # so that giving up before the barrier is soon seen not to pay
 PULL = 0.02  # for each cell nearer to the goal; it sums to the same on every path that arrives
 

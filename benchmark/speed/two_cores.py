@@ -1,4 +1,4 @@
-"""Workers that train on one or two single-thread CPU ranks."""
+"""Workers that train in several single-thread processes on the CPU, whatever --threads and --device say."""
 
 import os
 import socket
@@ -9,10 +9,10 @@ from .timing import Trial, from_progress
 UNIT_STEPS = 10_000
 
 
-def train(script: str, flags: str, interval: int, repeats: int, ranks: int) -> Trial:
+def train(script: str, flags: str, interval: int, repeats: int, cores: int, ranks: int = 1) -> Trial:
     if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(os.getppid()))  # the command's, as this worker is pinned to fewer
-        os.sched_setaffinity(0, cores[-ranks:])
+        allowed = sorted(os.sched_getaffinity(os.getppid()))  # the command's, as this worker is pinned to fewer
+        os.sched_setaffinity(0, allowed[-cores:])
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,0 +1,307 @@
+"""GiGPO: a policy gradient with no critic, from comparisons within groups of episodes that share a task.
+
+Feng et al., "Group-in-Group Policy Optimization for LLM Agent Training" (2025), arXiv:2505.10978. A step's advantage
+is its episode's within the group, plus its own among the group's steps from the same state. With --step-weight 0 it
+is GRPO (Shao et al., 2024, arXiv:2402.03300).
+
+Unlike the papers', the policy is a small network that starts from scratch, so an entropy bonus takes the place of
+the penalty for leaving a reference model.
+
+    python gigpo_gpu.py --preset miniwob --env-id miniwob:click-checkboxes
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import RolloutBuffer
+from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"
+    """a single-agent environment with Discrete actions"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 640_000
+    """environment steps, summed over environments, also those that wait for the longest episode"""
+    num_envs: int = 64
+    """episodes in a rollout"""
+
+    group_size: int = 8
+    """episodes that start from the same task"""
+    step_weight: float = 1.0
+    """weight of a step's advantage among those from its state; 0 is GRPO"""
+    norm_adv: bool = True
+    """divide each advantage by the deviation within its group"""
+    learning_rate: float = 3e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.95
+    """discount factor of the returns that steps are compared by"""
+    num_steps: int = 0
+    """steps after which an episode is cut, and judged by its rewards so far; 0 is the environment's time limit"""
+    num_minibatches: int = 4
+    """updates in each epoch"""
+    update_epochs: int = 4
+    """passes over each rollout"""
+    clip_coef: float = 0.2
+    """how far the probability ratio may leave 1 before its gradient is cut"""
+    ent_coef: float = 0.01
+    """weight of the entropy bonus"""
+    max_grad_norm: float = 0.5
+    """largest norm of the whole gradient; 0 turns clipping off"""
+    row_actions: bool = False
+    """observations have a row for each action, such as a page's elements, and one network scores every row"""
+    hidden_size: int = 64
+    """width of the two hidden layers"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 20 million steps or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the network's matrix products; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 10_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 1_000_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 100
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="num_envs num_minibatches update_epochs clip_coef hidden_size",
+            non_negative="step_weight learning_rate num_steps ent_coef max_grad_norm",
+            fractions="gamma",
+        )
+        if self.group_size < 2 or self.num_envs % self.group_size:
+            raise RunError(f"--group-size must be 2 or more and divide --num-envs, not be {self.group_size}.")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "miniwob": {
+        "env_id": "miniwob:click-button",
+        "total_timesteps": 10_000,
+        "num_envs": 32,
+        "row_actions": True,
+        "log_interval": 500,
+    },
+}
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
+
+
+class Policy(nn.Module):
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space, shape = env.single_action_space, env.single_observation_space.shape or ()
+        if not isinstance(space, spaces.Discrete):
+            raise RunError(f"GiGPO needs one agent with Discrete actions, not {space}.")
+        choices, self.start, self.obs_size = int(space.n), int(space.start), math.prod(shape)
+        if args.row_actions and (len(shape) != 2 or shape[0] != choices):
+            raise RunError(f"--row-actions needs observations of shape ({choices}, features), not {shape}.")
+        hidden = args.hidden_size
+        self.embed = nn.Sequential(nn.Linear(shape[1], hidden), nn.ReLU()) if args.row_actions else None
+        self.actor = mlp(2 * hidden, hidden, 1, 0.01) if self.embed else mlp(self.obs_size, hidden, choices, 0.01)
+        masks = {"action_mask": torch.ones(choices, dtype=torch.bool)}
+        self.extra_inputs = masks if "action_mask" in env.info_shapes else {}
+
+    def logits(self, obs: Tensor, action_mask: Tensor | None) -> Tensor:
+        """[batch, choices], far below zero where an action is not allowed."""
+        if self.embed is None:
+            logits = self.actor(obs.reshape(-1, self.obs_size).float())
+        else:
+            rows = self.embed(obs.float())
+            # Each row also sees the largest of every feature over all rows: is anything left to do?
+            page = (rows if action_mask is None else rows * action_mask[..., None]).amax(1, keepdim=True)
+            logits = self.actor(torch.cat([rows, page.expand_as(rows)], dim=2)).squeeze(2)
+        return logits.float() if action_mask is None else logits.float().masked_fill(~action_mask, -1e9)
+
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """The deterministic action, for evaluation and export."""
+        return self.logits(obs, action_mask).argmax(1) + self.start
+
+
+def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
+    """[steps, episodes], with rewards of 0 after an episode's end."""
+    for doubling in range((len(reward) - 1).bit_length()):
+        reward = reward + gamma ** (2**doubling) * nn.functional.pad(reward, (0, 0, -(2**doubling), 2**doubling))
+    return reward
+
+
+def label_states(obs: Tensor, group: Tensor, salt: Tensor) -> Tensor:
+    """A label below the number of rows, the same for rows of one group whose observations are equal.
+
+    `obs` is [rows, features] and `group` [rows]. Rows are compared by a 64-bit hash; `salt` has features + 1 numbers.
+    """
+    bits = (obs.float() + 0.0).view(torch.int32).long()  # adding 0 makes -0 into 0
+    ordered, order = (((bits ^ (bits >> 16)) * salt[1:]).sum(1) + group * salt[0]).sort()
+    labels = nn.functional.pad((ordered[1:] != ordered[:-1]).cumsum(0), (1, 0))
+    return torch.zeros_like(labels).scatter(0, order, labels)
+
+
+def relative(value: Tensor, label: Tensor, real: Tensor, normalise: bool) -> Tensor:
+    """Each value less the mean of the real ones with its label, and over their deviation. Alone, that is 0."""
+
+    def total(x: Tensor) -> Tensor:
+        return torch.zeros_like(x).scatter_add(0, label, torch.where(real, x, 0.0))[label]
+
+    value = value.double()  # so that equal returns leave no rounding error for the deviation to blow up
+    count = total(torch.ones_like(value))
+    difference = torch.where(real, value - total(value) / count.clamp(min=1), 0.0)
+    deviation = (total(difference.square()) / (count - 1).clamp(min=1)).sqrt()
+    return (difference / (deviation + 1e-6) if normalise else difference).float()
+
+
+def advantages_of(obs: Tensor, reward: Tensor, playing: Tensor, salt: Tensor, args: Args) -> Tensor:
+    """[steps, episodes], from tensors that start with those axes. `playing` is false after an episode's end."""
+    group = torch.arange(reward.shape[1], device=reward.device) // args.group_size
+    advantage = relative(reward.sum(0), group, playing[0], args.norm_adv) * playing
+    if not args.step_weight:
+        return advantage
+    states = label_states(obs.reshape(reward.numel(), -1), group.repeat(len(reward)), salt)
+    among_steps = relative(returns_to_go(reward, args.gamma).flatten(), states, playing.flatten(), args.norm_adv)
+    return advantage + args.step_weight * among_steps.view_as(reward)
+
+
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
+
+
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
+
+
+def main(args: Args) -> dict[str, Any]:
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 20_000_000)
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if not (num_steps := args.num_steps or env.max_episode_steps):
+        raise RunError(f"GiGPO compares whole episodes, and {args.env_id} has no time limit: set --num-steps.")
+    obs, info = env.reset(seed=args.seed, options={"group_size": args.group_size})
+    masks = {name: info[name] for name in ("action_mask",) if name in info}
+
+    policy = Policy(env, args).to(run.device)
+    optimizer = Adam(policy.parameters(), args.learning_rate, eps=1e-5)
+    salt = (torch.randint(2**62, (policy.obs_size + 1,)) * 2 + 1).to(run.device)
+    playing = torch.ones(args.num_envs, dtype=torch.bool, device=run.device)
+
+    number = torch.zeros(args.num_envs, device=run.device)
+    padding = {"obs": obs, **masks, "action": number.long(), "log_prob": number, "reward": number}
+    padding["playing"] = number.bool()
+    rollout = RolloutBuffer(num_steps, padding, run.device, args.num_minibatches)
+    advantages = torch.zeros_like(rollout["reward"])
+
+    def log_probs_of(obs: Tensor, action_mask: Tensor | None) -> Tensor:
+        with run.autocast():
+            return policy.logits(obs, action_mask).log_softmax(1)
+
+    @torch.no_grad()
+    def collect() -> None:
+        log_probs = log_probs_of(obs, masks.get("action_mask"))
+        action = (log_probs - (-torch.rand_like(log_probs).clamp(min=1e-20).log()).log()).argmax(1)  # Gumbel-max
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.start)
+        log_prob, reward = log_probs.gather(1, action[:, None])[:, 0], torch.where(playing, reward.float(), 0.0)
+        rollout.add(obs=obs, **masks, action=action, log_prob=log_prob, reward=reward, playing=playing)
+        playing.logical_and_(~(terminated | truncated))
+        obs.copy_(next_obs)
+        for name, value in masks.items():
+            value.copy_(info[name])
+
+    @torch.no_grad()
+    def prepare() -> dict[str, Tensor]:
+        reward, played = rollout["reward"], rollout["playing"]
+        advantages.copy_(advantages_of(rollout["obs"], reward, played, salt, args))
+        return {
+            "charts/episodic_return": reward.sum(0),
+            "charts/episodic_length": played.float().sum(0),
+            "losses/returns": (returns_to_go(reward, args.gamma) * played).sum() / played.sum(),
+        }
+
+    def update() -> dict[str, Tensor]:
+        batch = rollout.minibatch("obs", *masks, "action", "log_prob", "playing", advantage=advantages)
+        weight = batch["playing"] / batch["playing"].sum().clamp(min=1)
+        log_probs = log_probs_of(batch["obs"], batch.get("action_mask"))
+        log_ratio = (log_probs.gather(1, batch["action"][:, None])[:, 0] - batch["log_prob"]) * batch["playing"]
+        actor_loss = -(weight * clipped_objective(log_ratio.exp(), batch["advantage"], args.clip_coef)).sum()
+        entropy = -(weight * (log_probs.exp() * log_probs).sum(1)).sum()
+        gradients, norm = clip_gradients(optimizer.gradients(actor_loss - args.ent_coef * entropy), args.max_grad_norm)
+        optimizer.step(gradients)
+        return {
+            "losses/policy_loss": actor_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/approx_kl": (weight * (log_ratio.exp() - 1 - log_ratio)).sum().detach(),
+            "losses/grad_norm": norm,
+        }
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
+
+    run.restore(env, obs, info=masks, policy=policy, optimizer=optimizer)
+
+    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            if args.anneal_lr:
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+            first_obs, info = env.reset(options={"group_size": args.group_size})
+            for own, new in ((obs, first_obs), *((value, info[name]) for name, value in masks.items())):
+                own.copy_(new)
+            playing.fill_(True)
+            for _ in range(num_steps):
+                # An outside simulator's steps are dear, and asking a GPU whether all have ended is too.
+                if env.capturable or playing.any():
+                    collect_fast()
+                    run.step += args.num_envs
+                    run.watch({"observation": obs})
+                else:
+                    rollout.add(**padding)
+            run.watch({"reward": rollout["reward"]}, steps=num_steps)
+            run.log(prepare_fast())
+            for _ in range(args.update_epochs):
+                rollout.shuffle()
+                for _ in range(args.num_minibatches):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

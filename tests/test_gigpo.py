@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from support import ROOT, closed_over, rows, set_up, train
+
+from gpu_algos.gigpo_gpu import Args, advantages_of, label_states, relative
+
+SALT = torch.randint(2**62, (9,), generator=torch.Generator().manual_seed(0)) * 2 + 1
+
+
+def advantages(**flags):
+    """Two groups of two episodes, by column. States 1 and 3 recur within the first, and 1 in the second too."""
+    obs = torch.tensor([[1.0, 1, 1, 1], [3, 2, 5, 6], [1, 3, 1, 1]])[..., None]
+    reward = torch.tensor([[0.0, 0, 1, 1], [0, 0, 0, 0], [0, 4, 0, 0]])
+    playing = torch.tensor([[True] * 4, [True, True, True, False], [True, True, False, False]])
+    args = Args(num_envs=4, group_size=2, gamma=0.5, **flags)
+    return advantages_of(obs, reward, playing, SALT[:2], args).T
+
+
+def test_advantages_by_hand():
+    """From state 1 the first group's returns are 0, 1 and 0, and from state 3 they are 0 and 4."""
+    episode = torch.tensor([[-2.0] * 3, [2] * 3, [0] * 3, [0] * 3])
+    step = torch.tensor([[-1 / 3, -2, -1 / 3], [2 / 3, 0, 2], [0] * 3, [0] * 3])
+    torch.testing.assert_close(advantages(norm_adv=False, step_weight=0.5), episode + 0.5 * step)
+    deviations = torch.tensor([[3**-0.5, 8**0.5, 3**-0.5], [3**-0.5, 1, 8**0.5], [1] * 3, [1] * 3])
+    torch.testing.assert_close(advantages(), episode / 8**0.5 + step / deviations)
+    torch.testing.assert_close(advantages(step_weight=0), episode / 8**0.5)
+
+
+def test_equal_returns_give_no_advantage():
+    value = torch.full((7,), 123.456)
+    assert relative(value, value.long() * 0, value > 0, normalise=True).abs().max() < 1e-6
+
+
+@given(arrays(np.float32, (12, 3), elements=st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0**-20])))
+def test_labels_are_equal_exactly_where_group_and_state_are(obs):
+    obs, group = torch.tensor(obs), torch.arange(12) % 2
+    labels = label_states(obs, group, SALT[:4])
+    same = (obs[:, None] == obs).all(2) & (group[:, None] == group)
+    assert torch.equal(labels[:, None] == labels, same) and labels.max() < 12
+
+
+def test_steps_after_an_episodes_end_change_no_weight():
+    def weights(garbage):
+        parts = set_up("gigpo_gpu", "--num-steps 30 --num-minibatches 1")
+        for _ in range(30):
+            parts["collect"]()
+        rollout = closed_over(parts["update"])["rollout"]
+        assert not rollout["playing"].all() and not rollout["reward"][~rollout["playing"]].any()
+        rollout["obs"][~rollout["playing"]] = rollout["log_prob"][~rollout["playing"]] = garbage
+        parts["prepare"](), parts["update"]()
+        return list(parts["policy"].parameters())
+
+    torch.testing.assert_close(weights(0.0), weights(-500.0), atol=0, rtol=0)
+
+
+def test_an_outside_simulator_rests_once_all_have_ended_and_gets_no_masked_action():
+    result = train("gigpo_gpu", f"--env-id {ROOT}/tests/simulators.py:Counter --total-timesteps 1 --run-dir run")
+    assert result["env_steps"] <= 3 * 8 and 1 <= rows("run")[-1]["charts/episodic_length"] <= 3
+    assert train("gigpo_gpu", "--env-id gym:Taxi-v4 --env-kwargs max_episode_steps=5")["eval_return"] == -5
+
+
+@pytest.mark.parametrize("step_weight", [0, 1])
+def test_it_learns(step_weight):
+    flags = f"--env-kwargs max_episode_steps=100 --total-timesteps 96000 --step-weight {step_weight}"
+    assert train("gigpo_gpu", flags, quick=False)["eval_return"] > 90
