@@ -50,7 +50,7 @@ def speed(
     Args:
         device: cpu, cuda or cuda:N. A CUDA run has no peers and ends within 8 minutes.
         only: Suites to run, of training, ppo, updates, sampling, stepping, population, priorities, ippo, swarm,
-            scaling, compat, solving, ranks and asynchrony. By default, all.
+            scaling, compat, solving, ranks, asynchrony and atari. By default, all.
         agents: Agent counts, in place of each suite's own.
         repeats: Timings of each contender at each size.
         threads: Cores that every contender is pinned to. By default 1 on the CPU, and all with CUDA.

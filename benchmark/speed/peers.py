@@ -38,6 +38,11 @@ TORCHRL = Peer("torchrl", ("torchrl==0.15.0",), needs_torch=True)
 JAXMARL = Peer("jaxmarl", ("jaxmarl==0.2.0", "jax==0.10.2", "flax==0.12.8"))
 REJAX = Peer("rejax", ("rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2", "flax==0.12.8"))
 SB3 = Peer("stable-baselines3", ("stable-baselines3==2.9.2",), needs_torch=True)
+SB3_ATARI = Peer(
+    "stable-baselines3-atari",
+    ("stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless==5.1.0.95"),
+    needs_torch=True,
+)
 VMAS = Peer("vmas", ("vmas==1.5.2",), needs_torch=True)
 # BenchMARL requires torchvision and av only to save videos, and torchvision does not import beside every torch build.
 BENCHMARL = Peer(

@@ -277,12 +277,12 @@ def ranks(plan: Plan) -> Suite:
     two = Contender("Two ranks", ".two_cores:train", {"ranks": 2, "cores": 2})
     one = Contender("One rank", ".two_cores:train", {"cores": 1})
     runs = {
-        "PPO": ("ppo_gpu", "--num-envs 4096 --num-minibatches 16", 4 * 4096 * 32),
-        "MAPPO": ("mappo_gpu", "--num-envs 1024", 6 * 1024 * 16),
+        "PPO": ("ppo_gpu", "--num-envs 4096", 4 * 4096 * 32),
+        "MAPPO": ("mappo_gpu", "--num-envs 2048", 4 * 2048 * 16),
         "MADDPG": (
             "maddpg_gpu",
             "--env-kwargs N=6 --batch-size 4096 --steps-per-update 256 --learning-starts 0",
-            25_600,
+            7_680,
         ),
     }
     return Suite(
@@ -306,6 +306,15 @@ def asynchrony(plan: Plan) -> Suite:
     return Suite("10,000 steps of IMPALA on two cores, updates included", [case], [free, locked], comparisons)
 
 
+def atari(plan: Plan) -> Suite:
+    """PPO from Pong's pixels."""
+    ours = Contender("GatherRL", ".atari:ours", {"device": plan.device})
+    theirs = Contender("Stable-Baselines3", ".atari:stable_baselines3", peer=peers.SB3_ATARI)
+    case = Case("8 environments × 128 steps", {"repeats": plan.repeats})
+    unit = "1,000 steps of PPO on Pong in float32, updates included"
+    return Suite(unit, [case], [ours, theirs], _against([ours], theirs.name, {}))
+
+
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
     suite.__name__: suite
@@ -324,6 +333,7 @@ SUITES: dict[str, Callable[[Plan], Suite]] = {
         solving,
         ranks,
         asynchrony,
+        atari,
     )
 }
 

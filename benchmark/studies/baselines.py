@@ -1,7 +1,8 @@
 """What a mean return hides in the multi-agent tasks: each team's own progress, and where the listener ends up."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ def against_baselines(
     """The scripted return, or each team's when trained and when random while all others draw uniform actions."""
     if env_id == "simple_spread":
         return {"scripted": nearest_landmark_return(dict(kwargs), episodes)}
+    if env_id.startswith("miniwob:"):
+        return {"random_success": random_success(env_id, episodes, **kwargs)}
     if env_id == "epidemic_economy":
         rules = best_rules(kwargs, episodes)
         return {"scripted": max(score for score, _ in rules.values()), "rules": rules}
@@ -47,6 +50,18 @@ def against_baselines(
         policies: list[Policy] = [policy, lambda obs: torch.rand_like(policy(obs))]
         scores["last distance to the landmark"] = [last_distance(each, kwargs, 1000 + seed) for each in policies]
     return {"trained_and_random": scores}
+
+
+class RandomClicks:
+    extra_inputs: ClassVar = {"action_mask": None}
+
+    def __call__(self, obs: Tensor, action_mask: Tensor) -> Tensor:
+        return (torch.rand(action_mask.shape) + action_mask).argmax(1)
+
+
+@functools.cache
+def random_success(env_id: str, episodes: int, **kwargs: Any) -> float:
+    return gpu_envs.evaluate(RandomClicks(), env_id, episodes, "cpu", kwargs).summary()["success"]
 
 
 def last_distance(policy: Policy, kwargs: Mapping[str, Any], seed: int) -> float:

@@ -1,6 +1,7 @@
 """The docs' tables and figures of scores, from the recorded results alone."""
 
 import json
+import math
 import shlex
 import statistics
 from dataclasses import replace
@@ -16,11 +17,14 @@ from .scaling_figure import plot_scaling
 
 Runs = list[dict[str, Any]]
 # By script and setting: the least wanted return, or for a task with goals the least wanted share of successes.
+# A barrier's is the most wanted: 3 above the Müller–Brown saddle, from the start's −146.69.
 TARGETS: dict[str, dict[str, float]] = {
     "maddpg_gpu": {"spread": -11, "spread-original": -11.5, "spread-long": -8},
-    "ppo_gpu": {"cartpole": 475, "acrobot": -85, "pendulum": -180, "hopper": 2000, "cheetah": 3000},
+    "ppo_gpu": {"cartpole": 475, "acrobot": -85, "pendulum": -180, "hopper": 2000, "cheetah": 3000, "reaction": 109.03},
     "ppo_rnn_gpu": {"no-velocity": 400},
     "dqn_gpu": {"cartpole": 475, "acrobot": -90, "mountaincar": -120},
+    "impala_gpu": {"slow": 475, "slow-lockstep": 475},
+    "gigpo_gpu": {"click-button": 0.9, "click-checkboxes": 0.9},
     "pqn_gpu": {"cartpole": 475},
     "sac_discrete_gpu": {"cartpole": 475},
     "td3_gpu": {"pendulum": -165, "reach-her": 0.9},
@@ -28,7 +32,7 @@ TARGETS: dict[str, dict[str, float]] = {
 }
 FIGURES = {
     "discrete": ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "cartpole_no_velocity"),
-    "continuous": ("Pendulum-v1", "reach", "envpool:HalfCheetah-v5"),
+    "continuous": ("Pendulum-v1", "reach", "envpool:HalfCheetah-v5", "envpool:Hopper-v5"),
 }
 
 
@@ -49,6 +53,8 @@ def each_seed(runs: Runs, key: str) -> str:
 
 def verdict(runs: Runs, target: float | None) -> str:
     """A fixed target holds in the original too. The scripted one is from the episodes of the runs' own evaluation."""
+    if "eval_barrier" in runs[0] and target:
+        return f"barrier {target:g}: {'met' if max(run['eval_barrier'] for run in runs) <= target else 'missed'}"
     keys = ["eval_success"] if "eval_success" in runs[0] else ["eval_return", "return_in_original"]
     means = [statistics.fmean(run[key] for run in runs) for key in keys if key in runs[0]]
     if target is not None:
@@ -66,10 +72,23 @@ def as_typed(flags: str) -> str:
     return f"`{' '.join(words)}`" if words else "None"
 
 
+def lag_table(settings: dict[str, Runs]) -> str:
+    """The steps that asynchronous training needs, beside lockstep's."""
+    if "slow-lockstep" not in settings:
+        return ""
+    free, locked = ([run["steps_to_475"] or math.inf for run in settings[name]] for name in ("slow", "slow-lockstep"))
+    ratio = statistics.fmean(free) / statistics.fmean(locked)
+    cells = [", ".join(f"{steps:,.0f}" if steps < math.inf else "never" for steps in each) for each in (free, locked)]
+    row = [*cells, f"{ratio:.2f}", f"1.3: {'met' if ratio <= 1.3 else 'missed'}"]
+    return table(["Steps to 475, asynchronous", "In lockstep", "Ratio of the means", "Target"], [row])
+
+
 def script_table(path: Path) -> str:
     settings, rows = by_setting(path), []
     for name, runs in settings.items():
-        success = f"; success {each_seed(runs, 'eval_success')}" if "eval_success" in runs[0] else ""
+        own = [name for name in ("success", "barrier") if f"eval_{name}" in runs[0]]
+        success = "".join(f"; {name} {each_seed(runs, f'eval_{name}')}" for name in own)
+        success += f"; a random agent's {runs[0]['random_success']:.2f}" if "random_success" in runs[0] else ""
         peak = max(run["peak_bytes"] or 0 for run in runs)
         rows.append(
             [
@@ -83,7 +102,11 @@ def script_table(path: Path) -> str:
         )
     scores = table(["Flags", "Return (each seed)", "In the original", "Target", "Longest run", "Memory"], rows)
     machines = " ".join(dict.fromkeys(f"{run['machine']}." for runs in settings.values() for run in runs))
-    return "\n\n".join(filter(None, (scores, baselines.table(settings), machines)))
+    return "\n\n".join(
+        filter(
+            None, (scores, baselines.table(settings), baselines.rules_table(settings), lag_table(settings), machines)
+        )
+    )
 
 
 def with_tables(page: str, results: Path) -> str:

@@ -23,6 +23,7 @@ POINTS = 40
 KEPT = ("script", "args", "env_kwargs", "script_sha256", "simulator_sha256", "resolved", "member")
 ORIGINALS = {
     **{name: f"gym:{name}" for name in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1")},
+    "gpu_benchmark.studies.slow_cartpole:SlowCartPole": "gym:CartPole-v1",
     **{f"envpool:{name}": f"gym:{name}" for name in ("HalfCheetah-v5", "Hopper-v5")},
     **{f"simple_{name}": f"pettingzoo:mpe2.simple_{name}_v4" for name in ("spread", "tag", "speaker_listener")},
     "simple_adversary": "pettingzoo:mpe2.simple_adversary_v3",
@@ -36,6 +37,10 @@ def further_scores(run: Record) -> dict[str, Any]:
     args, kwargs = run.config["args"], run.config["env_kwargs"]
     policy = load_program(Path(run.place)).module()
     scores = baselines.against_baselines(policy, args["env_id"], kwargs, args["seed"], args["eval_episodes"])
+    if args["env_id"].endswith(":SlowCartPole"):
+        steps, _, returns = run.curves["charts/episodic_return"]
+        reached = (steps[row] for row in range(3, len(steps)) if sum(returns[row - 3 : row + 1]) >= 4 * 475)
+        scores["steps_to_475"] = next(reached, None)
     if original := ORIGINALS.get(args["env_id"]):
         episodes = (
             SPREAD_EPISODES[kwargs["N"]] if args["env_id"] == "simple_spread" else min(100, args["eval_episodes"])

@@ -92,9 +92,7 @@ class Link:
     def largest(self, numbers: Sequence[int]) -> Sequence[int]:
         if self.alone:
             return numbers
-        tensor = torch.tensor(numbers)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        return self.ranks.join(torch.tensor([numbers])).amax(0).tolist()
 
     def copy_first(self, modules: dict[str, torch.nn.Module]) -> None:
         with self.noticing_losses():
