@@ -68,7 +68,7 @@ class Probe(Run):
 
     def __init__(self, mode: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.mode = mode
+        self.mode, self.reads = mode, DriverMayRead()
         if mode == "meta":
             self.device = torch.device("meta")
         self.calls: Counter[str] = Counter()
@@ -94,14 +94,16 @@ class Probe(Run):
             if self.mode != "meta":
                 return wrapped()
             if self.calls[name] <= 2:  # meta is slow, and later calls would show nothing new
+                self.reads.allowed = False
                 outputs.append(call_on_meta(function, name))
+                self.reads.allowed = True
             return outputs[-1]
 
         return call
 
     def __enter__(self) -> Self:
         if self.mode == "meta":
-            self._cleanup.enter_context(DriverMayRead())
+            self._cleanup.enter_context(self.reads)
         return self
 
     def log(self, values: Any, steps: int | None = None) -> None:
@@ -130,7 +132,11 @@ class Probe(Run):
 class DriverMayRead(TorchDispatchMode):
     """Outside closures a script may read from the device. `meta` holds nothing, so it reads 1 or a tensor of zeros."""
 
+    allowed = True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.allowed:
+            return func(*args, **(kwargs or {}))
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return torch.ones((), dtype=args[0].dtype).item()
         if func is torch.ops.aten.copy_.default and args[1].is_meta and not args[0].is_meta:

@@ -22,3 +22,10 @@ def pytest_collection_modifyitems(items):
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_export(monkeypatch):
+    """Exporting takes longer than a quick run's training. In this process, policy.pt2 is then an empty file."""
+    monkeypatch.setattr("gpu_buffers.run.run.export_policy", lambda policy, obs: None)
+    monkeypatch.setattr("gpu_buffers.run.run.save_policy", lambda path, program: path.touch())

@@ -7,7 +7,7 @@ from support import ROOT, quick_flags
 
 from gpu_benchmark.cli import main
 
-UPDATE = "        batch = replay.sample(args.batch_size)\n"
+UPDATE = "        batch = replay.sample(batch_size)\n"
 CARRY = "        obs.copy_(next_obs)\n"
 COLLECT = "    def collect() -> dict[str, Tensor]:\n"
 

@@ -169,7 +169,9 @@ def test_failures_stop_no_other_run_and_only_they_are_tried_again(capsys):
 
 def test_a_stopped_sweep_lets_its_runs_save_and_goes_on_later():
     jobs = fake_sweep([101, 1])
-    with subprocess.Popen([sys.executable, "-m", "gpu_benchmark", "sweep", "study.toml", "--workers", "1"]) as process:
+    argv = [sys.executable, "-m", "gpu_benchmark", "sweep", "study.toml", "--workers", "1"]
+    # A shell's background job inherits a deaf ear for Ctrl-C.
+    with subprocess.Popen(argv, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         wait_for((jobs[0].folder / "started").exists)
         with pytest.raises(SystemExit, match="Another live run"):
             gatherrl(["sweep", "study.toml"])

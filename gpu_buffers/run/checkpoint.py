@@ -37,7 +37,10 @@ def gather_state(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}
 
 
-def first_non_finite(state: Mapping[str, Any]) -> str | None:
+def first_non_finite(state: Mapping[str, Any], modules: Mapping[str, torch.nn.Module]) -> str | None:
+    for name, module in modules.items():
+        if not all(weights.isfinite().all() for weights in module.parameters()):
+            return name
     for name, value in state.items():
         for leaf in tree_leaves(value):
             # Buffers may hold an infinite bound or mask on purpose, so only NaN counts. A sum needs no copy.

@@ -343,7 +343,7 @@ class Run:
         self._readings.read()
         state = checkpoint.gather_state(self._parts)
         # A gradient can ruin the weights while its loss is still finite. A simulator's state is its own business.
-        if name := checkpoint.first_non_finite({name: part for name, part in state.items() if name != "env"}):
+        if name := checkpoint.first_non_finite({n: part for n, part in state.items() if n != "env"}, self._modules):
             raise Diverged(name, self.step)
         if differing := self._link.differing(self._modules):
             self._tell(f"The ranks' {' and '.join(differing)} differ: pass each gradient through run.ranks.average().")
