@@ -18,6 +18,9 @@ SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[!_]*.py"))
 
 SINGLE_RUNS = [script for script in SCRIPTS if script != "ppo_population_gpu"]
 
+# Importing torch takes seconds, so only these get a process of their own where the code under test is shared.
+IN_A_NEW_PROCESS = ("ppo_gpu", "qmix_gpu")
+
 COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
 # A fraction of a second of training that reaches every code path. Every script needs an entry.
 SMALL = "--total-timesteps 640 --num-envs 8 --hidden-size 16 --log-interval 100"
@@ -29,6 +32,9 @@ QUICK = {
     "ppo_population_gpu": f"{ROLLOUTS} --num-seeds 3",
     "impala_gpu": f"{SMALL} --env-id CartPole-v1 --num-steps 5",
     "gigpo_gpu": f"{ROLLOUTS} --group-size 4",
+    "ppo_explore_gpu": f"{ROLLOUTS} --env-id CartPole-v1",
+    "ppo_pixels_gpu": f"{ROLLOUTS} --channels 2",
+    "drqv2_gpu": f"{REPLAY} --channels 2",
     "qmix_gpu": f"{REPLAY} --sequence-length 3",
 }
 

@@ -61,7 +61,8 @@ def test_spaces_arguments_starts_and_single_steps_in_float32(env_id, capsys):
     assert (ours.single_observation_space, ours.single_action_space) == (theirs.observation_space, theirs.action_space)
     arguments = inspect.signature(type(theirs.unwrapped).__init__).parameters
     wanted = {name: p.default for name, p in arguments.items() if name not in ("self", "render_mode")}
-    assert ours.kwargs == {**wanted, "max_episode_steps": theirs.spec.max_episode_steps}
+    ports = {name: value for name, value in ours.kwargs.items() if name not in ("pixels", "image_size", "frames")}
+    assert ports == {**wanted, "max_episode_steps": theirs.spec.max_episode_steps}
     gatherrl(["check-env", env_id, "--against", f"gym:{env_id}", "--steps", "60"])
     assert "agree within 0.0001" in capsys.readouterr().out
 

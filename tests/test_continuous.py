@@ -14,6 +14,8 @@ from gpu_algos import sac_gpu as sac
 from gpu_algos import td3_gpu as td3
 from gpu_buffers.run import RunError
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 SLIDER = f"{ROOT}/tests/simulators.py:Slider"
 
 

@@ -16,6 +16,8 @@ from gpu_envs import EnvError
 from gpu_envs.science.epidemic_economy import COMPARTMENTS
 from gpu_envs.science.regions import parse_regions, read_regions
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 PLAIN = "name,population,r0,fatality\nZürich,1605508,2.5,0.008\nUri,37317,1.75,0.01\n"
 
 

@@ -8,6 +8,8 @@ from support import ROOT, closed_over, rows, set_up, train
 
 from gpu_algos.gigpo_gpu import Args, advantages_of, label_states, relative
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 SALT = torch.randint(2**62, (9,), generator=torch.Generator().manual_seed(0)) * 2 + 1
 
 

@@ -12,6 +12,8 @@ from gpu_algos import impala_gpu
 from gpu_algos.impala_gpu import Args, Inference, Policy, vtrace
 from gpu_buffers.run import RunError
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 SIM = f"{ROOT}/tests/simulators.py"
 
 

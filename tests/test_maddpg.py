@@ -10,6 +10,8 @@ import gpu_envs
 from gpu_algos import maddpg_gpu as maddpg
 from gpu_buffers.run import parse_args
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 
 def test_only_termination_stops_the_bootstrap():
     target = maddpg.td_target(torch.ones(1, 2), torch.full((1, 2), 10.0), torch.tensor([False, True]), gamma=0.9)
@@ -177,7 +179,9 @@ def test_the_original_preset_has_the_settings_of_the_papers_code():
 
 def test_the_listener_learns_to_reach_its_landmark():
     """Standing still scores −33. The best that a listener can do without understanding the speaker is about −16."""
-    assert train("maddpg_gpu", "--env-id simple_speaker_listener", quick=False)["eval_return"] > -13
+    assert (
+        train("maddpg_gpu", "--env-id simple_speaker_listener --total-timesteps 5e5", quick=False)["eval_return"] > -13
+    )
 
 
 def test_it_learns_with_discrete_actions():

@@ -8,6 +8,8 @@ from torch import distributions
 import gpu_envs
 from gpu_algos import mappo_gpu as mappo
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 SMALL_TAG = "--env-id tag_continuous --env-kwargs num_taggers=2 num_runners=3 side=1.5"
 
 

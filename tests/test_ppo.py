@@ -14,6 +14,8 @@ import gpu_envs
 from gpu_algos import ppo_gpu as ppo
 from gpu_buffers.run import FastTanh, RunError, parse_args
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 
 def column(*values):
     return torch.tensor(values)[:, None]

@@ -9,6 +9,8 @@ import gpu_envs
 from gpu_algos import ppo_rnn_gpu as ppo
 from gpu_buffers.run import RunError
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 CUE = f"--env-id {ROOT}/tests/simulators.py:Cue"
 
 

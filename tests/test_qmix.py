@@ -9,6 +9,8 @@ import gpu_envs
 from gpu_algos import qmix_gpu as qmix
 from gpu_buffers.run import RunError
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 RELAY = f"--env-id {ROOT}/tests/simulators.py:Relay"
 
 

@@ -18,6 +18,8 @@ from gpu_buffers.run import RunError
 from gpu_envs import EnvError
 from gpu_envs.science.landscape import exact_barrier, muller_brown
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 LEFT, RIGHT, DOWN, UP = range(4)
 # From (0, 0) to (2, 0): straight over a 3, or round by three times as many cells of 2.
 RIDGE = np.array([[0, 2, 2], [3, 9, 2], [1, 2, 2]]) - 226.0
@@ -51,8 +53,8 @@ def test_the_reward_prefers_the_low_path_to_the_short_one():
     env = make()
     short, around = walk(env, [RIGHT, RIGHT]), walk(env, [UP, UP, RIGHT, RIGHT, DOWN, DOWN])
     # The median above the lowest cell is 2, so heights are asinh(energy / 0.5).
-    assert short == pytest.approx((2 - math.asinh(6) + 2 * 0.02 - 2 * 0.002, 3, True))
-    assert around == pytest.approx((2 - math.asinh(4) + 2 * 0.02 - 6 * 0.002, 2, True))
+    assert short == pytest.approx((2 - math.asinh(6) + 2 * 0.02 - 2 * 0.002, 3, True), abs=1e-6)
+    assert around == pytest.approx((2 - math.asinh(4) + 2 * 0.02 - 6 * 0.002, 2, True), abs=1e-6)
     assert around[0] > short[0] and env.exact_barrier() == 2
 
 

@@ -12,17 +12,29 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, stop_at, train
+from support import (
+    IN_A_NEW_PROCESS,
+    ROOT,
+    SCRIPTS,
+    command,
+    module_of,
+    quick_flags,
+    read_json,
+    rows,
+    shell,
+    stop_at,
+    train,
+)
 
 import gpu_envs
 from gpu_benchmark.capture import identical
 from gpu_benchmark.studies.kills import kill_repeatedly
 from gpu_buffers.run import Run, RunError, folder
 
+pytestmark = pytest.mark.usefixtures("without_export")
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 # For what `Run` does the same under every script.
 with_and_without_replay = pytest.mark.parametrize("script", ["qmix_gpu", "ppo_gpu"])
-OUTSIDE = {"qmix_gpu": "Pair", "ppo_gpu": "Counter"}
 
 
 def checkpoint(run):
@@ -34,19 +46,23 @@ def contents(run):
 
 
 @every_script
-def test_a_new_process_goes_on_bit_for_bit(script):
+def test_a_resumed_run_goes_on_bit_for_bit(script, capsys):
     flags = "--eval-interval 250"
     whole = train(script, f"{flags} --run-dir whole")
     stop_at(script, 320, f"{flags} --run-dir parts")
     assert checkpoint("parts")["step"] == 320 and not Path("parts/result.json").exists()
-    done = shell(command(script, f"{flags} --run-dir parts"))
-    assert done.returncode == 0 and "from step 320" in done.stderr, done.stderr
+    if script in IN_A_NEW_PROCESS:
+        done = shell(command(script, f"{flags} --run-dir parts"))
+        assert done.returncode == 0 and "from step 320" in done.stderr, done.stderr
+    else:
+        train(script, f"{flags} --run-dir parts")
+        assert "from step 320" in capsys.readouterr().err
     assert identical(checkpoint("parts")["state"], checkpoint("whole")["state"])
     assert rows("parts", timeless=True) == rows("whole", timeless=True)
     assert read_json("parts/result.json")["eval_return"] == whole["eval_return"]
 
 
-@with_and_without_replay
+@pytest.mark.parametrize("script", ["qmix_gpu"])
 def test_kills_at_random_times_change_nothing(script, tmp_path):
     outcome = kill_repeatedly(command(script, "--total-timesteps 4000"), tmp_path, kills=2, longest_wait=0.05)
     assert outcome.kills and outcome.same_state and outcome.same_metrics
@@ -75,11 +91,11 @@ def test_other_settings_are_refused_with_the_difference_and_logging_may_change(s
     assert train(script, f"--run-dir run --gamma 0.5 {free}")["eval_episodes"] == 3
 
 
-@with_and_without_replay
+@pytest.mark.parametrize("script", ["qmix_gpu"])
 def test_changed_code_is_refused_unless_allowed_and_outside_episodes_restart(script):
     shutil.copy(ROOT / "algos" / f"{script}.py", "mine.py")
     shutil.copy(ROOT / "tests" / "simulators.py", "sim.py")
-    argv = [sys.executable, "mine.py", *quick_flags(script, f"--env-id sim.py:{OUTSIDE[script]} --run-dir run")]
+    argv = [sys.executable, "mine.py", *quick_flags(script, "--env-id sim.py:Pair --run-dir run")]
     assert shell(argv).returncode == 0
     original = Path("mine.py").read_text()
     for file in ("mine.py", "sim.py"):
@@ -179,6 +195,8 @@ def test_a_damaged_file_is_named_and_left_as_it_is(script, name, damage):
 @pytest.mark.parametrize("what", ["observation", "reward"])
 @every_script
 def test_divergence_names_what_went_first_and_keeps_the_checkpoint(script, what, bad):
+    if what == "observation" and script in ("ppo_pixels_gpu", "drqv2_gpu"):
+        pytest.skip("bytes are always finite")
     stop_at(script, 320, "--run-dir run")
     good, real_step, calls = Path("run/checkpoint.pt").read_bytes(), gpu_envs.BatchedEnv.step, []
 

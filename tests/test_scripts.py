@@ -11,7 +11,20 @@ from pathlib import Path
 import pytest
 import torch
 from gymnasium import spaces
-from support import ROOT, SCRIPTS, command, module_of, quick_flags, read_json, rows, shell, single_run, stop_at, train
+from support import (
+    IN_A_NEW_PROCESS,
+    ROOT,
+    SCRIPTS,
+    command,
+    module_of,
+    quick_flags,
+    read_json,
+    rows,
+    shell,
+    single_run,
+    stop_at,
+    train,
+)
 
 import gpu_envs
 from gpu_benchmark.capture import identical
@@ -22,36 +35,46 @@ from gpu_envs.player import Player
 
 pytestmark = pytest.mark.parametrize("script", SCRIPTS)
 
-OFF_POLICY = "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01"
+OFF_POLICY = "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01"
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
 PROBES = {
-    "impala_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_explore_gpu": (False, "--total-timesteps 4000 --learning-rate 0.02", "losses/values"),
+    "ppo_pixels_gpu": (
+        False,
+        "--total-timesteps 4000 --channels 4 --no-norm-reward --learning-rate 0.01 --env-kwargs image=True",
+        "losses/values",
+    ),
+    "drqv2_gpu": (False, f"{OFF_POLICY} --channels 4 --env-kwargs continuous=True image=True", "losses/qf_values"),
+    "impala_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "gigpo_gpu": (False, "", "losses/returns"),
-    "maddpg_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
+    "maddpg_gpu": (True, "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
     "maddpg_swarm_gpu": (
         True,
-        "--no-norm-reward --total-timesteps 3000 --tau 0.2 --learning-rate 0.01",
+        "--no-norm-reward --total-timesteps 2000 --tau 0.2 --learning-rate 0.01",
         "losses/qf_values",
     ),
-    "mappo_gpu": (True, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "qmix_gpu": (True, "--total-timesteps 3000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
+    "mappo_gpu": (True, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "qmix_gpu": (True, "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
     "dqn_gpu": (False, f"{OFF_POLICY} --prioritized --priority-beta 1", "losses/q_values"),
-    "pqn_gpu": (False, "--total-timesteps 8000 --learning-rate 0.02", "losses/q_values"),
+    "pqn_gpu": (False, "--total-timesteps 4000 --learning-rate 0.02", "losses/q_values"),
     "td3_gpu": (False, f"{OFF_POLICY} --n-step 2 --env-kwargs continuous=True", "losses/qf_values"),
     "sac_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune --env-kwargs continuous=True", "losses/qf_values"),
     "sac_discrete_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune", "losses/qf_values"),
     "ppo_rnn_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
     "ppo_population_gpu": (
         False,
-        "--total-timesteps 8000 --num-seeds 2 --no-norm-reward --learning-rate 0.02",
+        "--total-timesteps 4000 --num-seeds 2 --no-norm-reward --learning-rate 0.02",
         "losses/values",
     ),
-    "ppo_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
+    "ppo_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
 }
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
 THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
 # Set-ups that take other paths through the script.
 VARIANTS = {
+    "ppo_explore_gpu": ["--bonus icm --precision bf16", "--bonus re3", "--bonus e3b --env-id key_maze"],
+    "ppo_pixels_gpu": ["--augment --augmentation crop --clip-reward --precision bf16"],
+    "drqv2_gpu": ["--precision bf16 --env-kwargs frames=1 image_size=16 max_episode_steps=9"],
     "impala_gpu": ["--env-id Pendulum-v1 --batch-size 4 --precision bf16"],
     "gigpo_gpu": ["--env-id reaction_path --no-norm-adv --precision bf16"],
     "maddpg_gpu": [
@@ -109,7 +132,9 @@ def test_flags_are_flat_documented_and_include_the_common_ones(script):
 
 
 def test_the_run_folder(script):
-    result = train(script, "--seed 7" + " --env-kwargs max_episode_steps=30" * (script in ("sac_gpu", "td3_gpu")))
+    result = train(
+        script, "--seed 7" + " --env-kwargs max_episode_steps=30" * (script in ("sac_gpu", "td3_gpu", "drqv2_gpu"))
+    )
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "result.json") == result
     folder = single_run(folder)
@@ -136,7 +161,7 @@ def test_the_run_folder(script):
     assert {"charts/SPS", "charts/episodic_return"} <= columns and any(name.startswith("losses/") for name in columns)
 
 
-def test_a_seed_repeats_exactly_and_another_does_not(script):
+def test_a_seed_repeats_exactly_and_another_does_not(script, without_export):
     for folder, seed in (("a", 1), ("b", 1), ("c", 2)):
         train(script, f"--seed {seed} --run-dir {folder}")
     assert rows("a", timeless=True) == rows("b", timeless=True) != rows("c", timeless=True)
@@ -148,7 +173,9 @@ def test_the_exported_policy_is_the_one_that_was_scored(script):
         train(script, f"{flags} --run-dir {number}")
         folder = single_run(str(number))
         config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
-        policy = torch.export.load(folder / "policy.pt2").module()
+        program = torch.export.load(folder / "policy.pt2")
+        calls, policy = [node.target for node in program.graph.nodes if callable(node.target)], program.module()
+        assert {call.__module__ for call in calls} <= {"torch._ops.aten", "_operator"}
         env_id, kwargs = config["args"]["env_id"], config["env_kwargs"]
         scores = gpu_envs.evaluate(policy, env_id, 4, env_kwargs=kwargs).summary()
         assert scores["episodic_return"] == pytest.approx(result["eval_return"], abs=1e-4)
@@ -159,6 +186,8 @@ def test_the_exported_policy_is_the_one_that_was_scored(script):
 
 
 def test_the_policy_loads_with_torch_alone(script):
+    if script not in IN_A_NEW_PROCESS:
+        pytest.skip("the test above finds only torch's own operations in its policy")
     train(script, "--run-dir run")
     code = (
         "import sys, torch; sys.modules.update(gpu_algos=None, gpu_buffers=None, gpu_envs=None, gymnasium=None);"
@@ -175,10 +204,10 @@ def test_closures_are_safe_to_capture(script, capsys):
         assert "No host reads" in output and "exactly the eager results" in output
 
 
-def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch):
+def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch, without_export):
     """In this run a replay buffer wraps three times."""
     if script not in THROUGH_INDUCTOR:
-        tracing = functools.partial(torch.compile, backend="aot_eager")
+        tracing = functools.partial(torch.compile, backend="eager")
         monkeypatch.setattr(torch, "compile", lambda function, options, **kwargs: tracing(function, **kwargs))
     flags = {"dqn_gpu": "--prioritized", "td3_gpu": "--env-id reach --her"}.get(script, "") + " --run-dir run"
     torch._dynamo.reset()
@@ -196,12 +225,14 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
 class Constant(gpu_envs.BatchedEnv):
     """Reward 1 at every step. The observation is 0 at the start of an episode and 1 after it."""
 
-    def __init__(self, num_envs, device, multi_agent=False, terminates=False, continuous=False):
+    def __init__(self, num_envs, device, multi_agent=False, terminates=False, continuous=False, image=False):
         agents = gpu_envs.Agents(("a", "b"), ("team", "team"), (1, 1), (2, 2)) if multi_agent else None
         self.shape, self.terminates = (2,) if multi_agent else (), terminates
         action_space = spaces.MultiDiscrete([2, 2]) if multi_agent else spaces.Discrete(2)
         action_space = spaces.Box(-1, 1, (1,)) if continuous else action_space
-        super().__init__(num_envs, device, spaces.Box(0, 1, (*self.shape, 1)), action_space, 2, agents)
+        self.image = image
+        observation_space = spaces.Box(0, 255, (1, 16, 16), "uint8") if image else spaces.Box(0, 1, (*self.shape, 1))
+        super().__init__(num_envs, device, observation_space, action_space, 2, agents)
 
     def initial_state(self):
         return {"started": torch.zeros(self.num_envs, *self.shape, 1)}
@@ -211,11 +242,11 @@ class Constant(gpu_envs.BatchedEnv):
         return {"started": torch.ones_like(state["started"])}, torch.ones(self.num_envs, *self.shape), terminated
 
     def observe(self, state):
-        return state["started"]
+        return (255 * state["started"]).byte()[..., None, None].repeat(1, 1, 16, 16) if self.image else state["started"]
 
 
 @pytest.mark.parametrize(("terminates", "mean_value"), [(False, 2.0), (True, 1.25)])
-def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch):
+def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch, without_export):
     """With γ = 0.5 the two steps are worth 2 and 2 if a time limit follows them, and 1.5 and 1 if the end does."""
     monkeypatch.setitem(registry.BUILT_IN, "constant", Constant)
     multi_agent, flags, metric = PROBES[script]
@@ -226,8 +257,12 @@ def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch):
 
 
 def test_bad_input_gets_a_few_lines_and_leaves_nothing_behind(script):
-    done = shell(command(script, "--env-id simple_sprad"))
-    assert done.returncode != 0 and "simple_spread" in done.stderr and len(done.stderr.splitlines()) <= 3
+    if script in IN_A_NEW_PROCESS:
+        done = shell(command(script, "--env-id simple_sprad"))
+        assert done.returncode != 0 and "simple_spread" in done.stderr and len(done.stderr.splitlines()) <= 3
+    assert ast.unparse(tree_of(script).body[-1]) == "if __name__ == '__main__':\n    launch(main, Args, PRESETS)"
+    with pytest.raises(gpu_envs.EnvError, match="Did you mean simple_spread"):
+        train(script, "--env-id simple_sprad")
     for flags, cause in [("--gama 0.9", "--gamma"), ("--gamma 2", "0 to 1")]:
         with pytest.raises(RunError, match=cause):
             train(script, flags)

@@ -52,7 +52,8 @@ def test_eval_repeats_the_runs_score_and_agrees_with_the_original(script, capsys
     result = train(script, "--run-dir run --eval-episodes 60")
     mean, low, high = printed_return(capsys, "run")
     assert mean == pytest.approx(result["eval_return"], abs=0.006) and low < mean < high
-    if original := ORIGINALS.get(read_json("run/config.json")["args"]["env_id"]):
+    config = read_json("run/config.json")
+    if (original := ORIGINALS.get(config["args"]["env_id"])) and not config["env_kwargs"].get("pixels"):
         _, their_low, their_high = printed_return(capsys, "run", "--env-id", original)
         assert their_low < high and low < their_high
 
@@ -86,7 +87,7 @@ def test_every_built_in_environment_is_drawn(env_id):
 @every_script
 def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, capsys):
     stop_at(script, 320, "--run-dir run")
-    from_checkpoint = printed_return(capsys, "run", "--video", "out.gif")
+    from_checkpoint = printed_return(capsys, "run", "--video", "out.gif", "--video-episodes", "1")
     assert Path("out.gif").exists() and not Path("run/policy.pt2").exists()
     gatherrl(["export", "run"])
     Path("run/checkpoint.pt").rename("checkpoint.pt")

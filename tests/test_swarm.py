@@ -7,6 +7,8 @@ from support import read_json, rows, set_up, train
 import gpu_envs
 from gpu_algos import maddpg_swarm_gpu as swarm
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 KINDS = torch.eye(2)[[0, 0, 1, 0, 1]]
 
 

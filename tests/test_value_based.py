@@ -12,6 +12,8 @@ from gpu_algos import pqn_gpu as pqn
 from gpu_algos import sac_discrete_gpu as sac
 from gpu_buffers.run import RunError
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 
 def always(network, *outputs):
     """Make the network give these outputs, whatever it sees."""

@@ -1,5 +1,6 @@
 """Which runs are seeds of one experiment, and what to call it. Runs that differ in what they compute never pool."""
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpu_buffers.run.settings import FREE_FLAGS
+from gpu_envs import default_kwargs
 
 from .runs import LeftOut, Record
 
@@ -14,6 +16,7 @@ T = TypeVar("T")
 Groups = dict[str, dict[str, list[Record]]]
 """By environment, then by method."""
 Traits = dict[str, Any]
+defaults_of = functools.cache(default_kwargs)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[str, list[T]]:
@@ -24,7 +27,9 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[str, list[T]]:
 
 
 def environment_traits(record: Record) -> Traits:
-    kwargs = {name: value for name, value in record.config["env_kwargs"].items() if name != "worker_processes"}
+    # A run from before a built-in environment gained an argument had its default.
+    kwargs = {**defaults_of(record.config["args"]["env_id"]), **record.config["env_kwargs"]}
+    kwargs.pop("worker_processes", None)
     return {**kwargs, "simulator": (record.config["simulator_sha256"] or "")[:8]}
 
 

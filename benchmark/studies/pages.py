@@ -25,6 +25,9 @@ TARGETS: dict[str, dict[str, float]] = {
     "dqn_gpu": {"cartpole": 475, "acrobot": -90, "mountaincar": -120},
     "impala_gpu": {"slow": 475, "slow-lockstep": 475},
     "gigpo_gpu": {"click-button": 0.9, "click-checkboxes": 0.9},
+    "ppo_explore_gpu": {"mountaincar": -130, **{f"maze-{name}": 0.8 for name in ("rnd", "icm", "re3", "e3b")}},
+    "ppo_pixels_gpu": {"cartpole": 300},
+    "drqv2_gpu": {"pendulum": -300},
     "pqn_gpu": {"cartpole": 475},
     "sac_discrete_gpu": {"cartpole": 475},
     "td3_gpu": {"pendulum": -165, "reach-her": 0.9},
@@ -121,7 +124,8 @@ def draw(results: Path, docs: Path) -> None:
     from ..report import figures
     from ..report.analysis import analyse
 
-    records = [replace(run, recorded=False, setting="") for run in recorded_runs(results) if run.curves]
+    records = [replace(run, recorded=False, setting="") for run in recorded_runs(results)]
+    records = [run for run in records if not run.config["env_kwargs"].get("pixels")]
     for name, environments in FIGURES.items():
         groups: Groups = {}
         for environment in environments:

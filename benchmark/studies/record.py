@@ -41,7 +41,7 @@ def further_scores(run: Record) -> dict[str, Any]:
         steps, _, returns = run.curves["charts/episodic_return"]
         reached = (steps[row] for row in range(3, len(steps)) if sum(returns[row - 3 : row + 1]) >= 4 * 475)
         scores["steps_to_475"] = next(reached, None)
-    if original := ORIGINALS.get(args["env_id"]):
+    if (original := ORIGINALS.get(args["env_id"])) and not kwargs.get("pixels"):
         episodes = (
             SPREAD_EPISODES[kwargs["N"]] if args["env_id"] == "simple_spread" else min(100, args["eval_episodes"])
         )

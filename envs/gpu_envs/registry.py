@@ -27,6 +27,7 @@ BUILT_IN: dict[str, type[Env]] = {
     "Pendulum-v1": classic.Pendulum,
     "cartpole_no_velocity": classic.CartPoleNoVelocity,
     "epidemic_economy": science.EpidemicEconomy,
+    "key_maze": games.KeyMaze,
     "reach": games.Reach,
     "reaction_path": science.ReactionPath,
     "simple": particle.Simple,

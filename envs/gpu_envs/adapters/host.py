@@ -15,6 +15,7 @@ from ..errors import EnvError
 from .conversion import Space
 
 Arrays = dict[str, np.ndarray]
+WITH_FINAL_TWIN = ("obs", "state", "alive", "action_mask")
 NEVER = np.iinfo(np.int64).max
 
 
@@ -109,7 +110,7 @@ class HostEnv(Env):
             self._steps_left = 1 + self._random.integers(self.max_episode_steps or 1, size=self.num_envs)
         self._statistics.reset(count_first_episodes=not stagger)
         seen = self._tensors(self.simulators.reset(seeds))
-        info = seen | {f"final_{name}": value.clone() for name, value in seen.items() if not name.startswith("score_")}
+        info = seen | {f"final_{name}": value.clone() for name, value in seen.items() if name in WITH_FINAL_TWIN}
         obs = info.pop("obs")
         self._note_info(info)
         return obs, info

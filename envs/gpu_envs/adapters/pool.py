@@ -13,6 +13,8 @@ REFUSED = {
     "seed": "reset(seed=) and --seed set the seeds",
     "env_seed": "reset(seed=) and --seed set the seeds",
     "batch_size": "every step waits for all environments",
+    "reward_clip": "scores would be clipped too. ppo_pixels_gpu has --clip-reward",
+    "episodic_life": "scores would be those of one life. ppo_pixels_gpu has --life-ends-episode",
 }
 UNLIMITED = 2**31 - 1
 
@@ -53,18 +55,25 @@ class Pool(Simulators):
             self.close()
             seeds = seeds or np.random.default_rng().integers(UNLIMITED, size=self.count).tolist()
             self.pool = self.envpool.make_gymnasium(self.task, num_envs=self.count, env_seed=seeds, **self.kwargs)
-        return {"obs": self.observations.many(self.pool.reset()[0], self.count)}
+        obs, info = self.pool.reset()
+        self.lives = info["lives"].copy() if "lives" in info else None
+        lost = {} if self.lives is None else {"life_lost": np.zeros(self.count, dtype=bool)}
+        return {"obs": self.observations.many(obs, self.count), **lost}
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
-        obs, reward, terminated, truncated, _ = self.pool.step(actions)
+        obs, reward, terminated, truncated, info = self.pool.step(actions)
+        lost = {} if self.lives is None else {"life_lost": info["lives"] < self.lives}
+        self.lives = info["lives"].copy() if lost else None
         final_obs = self.observations.many(obs, self.count)
         obs, truncated = final_obs.copy(), truncated | cut
         # Left to itself, envpool would spend the next step on the reset.
         if len(ended := np.flatnonzero(terminated | truncated)):
             fresh, info = self.pool.reset(ended.astype(np.int32))
             obs[info["env_id"]] = self.observations.many(fresh, len(ended))
+            if self.lives is not None:
+                self.lives[info["env_id"]] = info["lives"]
         ends = {"terminated": terminated.copy(), "truncated": truncated}
-        return {"obs": obs, "final_obs": final_obs, "reward": reward.astype(np.float32), **ends}
+        return {"obs": obs, "final_obs": final_obs, "reward": reward.astype(np.float32), **ends, **lost}
 
     def close(self) -> None:
         pool, self.pool = self.pool, None

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base import State
 from ..drawing import BLUE, DARK, GREY, Canvas
 from ..errors import require_bool
+from .camera import Camera
 from .task import ClassicTask
 
 GRAVITY, PUSH, TIME_STEP = 9.8, 10.0, 0.02
@@ -27,11 +28,15 @@ class CartPole(ClassicTask):
         dtype: torch.dtype = torch.float32,
         sutton_barto_reward: bool = False,
         max_episode_steps: int | None = 500,
+        pixels: bool = False,
+        image_size: int = 84,
+        frames: int = 3,
     ) -> None:
         require_bool("sutton_barto_reward", sutton_barto_reward)
         self.sutton_barto_reward = sutton_barto_reward
         bounds = [(-high, high) for high in (2 * MAX_POSITION, math.inf, 2 * MAX_ANGLE, math.inf)]
         super().__init__(num_envs, device, dtype, bounds, [(-0.05, 0.05)] * 4, spaces.Discrete(2), max_episode_steps)
+        self.use_pixels(pixels, image_size, frames)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
         _, velocity, angle, spin = state["physics"].unbind(1)
@@ -44,7 +49,13 @@ class CartPole(ClassicTask):
 
         fallen = (physics[:, 0].abs() > MAX_POSITION) | (physics[:, 2].abs() > MAX_ANGLE)
         reward = -fallen.to(self.dtype) if self.sutton_barto_reward else torch.ones_like(push)
-        return {"physics": physics}, reward, fallen
+        return self.state_after(state, physics), reward, fallen
+
+    def picture(self, camera: Camera, physics: Tensor) -> Tensor:
+        """The whole track. The pole is drawn four times too long, or its angle would hardly show."""
+        x, angle = physics[:, 0] / 3, physics[:, 2]
+        cart = camera.rod(x, -0.8, 0.0, 1.0, length=0.2, width=0.36)
+        return torch.maximum(0.5 * cart, camera.rod(x, -0.6, angle.sin(), angle.cos(), length=4 / 3, width=0.12))
 
     def render(self) -> np.ndarray:
         x, _, angle, _ = self.state["physics"][0].tolist()

@@ -1,0 +1,308 @@
+"""DrQ-v2: DDPG from pixels, with random shifts, n-step returns, two critics and fading noise.
+
+Yarats et al., "Mastering Visual Continuous Control: Improved Data-Augmented Reinforcement Learning" (2021),
+arXiv:2107.09645. Only the critics train the encoder.
+
+Unlike the paper, shifts are of whole pixels and actions are not repeated. The defaults are sized for a CPU;
+`--preset original` has the paper's sizes.
+
+    python drqv2_gpu.py --preset original --env-id my_sim.py:MySim
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+import gpu_envs
+from gpu_buffers import FrameReplayBuffer
+from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+
+
+@dataclass
+class Args:
+    env_id: str = "Pendulum-v1"
+    """an environment with stacks of frames and bounded Box actions; the built-in ones give pixels here"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment"""
+    seed: int = 1
+    """seed of the weights, the environments and the exploration"""
+    total_timesteps: int = 60_000
+    """environment steps, summed over environments"""
+    num_envs: int = 8
+    """environments stepped together"""
+
+    learning_rate: float = 1e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to 0"""
+    gamma: float = 0.98
+    """discount factor"""
+    tau: float = 0.02
+    """how far the target critics move towards the learned ones in each update"""
+    n_step: int = 3
+    """rewards summed before the bootstrap"""
+    batch_size: int = 128
+    """transitions in each update"""
+    buffer_size: int = 100_000
+    """frames that replay holds: one for each step, and one for each episode's start"""
+    learning_starts: int = 2_000
+    """environment steps of uniform actions before the first update"""
+    steps_per_update: float = 4
+    """environment steps for each update"""
+    start_noise: float = 1.0
+    """deviation of the noise on actions at first, where -1 to 1 spans their bounds"""
+    end_noise: float = 0.1
+    """and in the end"""
+    exploration_fraction: float = 0.5
+    """the share of the run over which it falls"""
+    noise_clip: float = 0.3
+    """largest noise on an action in an update"""
+    channels: int = 16
+    """of each of the four convolutions"""
+    feature_size: int = 50
+    """numbers that the actor and the critics reduce the encoding to"""
+    hidden_size: int = 128
+    """width of their two hidden layers"""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
+    """auto is graph on CUDA; on CPU it compiles for 100,000 updates or more"""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the encoder; auto is bf16 where the hardware has it"""
+    run_dir: str | None = None
+    """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    checkpoint_seconds: float = 300.0
+    """time between checkpoints; 0 saves only on a signal and at the end"""
+    allow_changed_code: bool = False
+    """resume although the script or the simulator's file has changed"""
+    log_interval: int = 2_000
+    """environment steps between rows of metrics.jsonl"""
+    eval_interval: int = 100_000
+    """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = 50
+    """episodes in each evaluation"""
+    progress: bool = True
+    """show a progress bar"""
+    track: bool = False
+    """copy the metrics to wandb"""
+    wandb_project_name: str = "gatherrl"
+    """wandb's project"""
+    wandb_entity: str | None = None
+    """wandb's user or team"""
+    tensorboard: bool = False
+    """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="n_step batch_size buffer_size steps_per_update exploration_fraction channels feature_size "
+            "hidden_size",
+            non_negative="learning_rate learning_starts start_noise end_noise noise_clip",
+            fractions="gamma tau exploration_fraction",
+        )
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "original": {
+        "total_timesteps": 500_000,
+        "num_envs": 1,
+        "learning_rate": 1e-4,
+        "anneal_lr": False,
+        "gamma": 0.99,
+        "tau": 0.01,
+        "batch_size": 256,
+        "buffer_size": 1_000_000,
+        "steps_per_update": 2,
+        "channels": 32,
+        "hidden_size": 1024,
+    },
+}
+BUILT_IN_PIXELS = {"pixels": True, "image_size": 32}
+
+
+def shift(images: Tensor) -> Tensor:
+    """Move each by up to 4 pixels in 84, repeating its edge."""
+    count, channels, height, width = images.shape
+    reach = max(1, round(min(height, width) / 21))
+    down, right = torch.randint(-reach, reach + 1, (2, count, 1), device=images.device)
+    rows = (torch.arange(height, device=images.device) + down).clamp(0, height - 1)
+    columns = (torch.arange(width, device=images.device) + right).clamp(0, width - 1)
+    source = (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, source).view_as(images)
+
+
+def stack_shape(env: gpu_envs.Env) -> tuple[int, int, int, int]:
+    """Frames, height, width and colours."""
+    space = env.single_observation_space
+    if space.dtype != "uint8" or len(shape := space.shape or ()) not in (3, 4) or min(shape[1:3]) < 16:
+        raise RunError(
+            f"DrQ-v2 needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least 16 "
+            f"pixels a side, not {space}. CartPole-v1 and Pendulum-v1 take --env-kwargs pixels=True, and Gymnasium "
+            "has FrameStackObservation."
+        )
+    return shape[0], shape[1], shape[2], math.prod(shape[3:])
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+def trunk(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
+
+
+def initialise(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, 2**0.5 if isinstance(module, nn.Conv2d) else 1.0)  # type: ignore[arg-type]
+        nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+
+
+class Policy(nn.Module):
+    """In training an action is [batch, entries], from −1 to 1."""
+
+    def __init__(self, env: gpu_envs.Env, args: Args) -> None:
+        super().__init__()
+        space, self.shape = env.single_action_space, stack_shape(env)
+        if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
+            raise RunError(f"DrQ-v2 needs bounded Box actions, not {space}. For Discrete ones, use ppo_pixels_gpu.")
+        self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
+        frames, height, width, colours = self.shape
+        layers = [nn.Conv2d(frames * colours, args.channels, 3, stride=2)]
+        layers += [nn.Conv2d(args.channels, args.channels, 3) for _ in range(3)]
+        self.encoder = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())), nn.Flatten())
+        self.encoding_size = self.encoder(torch.zeros(1, frames * colours, height, width)).numel()
+        head = mlp(args.feature_size, args.hidden_size, self.low.numel())
+        self.actor = nn.Sequential(trunk(self.encoding_size, args.feature_size), head, nn.Tanh())
+        self.apply(initialise)
+
+    def images(self, obs: Tensor) -> Tensor:
+        """Bytes as the environment gives them, to [batch, frames × colours, height, width] from −0.5 to 0.5."""
+        return obs.reshape(-1, *self.shape).permute(0, 1, 4, 2, 3).flatten(1, 2) / 255 - 0.5
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (action.view(-1, *self.low.shape).to(self.low.dtype) + 1) / 2)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The deterministic action, for evaluation and export."""
+        return self.to_env(self.actor(self.encoder(self.images(obs))))
+
+
+class Critics(nn.Module):
+    def __init__(self, encoding_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.trunk = trunk(encoding_size, args.feature_size)
+        self.heads = nn.ModuleList(mlp(args.feature_size + action_size, args.hidden_size, 1) for _ in range(2))
+        self.apply(initialise)
+
+    def forward(self, encoding: Tensor, action: Tensor) -> Tensor:
+        """[2, batch]."""
+        joint = torch.cat([self.trunk(encoding), action], dim=1)
+        return torch.stack([head(joint).squeeze(1) for head in self.heads])
+
+
+def add_noise(action: Tensor, deviation: Tensor, clip: float = math.inf) -> Tensor:
+    """The result stays from −1 to 1, and the gradient passes as if it had not been made to."""
+    noisy = action + (deviation * torch.randn_like(action)).clamp(-clip, clip)
+    return noisy.detach().clamp(-1, 1) + (noisy - noisy.detach())
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor) -> Tensor:
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    return torch.where(terminated, reward, reward + discount * next_value)
+
+
+def main(args: Args) -> dict[str, Any]:
+    run = Run(args, __file__, compile_pays=args.total_timesteps >= 100_000 * args.steps_per_update)
+    env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
+    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
+    obs = env.reset(seed=args.seed, options={"stagger": True})[0]
+
+    policy = Policy(env, args).to(run.device)
+    if not obs.is_meta and not (obs == obs[:, :1]).all():
+        raise RunError("Replay stores each frame once, so an episode's first stack must repeat its first frame.")
+    critics = Critics(policy.encoding_size, policy.low.numel(), args).to(run.device)
+    target_critics = copy.deepcopy(critics).requires_grad_(False)
+    actor_optimizer = Adam(policy.actor.parameters(), args.learning_rate)
+    critic_optimizer = Adam([*policy.encoder.parameters(), *critics.parameters()], args.learning_rate)
+    weights: list[Tensor] = list(critics.parameters())
+    target_weights: list[Tensor] = list(target_critics.parameters())
+    noise, acts_randomly = torch.zeros((), device=run.device), torch.ones((), dtype=torch.bool, device=run.device)
+
+    number = noise.new_zeros(args.num_envs)
+    example = {"obs": obs, "action": noise.new_zeros(args.num_envs, policy.low.numel()), "reward": number}
+    example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
+    replay = FrameReplayBuffer(args.buffer_size, example, run.device)
+
+    def encode(images: Tensor) -> Tensor:
+        with run.autocast():
+            return policy.encoder(images.contiguous(memory_format=torch.channels_last)).float()
+
+    @torch.no_grad()
+    def collect() -> dict[str, Tensor]:
+        action = add_noise(policy.actor(encode(policy.images(obs))), noise)
+        action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
+        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        ends = {"terminated": terminated, "done": terminated | truncated}
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"], **ends)
+        obs.copy_(next_obs)
+        return {"action": action, "reward": reward}
+
+    def update() -> dict[str, Tensor]:
+        batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
+        with torch.no_grad():
+            following = encode(shift(policy.images(batch["next_obs"])))
+            next_value = target_critics(following, add_noise(policy.actor(following), noise, args.noise_clip)).amin(0)
+            target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
+        encoding = encode(shift(policy.images(batch["obs"])))
+        value = critics(encoding, batch["action"])
+        critic_losses = (value - target).square().mean(1)
+        critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
+
+        action = add_noise(policy.actor(encoding.detach()), noise, args.noise_clip)
+        actor_loss = -critics(encoding.detach(), action).amin(0).mean()
+        actor_optimizer.step(actor_optimizer.gradients(actor_loss))
+        with torch.no_grad():
+            torch._foreach_lerp_(target_weights, weights, args.tau)
+        return {
+            "losses/qf_loss": critic_losses.detach(),
+            "losses/qf_values": value.detach(),
+            "losses/actor_loss": actor_loss.detach(),
+        }
+
+    def evaluate() -> gpu_envs.Evaluation:
+        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
+
+    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics}
+    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(env, obs, policy=policy, replay=replay, **parts)
+
+    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+
+    with run:
+        while run.step < args.total_timesteps:
+            progress = run.step / args.total_timesteps
+            acts_randomly.fill_(run.step < args.learning_starts)
+            noise.fill_(
+                args.start_noise + min(1, progress / args.exploration_fraction) * (args.end_noise - args.start_noise)
+            )
+            if args.anneal_lr:
+                actor_optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+                critic_optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+            run.step += args.num_envs
+            run.watch(collect_fast())
+            if run.step >= args.learning_starts:
+                for _ in range(run.crossed(args.steps_per_update)):
+                    run.log(update_fast())
+            run.end_iteration(evaluate)
+        return run.finish(evaluate)
+
+
+if __name__ == "__main__":
+    launch(main, Args, PRESETS)

@@ -1,0 +1,95 @@
+"""Replay of stacked frames, each stored once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .memory import BufferSizeError, require_memory
+from .rows import RowLayout
+
+
+class FrameReplayBuffer:
+    """`obs` and `next_obs` are [environments, frames, ...], oldest first; an episode's first repeats one frame.
+
+    Each environment has a ring of slots. A slot holds one frame, and the other fields of the step that led to it. An
+    episode's first frame takes a slot of its own, so `capacity` counts frames.
+    """
+
+    def __init__(self, capacity: int, example: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
+        self._given, self.device = RowLayout(example), torch.device(device)
+        if missing := {"obs", "next_obs", "reward", "terminated", "done"} - example.keys():
+            raise ValueError(f"Replay of frames needs the field {min(missing)!r}.")
+        self._num_envs, self._stack, *frame = example["obs"].shape
+        self._length = capacity // self._num_envs
+        if self._length <= self._stack + 1:
+            least = (self._stack + 2) * self._num_envs
+            raise BufferSizeError(f"These stacks need a capacity (--buffer-size) of at least {least:,}.")
+        stored = {name: value for name, value in example.items() if name not in ("obs", "next_obs")}
+        stored["frame"] = example["obs"][:, 0]
+        require_memory(capacity, RowLayout(stored).row_bytes + 8, self.device, "lower the capacity (--buffer-size)")
+        slots = (self._length, self._num_envs)
+        self._frames = torch.zeros(*slots, *frame, dtype=stored.pop("frame").dtype, device=device)
+        self._fields = {name: x.new_zeros(*slots, *x.shape[1:], device=device) for name, x in stored.items()}
+        self._age = torch.zeros(slots, dtype=torch.int64, device=device)  # steps since the episode's first frame
+        self._envs = torch.arange(self._num_envs, device=device)
+        self._written, self._fresh = torch.zeros_like(self._envs), torch.ones_like(self._envs, dtype=torch.bool)
+
+    def add(self, **fields: Tensor) -> None:
+        """One step of every environment. `obs` must be the last `next_obs`, unless that step was `done`."""
+        self._given.check(fields, self._num_envs)
+        written = self._written + self._fresh
+        before, after = ((written - 1) % self._length, self._envs), (written % self._length, self._envs)
+        age = self._age[before].masked_fill(self._fresh, 0)
+        self._frames[before], self._age[before] = fields["obs"][:, -1], age
+        self._frames[after], self._age[after] = fields["next_obs"][:, -1], age + 1
+        for name, storage in self._fields.items():
+            storage[after] = fields[name].detach()
+        self._written.copy_(written + 1)
+        self._fresh.copy_(fields["done"])
+
+    def sample_n_step(self, batch_size: int, steps: int, gamma: float) -> dict[str, Tensor]:
+        """Uniform transitions that span up to `steps` steps, as `ReplayBuffer.sample_n_step` gives them."""
+        newer = (self._written - 1 - torch.arange(self._length, device=self.device)[:, None]) % self._length
+        whole = (self._age > 0) & (newer + self._age.clamp(max=self._stack) < self._length)
+        counts = whole.flatten().cumsum(0)
+        torch._assert_async(counts[-1] > 0, "The replay buffer is empty: add transitions before sampling.")
+        drawn = torch.searchsorted(counts, torch.randint(2**62, (batch_size,), device=self.device) % counts[-1] + 1)
+        slot, env = drawn // self._num_envs, drawn % self._num_envs
+
+        ahead = torch.arange(steps, device=self.device)
+        window = ((slot[:, None] + ahead) % self._length, env[:, None])
+        spanned = ((ahead <= newer[slot, env][:, None]) & (self._age[window] > 0)).long().cumprod(1).bool()
+        last = (slot + spanned.sum(1) - 1) % self._length
+        at_last = ("terminated", "done")
+        return {
+            **{name: value[last if name in at_last else slot, env] for name, value in self._fields.items()},
+            "obs": self._stack_at((slot - 1) % self._length, env, self._age[slot, env] - 1),
+            "next_obs": self._stack_at(last, env, self._age[last, env]),
+            "reward": (torch.where(spanned, self._fields["reward"][window], 0) * gamma**ahead).sum(1),
+            "discount": gamma ** spanned.sum(1).float(),
+        }
+
+    def end_episodes(self) -> None:
+        """The environments were restarted, so the next step begins an episode."""
+        self._fresh.fill_(True)
+
+    def state_dict(self) -> dict[str, Any]:
+        filled = self._frames[: int(self._written.max())]
+        return {"frames": filled, "age": self._age, "written": self._written, "fresh": self._fresh, **self._named()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["age"].shape != self._age.shape:
+            raise ValueError(f"The saved buffer has {tuple(state['age'].shape)} slots, not {tuple(self._age.shape)}.")
+        self._written.copy_(state["written"])
+        for name, own in self.state_dict().items():
+            own.copy_(state[name])
+
+    def _named(self) -> dict[str, Tensor]:
+        return {f"fields.{name}": value for name, value in self._fields.items()}
+
+    def _stack_at(self, slot: Tensor, env: Tensor, age: Tensor) -> Tensor:
+        back = torch.minimum(torch.arange(self._stack - 1, -1, -1, device=self.device), age[:, None])
+        rows = (slot[:, None] - back) % self._length * self._num_envs + env[:, None]
+        return self._frames.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
