@@ -93,5 +93,6 @@ def test_the_door_needs_the_key():
     assert reward == terminated == info["score_success"] == 1 and obs.view(2, -1).sum(1).tolist() == [2, 0]
 
 
-def test_rnd_gets_the_car_up_the_mountain():
-    assert train("ppo_explore_gpu", "--total-timesteps 245760 --num-envs 128", quick=False)["eval_return"] > -190
+def test_a_bonus_solves_the_maze():
+    result = train("ppo_explore_gpu", "--preset maze --bonus re3 --total-timesteps 819200", quick=False)
+    assert result["eval_success"] > 0.8

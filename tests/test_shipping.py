@@ -169,7 +169,7 @@ for _ in range(50):
     replay.add(x=rows)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 state = gather_state({"replay": replay})
-first_non_finite(state)
+first_non_finite(state, {})
 save_checkpoint(Path("checkpoint.pt"), state)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
