@@ -380,7 +380,7 @@ def main(args: Args) -> dict[str, Any]:
     policy = Policy(env, args).to(run.device)
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
-    reward_moments = RunningMoments().to(run.device)
+    reward_moments = RunningMoments(1).to(run.device)
     inference = Inference(env, {"obs": obs, **masks}, policy, args)
     batch = {name: x[:, : args.batch_size].to(run.device, copy=True) for name, x in inference.slots.items()}
 

@@ -254,7 +254,7 @@ def main(args: Args) -> dict[str, Any]:
 
     policy = Policy(env, args).to(run.device)
     critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size).to(run.device)
-    reward_moments = RunningMoments().to(run.device)
+    reward_moments = RunningMoments(1).to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critic = copy.deepcopy(critic).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)

@@ -302,7 +302,7 @@ def main(args: Args) -> dict[str, Any]:
     bonus = BONUSES[args.bonus](policy.obs_size, policy.choices, args.num_envs, args.hidden_size).to(run.device)
     own_weights, bonus_weights = [*policy.parameters(), *critic.parameters()], list(bonus.parameters())
     optimizer = Adam([w for w in own_weights + bonus_weights if w.requires_grad], args.learning_rate, eps=1e-5)
-    return_moments, bonus_moments = RunningMoments().to(run.device), RunningMoments().to(run.device)
+    return_moments, bonus_moments = RunningMoments(1).to(run.device), RunningMoments(1).to(run.device)
     returns, bonus_returns = (torch.zeros(args.num_envs, device=run.device) for _ in range(2))  # discounted, so far
     bonus_coef = torch.tensor(args.bonus_coef, device=run.device)
 

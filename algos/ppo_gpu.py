@@ -316,7 +316,7 @@ def main(args: Args) -> dict[str, Any]:
     distribution = policy.distribution
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
-    return_moments = RunningMoments().to(run.device)
+    return_moments = RunningMoments(1).to(run.device)
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
 
     features, number, flag = policy.features(obs), torch.zeros_like(returns), returns.bool()
@@ -355,9 +355,6 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def prepare() -> None:
-        for moments in (return_moments, policy.obs_moments):
-            if moments and ranks.count > 1:
-                moments.combine(ranks)
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         value, next_value = (apply(critic, rollout[name]).squeeze(2) for name in ("obs", "next_obs"))
         values.copy_(value)
@@ -406,6 +403,9 @@ def main(args: Args) -> dict[str, Any]:
             run.step += batch_size
             seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
             run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            for moments in (return_moments, policy.obs_moments):
+                if moments and ranks.count > 1:
+                    moments.combine(ranks)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

@@ -248,7 +248,7 @@ def main(args: Args) -> dict[str, Any]:
     policy = Policy(env, args).to(run.device)
     critic = head(args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
-    return_moments = RunningMoments().to(run.device)
+    return_moments = RunningMoments(1).to(run.device)
     returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
     hidden = torch.zeros(args.num_envs, args.hidden_size, device=run.device)
 

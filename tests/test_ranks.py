@@ -44,8 +44,8 @@ def judge_update(script, first, second):
             parts["moments"].copy_(first["moments"] + second["moments"])
         else:
             moments, returns = first["modules"]["return_moments"], torch.cat([first["returns"], second["returns"]])
-            torch.testing.assert_close(moments["mean"], returns.double().mean())
-            torch.testing.assert_close(moments["variance"], returns.double().var(correction=0))
+            torch.testing.assert_close(moments["mean"][0], returns.double().mean())
+            torch.testing.assert_close(moments["variance"][0], returns.double().var(correction=0))
         parts["prepare"]()
     with mock.patch.object(ReplayBuffer, "sample", return_value=joined):
         torch.testing.assert_close(first["gradients"], gradients_of(parts["update"]), rtol=1e-4, atol=1e-6)

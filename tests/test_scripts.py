@@ -119,6 +119,11 @@ def test_imports_are_public_and_permitted(script):
                 assert name in ("gpu_buffers", "gpu_buffers.run", "gpu_envs") or name.split(".")[0] in allowed
 
 
+def test_no_running_moment_is_a_bare_number(script):
+    """Compiled for a CPU, updates of float64 tensors with no axes can be lost without a word."""
+    assert "RunningMoments()" not in ast.unparse(tree_of(script))
+
+
 def test_flags_are_flat_documented_and_include_the_common_ones(script):
     args = module_of(script).Args
     common = "env_id env_kwargs seed total_timesteps num_envs learning_rate gamma device execution precision run_dir"
