@@ -80,7 +80,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         super().__init__(capacity, example, device, storage_device, storage_dtypes=storage_dtypes)
         self.alpha, self.beta = alpha, torch.tensor(beta, dtype=torch.float64, device=self.storage_device)
         self._tree = PriorityTree(capacity, self.storage_device)
-        self._largest = torch.ones_like(self.beta)
+        self._largest = self.beta.new_ones(1)  # with an axis, or compiled code on a CPU loses its updates
 
     def add(self, **fields: Tensor) -> None:
         super().add(**fields)

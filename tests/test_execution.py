@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from gpu_algos.ppo_gpu import RunningMoments
 from gpu_benchmark.capture import Replayed
+from gpu_buffers import PrioritizedReplayBuffer
 from gpu_buffers.run import Adam, RunError, accelerate, hardware
 
 CPU = torch.device("cpu")
@@ -75,3 +77,17 @@ def test_a_missing_gpu_gets_one_sentence(monkeypatch):
 def test_auto_precision_follows_the_cpu(monkeypatch, flags, expected):
     monkeypatch.setattr(hardware, "cpu_info", lambda: f"flags : {flags}\n")
     assert hardware.choose_precision("auto", CPU) == expected
+
+
+def test_float64_statistics_move_in_compiled_code():
+    moments, values = RunningMoments(1), torch.arange(64.0)
+    replay = PrioritizedReplayBuffer(8, {"x": values[:4]}, alpha=1.0)
+    replay.add(x=values[:4])
+
+    def step():
+        moments.update(values)
+        replay.update_priorities(torch.arange(4), 10 * values[:4])
+
+    accelerate(step, "compile", torch.device("cpu"))()
+    assert (moments.mean.item(), moments.variance.item()) == pytest.approx((31.5, (64**2 - 1) / 12))
+    assert replay.state_dict()["largest"].item() == pytest.approx(30, rel=1e-4)
