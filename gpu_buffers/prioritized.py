@@ -80,7 +80,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         super().__init__(capacity, example, device, storage_device, storage_dtypes=storage_dtypes)
         self.alpha, self.beta = alpha, torch.tensor(beta, dtype=torch.float64, device=self.storage_device)
         self._tree = PriorityTree(capacity, self.storage_device)
-        self._largest = self.beta.new_ones(1)  # with an axis, or compiled code on a CPU loses its updates
+        self._largest = self.beta.new_ones(1)  # with an axis, or plain torch.compile on a CPU loses its updates
 
     def add(self, **fields: Tensor) -> None:
         super().add(**fields)
@@ -91,9 +91,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def update_priorities(self, index: Tensor, error: Tensor) -> None:
         """Give a batch's transitions their new errors. Those overwritten since they were drawn are left alone."""
         if index.dim() != 1 or error.shape != index.shape:
-            raise ValueError(
-                f"Each index needs one error, but the shapes are {tuple(index.shape), tuple(error.shape)}."
-            )
+            raise ValueError(f"Each index needs one error, but the shapes are {list(index.shape), list(error.shape)}.")
         index, error = index.to(self.storage_device), error.detach().to(self.storage_device, torch.float64)
         priority, slot = (error.abs() + SMALLEST_ERROR) ** self.alpha, index % self.capacity
         priority = torch.where(index >= self._oldest, priority, self._tree.sums[0].index_select(0, slot))

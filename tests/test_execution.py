@@ -80,7 +80,8 @@ def test_auto_precision_follows_the_cpu(monkeypatch, flags, expected):
 
 
 def test_float64_statistics_move_in_compiled_code():
-    moments, values = RunningMoments(1), torch.arange(64.0)
+    """Left to itself, torch.compile drops the updates of these moments, which have no axes."""
+    moments, values = RunningMoments(), torch.arange(64.0)
     replay = PrioritizedReplayBuffer(8, {"x": values[:4]}, alpha=1.0)
     replay.add(x=values[:4])
 

@@ -1,5 +1,6 @@
 """One closure, three ways to run it: eager, compiled, or compiled and replayed as a CUDA graph."""
 
+import os
 import warnings
 from collections.abc import Callable
 from types import FunctionType
@@ -49,6 +50,10 @@ def compile_whole(function: Callable[[], T], device: torch.device, many_kernels:
     warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
     # Forward pass, gradient and optimiser step then form one graph.
     torch._dynamo.config.trace_autograd_ops = True
+    # The pass that lets Python floats vary takes each float64 CPU tensor with no axes for one. It then traces the
+    # closure again, and deletes the in-place updates of that tensor whose result goes unused.
+    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"
+    torch._dynamo.config.specialize_float = True
     options: dict[str, Any] = {"size_asserts": False}
     if device.type == "cpu":
         options["post_grad_custom_post_pass"] = FuseProducts()
