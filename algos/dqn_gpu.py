@@ -173,10 +173,10 @@ class Policy(nn.Module):
         super().__init__()
         space = env.single_action_space
         assert isinstance(space, spaces.Discrete)
-        self.first_action, self.actions, self.dueling = int(space.start), int(space.n), args.dueling
+        self.first_action, self.choices, self.dueling = int(space.start), int(space.n), args.dueling
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.network = mlp(self.obs_size, args.hidden_size, self.actions + args.dueling)
+        self.network = mlp(self.obs_size, args.hidden_size, self.choices + args.dueling)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -191,7 +191,7 @@ class Policy(nn.Module):
         """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
         if not self.dueling:
             return output
-        value, advantages = output.split([1, self.actions], dim=1)
+        value, advantages = output.split([1, self.choices], dim=1)
         return advantages + (value - advantages.mean(1, keepdim=True))
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -210,18 +210,22 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
     return torch.where(terminated, reward, reward + discount * next_value)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
     updates = args.total_timesteps / args.steps_per_update
     run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     space = env.single_action_space
-    if env.agents is not None or not isinstance(space, spaces.Discrete):
-        raise RunError(f"DQN needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    if not isinstance(space, spaces.Discrete):
+        raise RunError(f"DQN needs Discrete actions, and {args.env_id} has {space}: try td3_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
@@ -253,7 +257,7 @@ def main(args: Args) -> dict[str, Any]:
     def collect() -> dict[str, Tensor]:
         greedy = action_values(policy.network, policy.features(obs, learn_moments=True)).argmax(1)
         explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
-        held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions + 1), held))
+        held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.choices + 1), held))
         action = torch.where(held > 0, held - 1, greedy)
         next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
         ends = {"terminated": terminated, "done": terminated | truncated}
@@ -273,12 +277,13 @@ def main(args: Args) -> dict[str, Any]:
         value = chosen(action_values(policy.network, policy.features(batch["obs"])), batch["action"])
         error = value - target
         loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
-        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
+        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
         with torch.no_grad():
             torch._foreach_lerp_(target_weights, weights, args.tau)
         if isinstance(replay, PrioritizedReplayBuffer):
             replay.update_priorities(batch["index"], error)
-        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach()}
+        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)

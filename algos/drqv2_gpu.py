@@ -31,7 +31,7 @@ class Args:
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 60_000
+    total_timesteps: int = 40_000
     """environment steps, summed over environments"""
     num_envs: int = 8
     """environments stepped together"""
@@ -45,7 +45,7 @@ class Args:
     tau: float = 0.02
     """how far the target critics move towards the learned ones in each update"""
     n_step: int = 3
-    """rewards summed before the bootstrap"""
+    """steps of real reward in a target, before it bootstraps"""
     batch_size: int = 128
     """transitions in each update"""
     buffer_size: int = 100_000
@@ -53,13 +53,13 @@ class Args:
     learning_starts: int = 2_000
     """environment steps of uniform actions before the first update"""
     steps_per_update: float = 4
-    """environment steps for each update"""
+    """environment steps for each update; 0.5 makes two updates a step"""
     start_noise: float = 1.0
     """deviation of the noise on actions at first, where -1 to 1 spans their bounds"""
     end_noise: float = 0.1
     """and in the end"""
     exploration_fraction: float = 0.5
-    """the share of the run over which it falls"""
+    """the share of the run over which it declines"""
     noise_clip: float = 0.3
     """largest noise on an action in an update"""
     channels: int = 16
@@ -142,8 +142,8 @@ def stack_shape(env: gpu_envs.Env) -> tuple[int, int, int, int]:
     space = env.single_observation_space
     if space.dtype != "uint8" or len(shape := space.shape or ()) not in (3, 4) or min(shape[1:3]) < 16:
         raise RunError(
-            f"DrQ-v2 needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least 16 "
-            f"pixels a side, not {space}. CartPole-v1 and Pendulum-v1 take --env-kwargs pixels=True, and Gymnasium "
+            "This script needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least "
+            f"16 pixels a side, not {space}. CartPole-v1 and Pendulum-v1 take --env-kwargs pixels=True, and Gymnasium "
             "has FrameStackObservation."
         )
     return shape[0], shape[1], shape[2], math.prod(shape[3:])
@@ -207,9 +207,9 @@ class Critics(nn.Module):
         return torch.stack([head(joint).squeeze(1) for head in self.heads])
 
 
-def add_noise(action: Tensor, deviation: Tensor, clip: float = math.inf) -> Tensor:
+def add_noise(action: Tensor, deviation: Tensor, limit: float = math.inf) -> Tensor:
     """The result stays from −1 to 1, and the gradient passes as if it had not been made to."""
-    noisy = action + (deviation * torch.randn_like(action)).clamp(-clip, clip)
+    noisy = action + (deviation * torch.randn_like(action)).clamp(-limit, limit)
     return noisy.detach().clamp(-1, 1) + (noisy - noisy.detach())
 
 
@@ -222,6 +222,8 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 100_000 * args.steps_per_update)
     env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0]
 
     policy = Policy(env, args).to(run.device)
@@ -293,8 +295,9 @@ def main(args: Args) -> dict[str, Any]:
                 args.start_noise + min(1, progress / args.exploration_fraction) * (args.end_noise - args.start_noise)
             )
             if args.anneal_lr:
-                actor_optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
-                critic_optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+                learning_rate = args.learning_rate * (1 - progress)
+                actor_optimizer.learning_rate.fill_(learning_rate)
+                critic_optimizer.learning_rate.fill_(learning_rate)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

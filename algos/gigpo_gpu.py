@@ -129,8 +129,8 @@ class Policy(nn.Module):
         super().__init__()
         space, shape = env.single_action_space, env.single_observation_space.shape or ()
         if not isinstance(space, spaces.Discrete):
-            raise RunError(f"GiGPO needs one agent with Discrete actions, not {space}.")
-        choices, self.start, self.obs_size = int(space.n), int(space.start), math.prod(shape)
+            raise RunError(f"GiGPO needs Discrete actions, not {space}.")
+        choices, self.first_action, self.obs_size = int(space.n), int(space.start), math.prod(shape)
         if args.row_actions and (len(shape) != 2 or shape[0] != choices):
             raise RunError(f"--row-actions needs observations of shape ({choices}, features), not {shape}.")
         hidden = args.hidden_size
@@ -152,7 +152,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.logits(obs, action_mask).argmax(1) + self.start
+        return self.logits(obs, action_mask).argmax(1) + self.first_action
 
 
 def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
@@ -211,6 +211,8 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 20_000_000)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     if not (num_steps := args.num_steps or env.max_episode_steps):
         raise RunError(f"GiGPO compares whole episodes, and {args.env_id} has no time limit: set --num-steps.")
     obs, info = env.reset(seed=args.seed, options={"group_size": args.group_size})
@@ -235,7 +237,7 @@ def main(args: Args) -> dict[str, Any]:
     def collect() -> None:
         log_probs = log_probs_of(obs, masks.get("action_mask"))
         action = (log_probs - (-torch.rand_like(log_probs).clamp(min=1e-20).log()).log()).argmax(1)  # Gumbel-max
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.start)
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
         log_prob, reward = log_probs.gather(1, action[:, None])[:, 0], torch.where(playing, reward.float(), 0.0)
         rollout.add(obs=obs, **masks, action=action, log_prob=log_prob, reward=reward, playing=playing)
         playing.logical_and_(~(terminated | truncated))
@@ -266,6 +268,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
             "losses/approx_kl": (weight * (log_ratio.exp() - 1 - log_ratio)).sum().detach(),
+            "losses/clipfrac": (weight * ((log_ratio.exp() - 1).abs() > args.clip_coef)).sum(),
             "losses/grad_norm": norm,
         }
 

@@ -86,7 +86,7 @@ class Args:
     execution: Literal["auto", "eager", "compile", "graph"] = "auto"
     """auto is graph on CUDA; on CPU it compiles the update for 30,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the critic's matrix products; auto is bf16 where the hardware has it"""
+    """of the critic's hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None
     """the run folder, by default a new one under runs/; a run already in it is resumed"""
     checkpoint_seconds: float = 300.0
@@ -162,13 +162,13 @@ class Policy(nn.Module):
         super().__init__()
         space = env.single_action_space
         if isinstance(space, spaces.Discrete):
-            self.discrete, self.size, self.start = True, int(space.n), int(space.start)
+            self.discrete, self.size, self.first_action = True, int(space.n), int(space.start)
         elif isinstance(space, spaces.Box) and (space.high - space.low < 1e9).all():
             self.discrete, self.size = False, space.low.size
             self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
             self.log_std = nn.Parameter(torch.full((self.size,), -0.5))
         else:
-            raise RunError(f"IMPALA needs one agent with Discrete or bounded Box actions, not {space}.")
+            raise RunError(f"IMPALA needs Discrete or bounded Box actions, not {space}.")
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size)
         self.actor = mlp(self.obs_size, args.hidden_size, self.size, output_gain=0.01)
@@ -198,7 +198,7 @@ class Policy(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         if self.discrete:
-            return action + self.start
+            return action + self.first_action
         return torch.lerp(self.low, self.high, (action.clamp(-1, 1).view(-1, *self.low.shape).to(self.low) + 1) / 2)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
@@ -371,9 +371,12 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 def main(args: Args) -> dict[str, Any]:
     size = args.batch_size * args.num_steps
-    run = Run(args, __file__, args.total_timesteps >= 30_000 * size, product_size=size * args.hidden_size**2)
+    compile_pays = args.total_timesteps >= 30_000 * size
+    run = Run(args, __file__, compile_pays=compile_pays, product_size=size * args.hidden_size**2)
     make = functools.partial(gpu_envs.make_async, step_timeout=args.step_timeout, max_failures=args.max_failures)
     env = make(args.env_id, args.num_envs, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs, info = env.reset(seed=args.seed)
     masks = {name: info[name] for name in ("action_mask",) if name in info}
 
@@ -394,8 +397,8 @@ def main(args: Args) -> dict[str, Any]:
         output = policy.output(batch["obs"], batch.get("action_mask"))
         log_prob, entropy = policy.log_prob_and_entropy(output, batch["action"].flatten(0, 1))
         with run.autocast():
-            values = critic(policy.features(torch.stack([batch["obs"], batch["next_obs"]])))
-        value, next_value = values.float().view(2, *reward.shape)
+            hidden = critic[:-1](policy.features(torch.stack([batch["obs"], batch["next_obs"]])))
+        value, next_value = critic[-1](hidden.float()).view(2, *reward.shape)  # rounded values would drown advantages
         with torch.no_grad():
             ratio, ends = (log_prob.view_as(reward) - batch["log_prob"]).exp(), (batch["terminated"], batch["done"])
             target, advantage = vtrace(ratio, reward, value, next_value, *ends, args.gamma, args.rho_clip, args.c_clip)

@@ -256,7 +256,7 @@ def main(args: Args) -> dict[str, Any]:
     env_kwargs = {"continuous_actions": True, **args.env_kwargs} if has_choice else args.env_kwargs
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
     if env.agents is None:
-        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
+        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent: use td3_gpu.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
     obs = env.reset(seed=ranks.seed)[0].float()

@@ -116,6 +116,7 @@ class RunningMoments(nn.Module):
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, rows: Tensor) -> None:
+        """Rows stay in float32, here and in `scale`, since there is one for every agent."""
         share, mean = rows.shape[0] / self.count.add_(rows.shape[0]), rows.mean(0)
         self.variance.lerp_((rows - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean.double(), share)
@@ -234,7 +235,7 @@ def main(args: Args) -> dict[str, Any]:
     env_kwargs = {**{name: value for name, value in wanted.items() if name in known}, **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
     if env.agents is None:
-        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent.")
+        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent: use td3_gpu.")
     if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
         raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
     obs = env.reset(seed=args.seed, options={"training_rewards": args.train_on != "own"})[0].float()

@@ -236,9 +236,11 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -332,14 +334,16 @@ def main(args: Args) -> dict[str, Any]:
         # No weight belongs to two teams, so the gradient of the sum is each team's gradient of its own loss.
         gradients = ranks.average(optimizer.gradients(losses.sum()))
         size = len(team_weights[0])
-        each_teams = [gradients[start : start + size] for start in range(0, len(gradients), size)]
-        optimizer.step([gradient for team in each_teams for gradient in clip_gradients(team, args.max_grad_norm)])
+        clipped = [clip_gradients(gradients[i : i + size], args.max_grad_norm) for i in range(0, len(gradients), size)]
+        optimizer.step([gradient for team, _ in clipped for gradient in team])
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
             "losses/approx_kl": policy.team_mean(log_ratio.exp() - 1 - log_ratio, acting).detach(),
+            "losses/clipfrac": policy.team_mean(((log_ratio.exp() - 1).abs() > args.clip_coef).float(), acting),
             "losses/values": value.detach(),
+            "losses/grad_norm": torch.stack([norm for _, norm in clipped]),
         }
 
     def evaluate() -> gpu_envs.Evaluation:

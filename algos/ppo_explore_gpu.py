@@ -75,7 +75,7 @@ class Args:
     execution: Literal["auto", "eager", "compile", "graph"] = "auto"
     """auto is graph on CUDA; on CPU it compiles for 5 million steps or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the critic's matrix products; auto is bf16 where the hardware has it"""
+    """of the critic's hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None
     """the run folder, by default a new one under runs/; a run already in it is resumed"""
     checkpoint_seconds: float = 300.0
@@ -106,6 +106,8 @@ class Args:
             non_negative="bonus_coef learning_rate ent_coef vf_coef max_grad_norm",
             fractions="bonus_fraction bonus_gamma gamma gae_lambda",
         )
+        if self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise RunError("One transition has no deviation: lower --num-minibatches.")
         if self.bonus not in BONUSES:
             raise RunError(f"--bonus must be one of {', '.join(BONUSES)}, not {self.bonus!r}.")
 
@@ -235,9 +237,9 @@ class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         space = env.single_action_space
-        if not isinstance(space, spaces.Discrete) or "action_mask" in env.info_shapes:
-            raise RunError(f"This script needs one agent with Discrete actions and no masks; the actions are {space}.")
-        self.choices, self.start = int(space.n), int(space.start)
+        if not isinstance(space, spaces.Discrete):
+            raise RunError(f"This script needs Discrete actions, not {space}.")
+        self.choices, self.first_action = int(space.n), int(space.start)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size)
         self.actor = mlp(self.obs_size, args.hidden_size, self.choices, output_gain=0.01)
@@ -251,7 +253,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actor(self.features(obs)).argmax(1) + self.start
+        return self.actor(self.features(obs)).argmax(1) + self.first_action
 
 
 def sample(logits: Tensor) -> Tensor:
@@ -295,7 +297,11 @@ def main(args: Args) -> dict[str, Any]:
     product_size = batch_size / args.num_minibatches * args.hidden_size**2
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0]
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
 
     policy = Policy(env, args).to(run.device)
     critic = mlp(policy.obs_size, args.hidden_size, 2, output_gain=1.0).to(run.device)  # of the reward and the bonus
@@ -313,15 +319,17 @@ def main(args: Args) -> dict[str, Any]:
     advantages, targets = torch.zeros_like(rollout["reward"]), number.new_zeros(args.num_steps, args.num_envs, 2)
 
     def values_of(features: Tensor) -> Tensor:
+        """The last layer stays in float32: rounded values would drown small advantages."""
         with run.autocast():
-            return critic(features).float()
+            hidden = critic[:-1](features)
+        return critic[-1](hidden.float())
 
     @torch.no_grad()
     def collect() -> None:
         features = policy.features(obs, learn_moments=True)
         logits = policy.actor(features)
         action = sample(logits)
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.start)
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
         reward, done, next_features = reward.float(), terminated | truncated, policy.features(info["final_obs"])
         novelty = bonus.reward(features, action, next_features, done)
         return_moments.update(returns.mul_(args.gamma).add_(reward))
@@ -346,7 +354,7 @@ def main(args: Args) -> dict[str, Any]:
 
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", "action", "log_prob", "next_obs", advantage=advantages, target=targets)
-        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std(correction=0) + 1e-8)
+        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
         log_prob, entropy = log_prob_and_entropy(policy.actor(batch["obs"]), batch["action"])
         log_ratio, value = log_prob - batch["log_prob"], values_of(batch["obs"])
         actor_loss = policy_loss(log_ratio.exp(), advantage, args.clip_coef)
@@ -364,6 +372,7 @@ def main(args: Args) -> dict[str, Any]:
                 "losses/bonus_loss": bonus_loss.detach(),
                 "losses/entropy": entropy.mean(),
                 "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).mean(),
+                "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float().mean(),
                 "losses/values": (value[:, 0] * (return_moments.variance + 1e-8).sqrt().float()).mean(),
                 "losses/grad_norm": norm,
             }

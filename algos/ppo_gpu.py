@@ -307,7 +307,7 @@ def main(args: Args) -> dict[str, Any]:
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
     if env.agents is not None:
-        raise RunError(f"ppo_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=ranks.seed, options={"stagger": args.stagger})[0]
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")

@@ -108,6 +108,8 @@ class Args:
             non_negative="augment_coef learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
+        if self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise RunError("One transition has no deviation: lower --num-minibatches.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -215,7 +217,7 @@ def stack_shape(env: gpu_envs.Env) -> tuple[int, int, int, int]:
     space = env.single_observation_space
     if space.dtype != "uint8" or len(shape := space.shape or ()) not in (3, 4) or min(shape[1:3]) < 16:
         raise RunError(
-            f"This script needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least "
+            "This script needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least "
             f"16 pixels a side, not {space}. CartPole-v1 and Pendulum-v1 take --env-kwargs pixels=True, and Gymnasium "
             "has FrameStackObservation."
         )
@@ -232,9 +234,9 @@ class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         space, self.shape = env.single_action_space, stack_shape(env)
-        if not isinstance(space, spaces.Discrete) or "action_mask" in env.info_shapes:
-            raise RunError(f"This script needs Discrete actions and no masks, not {space}. For a Box, use drqv2_gpu.")
-        (frames, height, width, self.colours), self.start = self.shape, int(space.start)
+        if not isinstance(space, spaces.Discrete):
+            raise RunError(f"This script needs Discrete actions, not {space}. For a Box, use drqv2_gpu.")
+        (frames, height, width, self.colours), self.first_action = self.shape, int(space.start)
         stride, channels = max(1, min(4, height // 16, width // 16)), args.channels
         layers = [
             nn.Conv2d(frames * self.colours, channels, 2 * stride, stride),
@@ -254,7 +256,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actor(self.encoder(self.images(obs))).argmax(1) + self.start
+        return self.actor(self.encoder(self.images(obs))).argmax(1) + self.first_action
 
 
 def sample(logits: Tensor) -> Tensor:
@@ -305,7 +307,11 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 20_000_000)
     env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0]
+    if "action_mask" in env.info_shapes:
+        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
     if args.life_ends_episode and "life_lost" not in env.info_shapes:
         raise RunError(f"{args.env_id} does not tell of lives, as envpool's Atari does: add --no-life-ends-episode.")
 
@@ -330,7 +336,7 @@ def main(args: Args) -> dict[str, Any]:
     def collect() -> None:
         logits, value = logits_and_value(policy.images(obs))
         action = sample(logits)
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.start)
+        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
         reward = torch.where(reward.isfinite(), reward.sign(), reward) if args.clip_reward else reward
         terminated = terminated | info["life_lost"] if args.life_ends_episode else terminated
         # Only a time limit needs this value. Looking for one is free only where the simulator is on the host anyway.
@@ -354,7 +360,7 @@ def main(args: Args) -> dict[str, Any]:
 
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", "action", "log_prob", "value", advantage=advantages)
-        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std(correction=0) + 1e-8)
+        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
         images = policy.images(batch["obs"])
         logits, value = logits_and_value(images)
         log_prob, entropy = log_prob_and_entropy(logits, batch["action"])
@@ -373,6 +379,7 @@ def main(args: Args) -> dict[str, Any]:
                 "losses/policy_loss": actor_loss.detach(),
                 "losses/entropy": entropy.mean(),
                 "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).mean(),
+                "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float().mean(),
                 "losses/values": value.mean(),
                 "losses/grad_norm": norm,
             }

@@ -263,7 +263,7 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=members * args.total_timesteps >= 1_000_000, members=own_flags)
     env = gpu_envs.make(args.env_id, members * args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
-        raise RunError(f"Each member is one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0]
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
@@ -330,6 +330,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
             "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).detach().mean(1),
+            "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float().mean(1),
             "losses/values": value.detach().mean(1),
         }
 

@@ -231,9 +231,11 @@ def policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage).mean()
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -241,9 +243,9 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 20_000_000, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
-        raise RunError(f"ppo_rnn_gpu trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    mask = {name: info[name] for name in info.keys() & {"action_mask"}}
+    masks = {name: info[name] for name in ("action_mask",) if name in info}
 
     policy = Policy(env, args).to(run.device)
     critic = head(args.hidden_size, 1, output_gain=1.0).to(run.device)
@@ -253,7 +255,7 @@ def main(args: Args) -> dict[str, Any]:
     hidden = torch.zeros(args.num_envs, args.hidden_size, device=run.device)
 
     action = policy.sample(policy.actor(hidden)).detach()
-    example = {"obs": policy.features(obs), "hidden": hidden, "action": action, **mask}
+    example = {"obs": policy.features(obs), "hidden": hidden, "action": action, **masks}
     example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
@@ -269,7 +271,7 @@ def main(args: Args) -> dict[str, Any]:
     def collect() -> None:
         features = policy.features(obs, learn_moments=True)
         memory = policy.remember(policy.encode(features), hidden)
-        output = masked(apply(policy.actor, memory), mask.get("action_mask"))
+        output = masked(apply(policy.actor, memory), masks.get("action_mask"))
         action = policy.sample(output)
         next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
         reward, done = reward.float(), terminated | truncated
@@ -281,10 +283,10 @@ def main(args: Args) -> dict[str, Any]:
         value, next_value = apply(critic, torch.stack([memory, next_memory])).squeeze(2)
         log_prob = policy.log_prob_and_entropy(output, action)[0]
         outcome = {"reward": reward, "next_value": next_value, "terminated": terminated, "done": done}
-        rollout.add(obs=features, hidden=hidden, action=action, log_prob=log_prob, value=value, **mask, **outcome)
+        rollout.add(obs=features, hidden=hidden, action=action, log_prob=log_prob, value=value, **masks, **outcome)
         hidden.copy_(torch.where(done[:, None], 0.0, memory))
         obs.copy_(next_obs)
-        for name, own in mask.items():
+        for name, own in masks.items():
             own.copy_(info[name])
 
     @torch.no_grad()
@@ -295,7 +297,7 @@ def main(args: Args) -> dict[str, Any]:
         advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "hidden", "done", "action", "log_prob", "value", *mask, advantage=advantages)
+        batch = rollout.minibatch("obs", "hidden", "done", "action", "log_prob", "value", *masks, advantage=advantages)
         memory = policy.unroll(batch["obs"], batch["hidden"][0], batch["done"])
         batch = {name: value.flatten(0, 1) for name, value in batch.items()}
         advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
@@ -305,20 +307,23 @@ def main(args: Args) -> dict[str, Any]:
         actor_loss = policy_loss(log_ratio.exp(), advantage, args.clip_coef)
         critic_loss = 0.5 * (value - batch["value"] - batch["advantage"]).square().mean()
         loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
-        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
+        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
             "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).detach(),
+            "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float(),
             "losses/values": value.detach(),
+            "losses/grad_norm": norm,
         }
 
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
 
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, info=mask, episode={"returns": returns, "hidden": hidden}, policy=policy, **parts)
+    run.restore(env, obs, info=masks, episode={"returns": returns, "hidden": hidden}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)

@@ -129,13 +129,13 @@ class Policy(nn.Module):
         super().__init__()
         space, hidden = env.single_action_space, args.hidden_size
         assert isinstance(space, spaces.Discrete)
-        self.first_action, self.actions = int(space.start), int(space.n)
+        self.first_action, self.choices = int(space.start), int(space.n)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.network = nn.Sequential(
             *(nn.Linear(self.obs_size, hidden), nn.LayerNorm(hidden), nn.ReLU()),
             *(nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()),
-            nn.Linear(hidden, self.actions),
+            nn.Linear(hidden, self.choices),
         )
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
@@ -168,18 +168,22 @@ def lambda_returns(
     return returns
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
     product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
     run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     space = env.single_action_space
-    if env.agents is not None or not isinstance(space, spaces.Discrete):
-        raise RunError(f"PQN needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    if not isinstance(space, spaces.Discrete):
+        raise RunError(f"PQN needs Discrete actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0].float()
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
@@ -203,7 +207,7 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def collect() -> None:
         greedy = action_values(obs, learn_moments=True).argmax(1)
-        action = torch.where(torch.rand_like(number) < epsilon, torch.randint_like(greedy, policy.actions), greedy)
+        action = torch.where(torch.rand_like(number) < epsilon, torch.randint_like(greedy, policy.choices), greedy)
         next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
         ends = {"terminated": terminated, "done": terminated | truncated}
         rollout.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
@@ -219,8 +223,9 @@ def main(args: Args) -> dict[str, Any]:
         batch = rollout.minibatch("obs", "action", target=targets)
         value = action_values(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
         loss = (value - batch["target"]).square().mean()
-        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
-        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach()}
+        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
+        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)

@@ -191,9 +191,11 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: flo
     return torch.where(terminated, reward, reward + gamma * next_value)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down together if their joint norm is too large, and that norm."""
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -261,10 +263,11 @@ def main(args: Args) -> dict[str, Any]:
             value = mixer(chosen(values, batch["action"], batch.get("alive")), state_of(batch))
             next_value = target_mixer(next_own, state_of(batch, "final_"))
         loss = (value - td_target(batch["reward"], next_value, batch["terminated"], args.gamma)).square().mean()
-        optimizer.step(clip_gradients(optimizer.gradients(loss), args.max_grad_norm))
+        gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
         with torch.no_grad():
             torch._foreach_lerp_(target_weights, weights, args.tau)
-        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach()}
+        return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     def evaluate() -> gpu_envs.Evaluation:
         return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)

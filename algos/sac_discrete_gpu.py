@@ -153,10 +153,10 @@ class Policy(nn.Module):
         super().__init__()
         space = env.single_action_space
         assert isinstance(space, spaces.Discrete)
-        self.first_action, self.actions = int(space.start), int(space.n)
+        self.first_action, self.choices = int(space.start), int(space.n)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, self.actions)
+        self.actor = mlp(self.obs_size, args.hidden_size, self.choices)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -191,15 +191,17 @@ def main(args: Args) -> dict[str, Any]:
     updates = args.total_timesteps / args.steps_per_update
     run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     space = env.single_action_space
-    if env.agents is not None or not isinstance(space, spaces.Discrete):
-        raise RunError(f"Discrete SAC needs one agent with Discrete actions, and {args.env_id} has {space}.")
+    if not isinstance(space, spaces.Discrete):
+        raise RunError(f"Discrete SAC needs Discrete actions, and {args.env_id} has {space}: try sac_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
     if "action_mask" in env.info_shapes:
         raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
 
     policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.actions).to(run.device)
+    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.choices).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
@@ -207,7 +209,7 @@ def main(args: Args) -> dict[str, Any]:
     weights: list[Tensor] = list(critics.parameters())
     target_weights: list[Tensor] = list(target_critics.parameters())
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    target_entropy = args.target_entropy_scale * math.log(policy.actions)
+    target_entropy = args.target_entropy_scale * math.log(policy.choices)
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     number = obs.new_zeros(args.num_envs)

@@ -215,9 +215,11 @@ def main(args: Args) -> dict[str, Any]:
     updates = args.total_timesteps / args.steps_per_update
     run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     space = env.single_action_space
-    if env.agents is not None or not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
-        raise RunError(f"SAC needs one agent with bounded Box actions, and {args.env_id} has {space}.")
+    if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
+        raise RunError(f"SAC needs bounded Box actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
 
     policy = Policy(env, args).to(run.device)

@@ -224,9 +224,11 @@ def main(args: Args) -> dict[str, Any]:
     updates = args.total_timesteps / args.steps_per_update
     run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
+    if env.agents is not None:
+        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     space = env.single_action_space
-    if env.agents is not None or not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
-        raise RunError(f"TD3 needs one agent with bounded Box actions, and {args.env_id} has {space}.")
+    if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
+        raise RunError(f"TD3 needs bounded Box actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
 
     policy = Policy(env, args).to(run.device)
@@ -241,13 +243,8 @@ def main(args: Args) -> dict[str, Any]:
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     number = obs.new_zeros(args.num_envs)
-    example = {
-        "obs": obs,
-        "action": obs.new_zeros(args.num_envs, policy.action_size),
-        "reward": number,
-        "next_obs": obs,
-    }
-    example |= {"terminated": number.bool(), "done": number.bool()}
+    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.action_size), "reward": number}
+    example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
     elif env.goals:

@@ -25,6 +25,7 @@ from support import (
     stop_at,
     train,
 )
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import gpu_envs
 from gpu_benchmark.capture import identical
@@ -101,14 +102,41 @@ VARIANTS = {
         "--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --no-norm-obs --no-norm-reward --no-norm-adv",
     ],
 }
+# Helpers that several scripts hold, each with the scripts whose copy has another axis.
+SHAPED_DIFFERENTLY = {
+    **{
+        name: set() for name in "clip_gradients clipped_objective log_prob_and_entropy sample shift stack_shape".split()
+    },
+    "gae": {"mappo_gpu"},
+    "policy_loss": {"ppo_population_gpu"},
+    "RunningMoments.update": {"ppo_population_gpu", "maddpg_swarm_gpu"},
+    "RunningMoments.scale": {"maddpg_swarm_gpu"},
+}
 
 
 def tree_of(script):
     return ast.parse((ROOT / "algos" / f"{script}.py").read_text())
 
 
+@functools.cache
+def helpers_of(script):
+    """The code of each function or method in SHAPED_DIFFERENTLY that the script has."""
+    nodes = {getattr(node, "name", ""): node for node in tree_of(script).body}
+    nodes |= {f"RunningMoments.{getattr(n, 'name', '')}": n for n in getattr(nodes.get("RunningMoments"), "body", [])}
+    return {name: ast.unparse(node) for name, node in nodes.items() if name in SHAPED_DIFFERENTLY}
+
+
 def saved_state(folder):
     return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["state"]
+
+
+def assert_same_but_for_rounding(folder, other):
+    first, second = (dict(tree_flatten_with_path(saved_state(each))[0]) for each in (folder, other))
+    assert first.keys() == second.keys()
+    for name, value in first.items():
+        if isinstance(value, torch.Tensor):
+            atol = 1 if value.dtype == torch.uint8 else 1e-3  # a pixel may round to the next grey
+            torch.testing.assert_close(value, second[name], rtol=1e-3, atol=atol, msg=f"{keystr(name)}: {{}}".format)
 
 
 def test_imports_are_public_and_permitted(script):
@@ -119,9 +147,19 @@ def test_imports_are_public_and_permitted(script):
                 assert name in ("gpu_buffers", "gpu_buffers.run", "gpu_envs") or name.split(".")[0] in allowed
 
 
-def test_no_running_moment_is_a_bare_number(script):
-    """Compiled for a CPU, updates of float64 tensors with no axes can be lost without a word."""
-    assert "RunningMoments()" not in ast.unparse(tree_of(script))
+def test_repeated_helpers_have_not_drifted_from_the_others(script):
+    """Scripts repeat each other on purpose, so a fix to one of these belongs in every copy."""
+    own = helpers_of(script)
+    for other in SCRIPTS:
+        for name, code in helpers_of(other).items():
+            if name in own and not {script, other} & SHAPED_DIFFERENTLY[name]:
+                assert own[name] == code, f"{name} differs in {other}"
+
+
+def test_the_wrong_number_of_agents_is_refused_with_a_script_to_use(script):
+    multi_agent = PROBES[script][0]
+    with pytest.raises(RunError, match=r"(use|try) \w+_gpu"):
+        train(script, f"--env-id {'CartPole-v1' if multi_agent else 'simple_spread'}")
 
 
 def test_flags_are_flat_documented_and_include_the_common_ones(script):
@@ -221,10 +259,22 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     stop_at(script, 80, flags)  # a checkpoint from one mode opens in another
     with torch._dynamo.config.patch(error_on_recompile=True):
         train(script, f"--execution compile {flags}")
+    train(script, f"{flags} --run-dir eager")
+    assert_same_but_for_rounding("run", "eager")
     if script == "ppo_gpu":
         train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2 - (script == "impala_gpu")
+
+
+@pytest.mark.exhaustive
+def test_generated_code_trains_as_eager_code_does(script, without_export):
+    """On a CPU both draw the same random numbers. With over 32 environments, no steps are compiled together."""
+    for number, flags in enumerate(["", *VARIANTS[script]]):
+        flags = f"{flags.replace('--precision bf16', '')} --num-envs 40 --total-timesteps 800"
+        for execution in ("eager", "compile"):
+            train(script, f"{flags} --execution {execution} --run-dir {execution}{number}")
+        assert_same_but_for_rounding(f"compile{number}", f"eager{number}")
 
 
 class Constant(gpu_envs.BatchedEnv):

@@ -54,6 +54,7 @@ class Run:
         self,
         args: Any,
         script: str | Path,
+        *,
         compile_pays: bool = False,
         product_size: float = math.inf,
         members: Sequence[Mapping[str, Any]] = (),
