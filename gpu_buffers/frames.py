@@ -21,8 +21,11 @@ class FrameReplayBuffer:
         self._given, self.device = RowLayout(example), torch.device(device)
         if missing := {"obs", "next_obs", "reward", "terminated", "done"} - example.keys():
             raise ValueError(f"Replay of frames needs the field {min(missing)!r}.")
+        obs, next_obs, reward, done = (self._given.fields[name] for name in ("obs", "next_obs", "reward", "done"))
+        if not obs.shape or obs[:2] != next_obs[:2] or reward.shape or done[:2] != ((), torch.bool):
+            raise ValueError("`obs` and `next_obs` must be like stacks, `reward` one number and `done` one bool.")
         self._num_envs, self._stack, *frame = example["obs"].shape
-        self._length = capacity // self._num_envs
+        self._length = int(capacity) // self._num_envs
         if self._length <= self._stack + 1:
             least = (self._stack + 2) * self._num_envs
             raise BufferSizeError(f"These stacks need a capacity (--buffer-size) of at least {least:,}.")
@@ -51,6 +54,8 @@ class FrameReplayBuffer:
 
     def sample_n_step(self, batch_size: int, steps: int, gamma: float) -> dict[str, Tensor]:
         """Uniform transitions that span up to `steps` steps, as `ReplayBuffer.sample_n_step` gives them."""
+        if steps < 1:
+            raise ValueError(f"A transition spans at least 1 step, not {steps}.")
         newer = (self._written - 1 - torch.arange(self._length, device=self.device)[:, None]) % self._length
         whole = (self._age > 0) & (newer + self._age.clamp(max=self._stack) < self._length)
         counts = whole.flatten().cumsum(0)
@@ -77,7 +82,8 @@ class FrameReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         filled = self._frames[: int(self._written.max())]
-        return {"frames": filled, "age": self._age, "written": self._written, "fresh": self._fresh, **self._named()}
+        fields = {f"fields.{name}": value for name, value in self._fields.items()}
+        return {"frames": filled, "age": self._age, "written": self._written, "fresh": self._fresh, **fields}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["age"].shape != self._age.shape:
@@ -85,9 +91,6 @@ class FrameReplayBuffer:
         self._written.copy_(state["written"])
         for name, own in self.state_dict().items():
             own.copy_(state[name])
-
-    def _named(self) -> dict[str, Tensor]:
-        return {f"fields.{name}": value for name, value in self._fields.items()}
 
     def _stack_at(self, slot: Tensor, env: Tensor, age: Tensor) -> Tensor:
         back = torch.minimum(torch.arange(self._stack - 1, -1, -1, device=self.device), age[:, None])

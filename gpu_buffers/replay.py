@@ -103,10 +103,9 @@ class ReplayBuffer:
         window, stored = numbers[:, None] + self._num_envs * ahead, self._layout.unpack(self._blocks)
         reward, done = (stored[name][window % self.capacity] for name in ("reward", "done"))
         last = torch.where(done | (window + self._num_envs >= self._added), ahead, steps - 1).amin(1)
-        dtype, per_step = batch["reward"].dtype, (-1, steps, *[1] * (reward.dim() - 2))
-        reward = torch.where((ahead <= last[:, None]).view(per_step), reward, 0) * gamma ** ahead.view(per_step).to(
-            dtype
-        )
+        per_step = (-1, steps, *[1] * (reward.dim() - 2))
+        discounts = gamma ** ahead.view(per_step).to(batch["reward"].dtype)
+        reward = torch.where((ahead <= last[:, None]).view(per_step), reward, 0) * discounts
         for name, value in self._gather(numbers + self._num_envs * last).items():
             if name in ("done", "terminated") or name.startswith(("next_", "final_")):
                 batch[name] = value

@@ -88,6 +88,4 @@ class RolloutBuffer:
         if self._sequences:
             return {name: value.index_select(1, index) for name, value in sources.items()}
         batch = {name: value.flatten(0, 1).index_select(0, index) for name, value in sources.items()}
-        return (
-            {name: value.unflatten(0, (self._groups, -1)) for name, value in batch.items()} if self._groups else batch
-        )
+        return {name: x.unflatten(0, (self._groups, -1)) for name, x in batch.items()} if self._groups else batch

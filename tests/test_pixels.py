@@ -81,6 +81,15 @@ def test_frame_replay_gives_the_stacks_and_returns_that_a_list_would(ends, data)
     assert set(map(tuple, torch.cat(columns, dim=1).tolist())) == wanted
 
 
+def test_frame_replay_refuses_what_it_would_get_wrong():
+    fields = example(2, 3, 1)
+    for wrong in ({"reward": torch.zeros(2, 2)}, {"next_obs": fields["obs"][:, :1]}, {"done": torch.zeros(2)}):
+        with pytest.raises(ValueError, match="like stacks"):
+            FrameReplayBuffer(100, fields | wrong)
+    with pytest.raises(ValueError, match="at least 1 step"):
+        FrameReplayBuffer(100, fields).sample_n_step(4, 0, 0.9)
+
+
 def test_100_000_steps_of_84_by_84_take_under_800_mb():
     """In episodes of 200 steps, with a slot for each one's first frame."""
     replay = FrameReplayBuffer(100_504, example(8, 4, 84, 84), "meta")
