@@ -29,6 +29,9 @@ def copy(name: str, /, to: Path = Path()) -> None:
     if name not in sources:
         raise RunError(f"There is no script {name!r}. {suggest(name, sources)}")
     target = to if to.suffix == ".py" else to / sources[name].name
+    if target.is_file() and target.read_bytes() == sources[name].read_bytes():
+        print(f"{target} is here already")
+        return
     if target.exists():
         raise RunError(f"{target} exists, and was left as it is: choose another name with --to.")
     try:

@@ -49,6 +49,7 @@ def test_a_copy_runs_from_the_wheel_beside_the_users_own_folders(tmp_path):
 
 def test_copy_never_overwrites_and_names_near_matches():
     gatherrl(["copy", "maddpg_gpu.py", "--to", "mine/edited.py"])
+    gatherrl(["copy", "maddpg_gpu.py", "--to", "mine/edited.py"])  # an unchanged copy is no conflict
     Path("mine/edited.py").write_text("my work")
     with pytest.raises(SystemExit, match="exists"):
         gatherrl(["copy", "maddpg_gpu", "--to", "mine/edited.py"])
