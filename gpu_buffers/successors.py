@@ -26,7 +26,10 @@ class SharedValues:
     def add(self, start: Tensor, successor: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
         """The slots of both, [envs, 2], and the number of the oldest transition that this write leaves whole."""
         start, successor = (value.detach().to(self.values.device, self.values.dtype) for value in (start, successor))
-        differs = (start != self.values.index_select(0, self.latest)).reshape(self.num_envs, -1).any(1) | (added == 0)
+        new, last = start, self.values.index_select(0, self.latest)
+        if last.dtype.itemsize == 2:  # as bits, or compiled code skips the rounding, and finds that every start is new
+            new, last = new.view(torch.int16), last.view(torch.int16)
+        differs = (new != last).reshape(self.num_envs, -1).any(1) | (added == 0)
         ends = self.used + (1 + differs).cumsum(0)
         second = (ends - 1) % self.size
         first = torch.where(differs, (ends - 2) % self.size, self.latest)

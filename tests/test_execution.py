@@ -3,7 +3,7 @@ import torch
 
 from gpu_algos.ppo_gpu import RunningMoments
 from gpu_benchmark.capture import Replayed
-from gpu_buffers import PrioritizedReplayBuffer
+from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, RunError, accelerate, hardware
 
 CPU = torch.device("cpu")
@@ -92,3 +92,17 @@ def test_float64_statistics_move_in_compiled_code():
     accelerate(step, "compile", torch.device("cpu"))()
     assert (moments.mean.item(), moments.variance.item()) == pytest.approx((31.5, (64**2 - 1) / 12))
     assert replay.state_dict()["largest"].item() == pytest.approx(30, rel=1e-4)
+
+
+def test_compiled_replay_in_half_precision_holds_its_whole_capacity():
+    obs = torch.rand(4, 3)
+    options = {"successors": {"obs": "next_obs"}, "storage_dtypes": {"obs": torch.float16}}
+    replay = ReplayBuffer(200, {"obs": obs, "next_obs": obs}, **options)
+
+    def step():
+        replay.add(obs=obs, next_obs=obs + 0.1)
+        obs.add_(0.1)
+
+    step()
+    accelerate(step, "compile", CPU, calls=60)()
+    assert len(replay) == 200
