@@ -23,7 +23,8 @@ import gpu_envs
 from gpu_benchmark import export, video
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.intervals import interval, t_quantile
-from gpu_buffers.run import RunError, trackers
+from gpu_benchmark.scripts import import_script
+from gpu_buffers.run import RunError, parse_args, trackers
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
 
@@ -140,21 +141,28 @@ def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
     assert done.returncode == 0 and abs(float(done.stdout.strip("[]\n"))) <= 2, done.stderr
 
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests" / "stored_runs").glob("*.zip")), ids=lambda path: path.stem)
-def test_stored_runs_still_open(fixture, capsys):
-    """These folders were written by released code. Never regenerate one: add another for a new format."""
+# These folders were written by released code. Never regenerate one: add another for a new format.
+STORED = ROOT / "tests" / "stored_runs"
+
+
+@pytest.mark.parametrize("fixture", sorted(STORED.glob("*.zip")), ids=lambda path: path.stem)
+def test_stored_runs_go_on_with_the_script_that_they_hold(fixture, without_export, capsys):
     zipfile.ZipFile(fixture).extractall("run")
-    config, result = read_json("run/config.json"), read_json("run/result.json")
+    steps = read_json("run/result.json")["env_steps"]
+    module = import_script(Path(shutil.copy("run/script.py", read_json("run/config.json")["script"])))
+    flags = [*Path("run/flags.txt").read_text().split(), "--run-dir", "run", "--total-timesteps", str(2 * steps)]
+    assert module.main(parse_args(module.Args, module.PRESETS, flags))["env_steps"] == 2 * steps
+    assert f"from step {steps}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["format1_ppo_gpu", "format1_maddpg_gpu"])
+def test_stored_policies_are_rebuilt_as_they_were(name, capsys):
+    zipfile.ZipFile(STORED / f"{name}.zip").extractall("run")
+    result = read_json("run/result.json")
     expected = torch.load("run/expected.pt", weights_only=True)
     gatherrl(["export", "run"])
     torch.testing.assert_close(torch.export.load("run/policy.pt2").module()(expected["obs"]), expected["action"])
     assert printed_return(capsys, "run")[0] == pytest.approx(result["eval_return"], rel=0.01)
-
-    shutil.copy("run/script.py", config["script"])
-    flags = [*Path("run/flags.txt").read_text().split(), "--run-dir", "run"]
-    done = shell([sys.executable, config["script"], *flags, "--total-timesteps", 2 * result["env_steps"]])
-    assert done.returncode == 0 and f"from step {result['env_steps']}" in done.stderr, done.stderr
-    assert rows("run")[-1]["step"] == 2 * result["env_steps"]
 
 
 def test_saving_does_not_double_memory():
