@@ -34,24 +34,24 @@ class Args:
     """seed of the weights, the environments and the exploration"""
     total_timesteps: int = 2_048_000
     """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 256
+    num_envs: int = 128
     """environments stepped together"""
 
     bonus: str = "rnd"
     """a name in BONUSES: rnd, icm, re3 or e3b"""
     bonus_coef: float = 1.0
     """weight of the bonus's advantage beside the reward's"""
-    bonus_fraction: float = 0.8
+    bonus_fraction: float = 0.4
     """the share of the run over which that weight falls to 0; 0 keeps it"""
     bonus_gamma: float = 0.99
     """discount factor of the bonus"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 5e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
     gamma: float = 0.99
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.98
     """how far advantages rely on later rewards rather than on the critic"""
     num_steps: int = 32
     """steps of each environment in a rollout"""
@@ -113,7 +113,16 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "maze": {"env_id": "key_maze", "update_epochs": 2, "ent_coef": 0.05, "bonus_gamma": 0.95},
+    "maze": {
+        "env_id": "key_maze",
+        "num_envs": 256,
+        "bonus_fraction": 0.8,
+        "bonus_gamma": 0.95,
+        "learning_rate": 2e-3,
+        "gae_lambda": 0.95,
+        "update_epochs": 2,
+        "ent_coef": 0.05,
+    },
 }
 EMBEDDING = 32
 

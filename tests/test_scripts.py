@@ -272,6 +272,9 @@ def test_generated_code_trains_as_eager_code_does(script, without_export):
     """On a CPU both draw the same random numbers. With over 32 environments, no steps are compiled together."""
     for number, flags in enumerate(["", *VARIANTS[script]]):
         flags = f"{flags.replace('--precision bf16', '')} --num-envs 40 --total-timesteps 800"
+        flags += " --learning-starts 160" * (script == "qmix_gpu")
+        # With float16 or more updates, a last digit's difference grows past the tolerance, even between eager runs.
+        flags += " --no-buffer-in-half --total-timesteps 400" * (script == "maddpg_swarm_gpu")
         for execution in ("eager", "compile"):
             train(script, f"{flags} --execution {execution} --run-dir {execution}{number}")
         assert_same_but_for_rounding(f"compile{number}", f"eager{number}")
