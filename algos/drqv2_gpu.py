@@ -3,8 +3,8 @@
 Yarats et al., "Mastering Visual Continuous Control: Improved Data-Augmented Reinforcement Learning" (2021),
 arXiv:2107.09645. Only the critics train the encoder.
 
-Unlike the paper, shifts are of whole pixels and actions are not repeated. The defaults are sized for a CPU;
-`--preset original` has the paper's sizes.
+Unlike the paper, shifts are of whole pixels, actions are not repeated, and the actor's logits are penalised. The
+defaults are sized for a CPU; `--preset original` has the paper's sizes, and no penalty.
 
     python drqv2_gpu.py --preset original --env-id my_sim.py:MySim
 """
@@ -62,6 +62,8 @@ class Args:
     """the share of the run over which it declines"""
     noise_clip: float = 0.3
     """largest noise on an action in an update"""
+    logit_penalty: float = 0.01
+    """weight of the mean squared logit in the actor's loss"""
     channels: int = 16
     """of each of the four convolutions"""
     feature_size: int = 50
@@ -103,7 +105,7 @@ class Args:
             self,
             positive="n_step batch_size buffer_size steps_per_update exploration_fraction channels feature_size "
             "hidden_size",
-            non_negative="learning_rate learning_starts start_noise end_noise noise_clip",
+            non_negative="learning_rate learning_starts start_noise end_noise noise_clip logit_penalty",
             fractions="gamma tau exploration_fraction",
         )
 
@@ -119,6 +121,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 256,
         "buffer_size": 1_000_000,
         "steps_per_update": 2,
+        "logit_penalty": 0.0,
         "channels": 32,
         "hidden_size": 1024,
     },
@@ -179,7 +182,7 @@ class Policy(nn.Module):
         self.encoder = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())), nn.Flatten())
         self.encoding_size = self.encoder(torch.zeros(1, frames * colours, height, width)).numel()
         head = mlp(args.feature_size, args.hidden_size, self.low.numel())
-        self.actor = nn.Sequential(trunk(self.encoding_size, args.feature_size), head, nn.Tanh())
+        self.actor = nn.Sequential(trunk(self.encoding_size, args.feature_size), head)
         self.apply(initialise)
 
     def images(self, obs: Tensor) -> Tensor:
@@ -191,7 +194,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.actor(self.encoder(self.images(obs))))
+        return self.to_env(self.actor(self.encoder(self.images(obs))).tanh())
 
 
 class Critics(nn.Module):
@@ -248,7 +251,7 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = add_noise(policy.actor(encode(policy.images(obs))), noise)
+        action = add_noise(policy.actor(encode(policy.images(obs))).tanh(), noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
         next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
@@ -260,15 +263,18 @@ def main(args: Args) -> dict[str, Any]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         with torch.no_grad():
             following = encode(shift(policy.images(batch["next_obs"])))
-            next_value = target_critics(following, add_noise(policy.actor(following), noise, args.noise_clip)).amin(0)
+            next_action = add_noise(policy.actor(following).tanh(), noise, args.noise_clip)
+            next_value = target_critics(following, next_action).amin(0)
             target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
         encoding = encode(shift(policy.images(batch["obs"])))
         value = critics(encoding, batch["action"])
         critic_losses = (value - target).square().mean(1)
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
-        action = add_noise(policy.actor(encoding.detach()), noise, args.noise_clip)
-        actor_loss = -critics(encoding.detach(), action).amin(0).mean()
+        logits = policy.actor(encoding.detach())
+        action = add_noise(logits.tanh(), noise, args.noise_clip)
+        # Without the penalty, an actor that early values push far into the tanh's flat ends may never come back.
+        actor_loss = args.logit_penalty * logits.square().mean() - critics(encoding.detach(), action).amin(0).mean()
         actor_optimizer.step(actor_optimizer.gradients(actor_loss))
         with torch.no_grad():
             torch._foreach_lerp_(target_weights, weights, args.tau)
