@@ -144,6 +144,7 @@ def test_an_environments_argument_arrives_as_it_was_written(value):
 
 def test_workers_share_the_cores_values_stay_data_and_runs_are_grouped_for_wandb(monkeypatch):
     monkeypatch.setattr(command, "usable_cores", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS")
     text = "$(touch a); `touch b` > c"
     jobs = fake_sweep(3, f"[settings.'../../up, {text}']\nwandb-project-name = '{text}'")
     gatherrl(["sweep", "study.toml", "--workers", "2", "--track"])
@@ -155,6 +156,17 @@ def test_workers_share_the_cores_values_stay_data_and_runs_are_grouped_for_wandb
     assert results[0]["WANDB_TAGS"].split(",")[:3] == ["study", "fake", "CartPole-v1"]
     assert {path.name for path in Path().iterdir()} == {"study.toml", "fake.py", "runs"}
     assert all(each.folder.resolve().is_relative_to(Path("runs/study/fake").resolve()) for each in jobs)
+
+
+@pytest.mark.parametrize(("limit", "flag", "threads"), [("1", None, 1), ("64", None, 4), ("", None, 4), ("1", 3, 3)])
+def test_the_users_own_limit_on_threads_holds_unless_the_flag_says_otherwise(monkeypatch, limit, flag, threads):
+    started = []
+    monkeypatch.setattr(command, "usable_cores", lambda: 8)
+    monkeypatch.setattr(command, "run_here", lambda jobs, workers, threads: started.append((workers, threads)))
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    fake_sweep(3)
+    command.sweep(Path("study.toml"), workers=2, threads=flag)
+    assert started == [(2, threads)]
 
 
 def test_failures_stop_no_other_run_and_only_they_are_tried_again(capsys):

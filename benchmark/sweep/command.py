@@ -1,5 +1,6 @@
 """The `gatherrl sweep` command."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -31,7 +32,7 @@ def sweep(
         file: a sweep file, in TOML
         out: the folder for the runs; by default runs/ and the file's name
         workers: runs at once; by default one for each GPU, or else for each core; on Slurm, no limit
-        threads: of each run on this machine; by default the cores are shared out
+        threads: of each run on this machine; by default the cores are shared out, up to OMP_NUM_THREADS
         slurm: submit the runs as a job array with the file's [slurm] options, and return
         track: copy the metrics to wandb, with a group for each set of seeds
         dry_run: list the commands, and write nothing
@@ -79,7 +80,8 @@ def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str) -> Non
 def here(plan: Plan, jobs: list[Job], workers: int | None, threads: int | None) -> None:
     cores = usable_cores()
     workers = min(len(jobs), workers or len(gpu_names()) or max(1, cores // (threads or 1)))
-    stop = run_here(jobs, workers, threads or max(1, cores // workers))
+    share, limit = cores // workers, os.environ.get("OMP_NUM_THREADS", "")
+    stop = run_here(jobs, workers, threads or max(1, min(share, int(limit)) if limit.isdecimal() else share))
     failed = [job for job in jobs if job.failure.exists()]
     for job in failed:
         print(f"Failed: {job.title}\n  {job.failure.read_text('utf-8')}\n  Log: {job.log}")
