@@ -114,9 +114,8 @@ def test_actions_span_their_bounds_and_differ_by_environment(script):
         found["obs"].zero_()
         closed_over(found["collect"].__wrapped__)["acts_randomly"].fill_(random)
         assert len(found["collect"]()["action"].unique()) > 40
-    for env_id in ("CartPole-v1", "simple_spread --env-kwargs continuous_actions=True"):
-        with pytest.raises(RunError, match="needs one agent with bounded Box actions"):
-            train(script, f"--env-id {env_id}")
+    with pytest.raises(RunError, match="needs bounded Box actions"):
+        train(script, "--env-id CartPole-v1")
 
 
 @pytest.mark.parametrize("env_id", ["reach", SLIDER])

@@ -71,6 +71,7 @@ PROBES = {
 }
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
 THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
+DRAWS_IN_ORDER = torch.__version__ >= "2.13"
 # Set-ups that take other paths through the script.
 VARIANTS = {
     "ppo_explore_gpu": ["--bonus icm --precision bf16", "--bonus re3", "--bonus e3b --env-id key_maze"],
@@ -256,11 +257,16 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    stop_at(script, 80, flags)  # a checkpoint from one mode opens in another
+    with monkeypatch.context() as patch:
+        # Adam then takes its formula. Its fused kernel rounds differently, and a few updates can magnify that.
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        train(script, f"{flags} --run-dir eager")
+        stop_at(script, 80, flags)  # a checkpoint from one mode opens in another
     with torch._dynamo.config.patch(error_on_recompile=True):
         train(script, f"--execution compile {flags}")
-    train(script, f"{flags} --run-dir eager")
-    assert_same_but_for_rounding("run", "eager")
+    assert identical(*(torch.load(f"{each}/checkpoint.pt")["random"] for each in ("run", "eager")))
+    if DRAWS_IN_ORDER or script not in THROUGH_INDUCTOR:
+        assert_same_but_for_rounding("run", "eager")
     if script == "ppo_gpu":
         train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
@@ -268,6 +274,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
 
 
 @pytest.mark.exhaustive
+@pytest.mark.skipif(not DRAWS_IN_ORDER, reason="this torch's generated code draws random tensors in its own order")
 def test_generated_code_trains_as_eager_code_does(script, without_export):
     """On a CPU both draw the same random numbers. With over 32 environments, no steps are compiled together."""
     for number, flags in enumerate(["", *VARIANTS[script]]):

@@ -127,9 +127,8 @@ def test_discrete_sac_losses_by_hand():
 
 @pytest.mark.parametrize("script", ["dqn_gpu", "pqn_gpu", "sac_discrete_gpu"])
 def test_other_actions_and_masks_are_refused(script):
-    for env_id in ("Pendulum-v1", "simple_spread"):
-        with pytest.raises(RunError, match="needs one agent with Discrete actions"):
-            train(script, f"--env-id {env_id}")
+    with pytest.raises(RunError, match="needs Discrete actions"):
+        train(script, "--env-id Pendulum-v1")
     with pytest.raises(RunError, match=r"masks: use ppo_rnn_gpu"):
         train(script, "--env-id gym:Taxi-v4")
     assert train(script, "--env-id gym:Taxi-v4 --env-kwargs action_masks=False --run-dir run")["env_steps"] == 640

@@ -102,7 +102,8 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 def describe_versions() -> dict[str, str]:
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+    versions = {"torch": str(torch.__version__)}  # unlike the package's metadata, this always names the CUDA build
+    versions |= {name: importlib.metadata.version(name) for name in ("gymnasium", "numpy")}
     try:
         own = importlib.metadata.version("gatherrl")
     except importlib.metadata.PackageNotFoundError:
