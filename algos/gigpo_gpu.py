@@ -116,8 +116,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class Output(nn.Linear):
+    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), Output(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
@@ -148,7 +158,7 @@ class Policy(nn.Module):
             # Each row also sees the largest of every feature over all rows: is anything left to do?
             page = (rows if action_mask is None else rows * action_mask[..., None]).amax(1, keepdim=True)
             logits = self.actor(torch.cat([rows, page.expand_as(rows)], dim=2)).squeeze(2)
-        return logits.float() if action_mask is None else logits.float().masked_fill(~action_mask, -1e9)
+        return logits if action_mask is None else logits.masked_fill(~action_mask, -1e9)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""

@@ -142,11 +142,21 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, self.weight, x)
 
 
+class Output(StackedLinear):
+    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
         layers += [StackedLinear(agents, inputs, outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    return nn.Sequential(*layers, Output(agents, *sizes[-2:]))
 
 
 class Policy(nn.Module):
@@ -168,7 +178,7 @@ class Policy(nn.Module):
 
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""
-        return self.actors(obs.permute(1, 2, 0)).float()
+        return self.actors(obs.permute(1, 2, 0))
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [agents, action, batch]."""
@@ -207,7 +217,7 @@ class Critics(nn.Module):
 
     def value(self, first_layer: Tensor) -> Tensor:
         """[agents, batch]."""
-        return self.rest(first_layer.relu()).squeeze(1).float()
+        return self.rest(first_layer.relu()).squeeze(1)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.value(self.first_layer(obs, action))

@@ -143,6 +143,16 @@ class KindLinear(nn.Module):
         return self.linear(x) + self.kinds @ self.bias
 
 
+class Output(nn.Linear):
+    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 class Policy(nn.Module):
     """The shared actor. In training an action is a vector between 0 and 1, with zeros for padding."""
 
@@ -154,7 +164,7 @@ class Policy(nn.Module):
         self.real = nn.Buffer((torch.arange(int(sizes.max())) < sizes[:, None]).float())
         self.obs_moments = RunningMoments(max(env.agents.obs_sizes))
         first = KindLinear(kinds_of(env.agents), max(env.agents.obs_sizes), hidden)
-        last = nn.Linear(hidden, self.real.shape[1])
+        last = Output(hidden, self.real.shape[1])
         self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
         if isinstance(space, spaces.Box):
             self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
@@ -189,7 +199,7 @@ class Critic(nn.Module):
         self.shares = nn.Buffer(kinds / kinds.sum(0))
         self.of_obs, self.of_action = KindLinear(kinds, obs_size, hidden), nn.Linear(action_size, hidden, bias=False)
         self.of_own, self.of_pool = nn.Linear(hidden, hidden), nn.Linear(kinds.shape[1] * hidden, hidden, bias=False)
-        self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), Output(hidden, 1))
 
     def embed(self, obs: Tensor, action: Tensor) -> Tensor:
         """[batch, agents, hidden]. The action is stretched to about the spread of a standardised observation."""
@@ -201,7 +211,7 @@ class Critic(nn.Module):
 
     def value(self, embedding: Tensor) -> Tensor:
         """[batch, agents]."""
-        return self.head(self.of_own(embedding) + self.pool(embedding)).squeeze(2).float()
+        return self.head(self.of_own(embedding) + self.pool(embedding)).squeeze(2)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.value(self.embed(obs, action))
@@ -213,7 +223,7 @@ class Critic(nn.Module):
         """
         own = self.embed(obs, action)
         change = self.of_pool((self.shares[:, :, None] * (own - replayed)[:, :, None]).flatten(2))
-        return self.head(self.of_own(own) + self.pool(replayed) + change).squeeze(2).float()
+        return self.head(self.of_own(own) + self.pool(replayed) + change).squeeze(2)
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -280,14 +290,14 @@ def main(args: Args) -> dict[str, Any]:
         # Replay holds raw values, so that old rows are scaled by today's moments.
         seen, next_seen = policy.features(batch["obs"]), policy.features(batch["next_obs"])
         with torch.no_grad(), run.autocast():
-            next_action = target_policy.sample(target_policy.actor(next_seen).float(), args.exploration_noise)
+            next_action = target_policy.sample(target_policy.actor(next_seen), args.exploration_noise)
             next_value = target_critic(next_seen, next_action)
             target = td_target(reward_moments.scale(batch["reward"]), next_value, batch["terminated"], args.gamma)
 
         with run.autocast():
             replayed = critic.embed(seen, batch["action"])
             value = critic.value(replayed)
-            logits = policy.actor(seen).float()
+            logits = policy.actor(seen)
             action = policy.sample(logits, args.exploration_noise)
             own_value = critic.with_own_action(seen, action, replayed.detach())
         critic_loss = (value - target).square().mean()

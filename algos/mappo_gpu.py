@@ -125,8 +125,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class Output(nn.Linear):
+    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), Output(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
@@ -275,7 +285,7 @@ def main(args: Args) -> dict[str, Any]:
     def value_of(seen: dict[str, Tensor]) -> Tensor:
         world = seen["state"].float().flatten(1) if state_size else seen["obs"]
         with run.autocast():
-            return policy.by_team(critics, seen["obs"], world).squeeze(2).float()
+            return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
     seen, number, flag = view(obs, carried), torch.zeros_like(returns), returns[:, :1].bool()
     example = {**seen, "action": policy.sample(policy.output(seen["obs"], None)).detach(), "log_prob": number}

@@ -251,9 +251,11 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: floa
     return 0.5 * error.mean(1)
 
 
-def clip_per_member(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
+def clip_per_member(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
+    """The gradients, each member's scaled down together if their joint norm is too large, and those norms."""
     norm = torch.stack([gradient.square().sum((1, 2), keepdim=True) for gradient in gradients]).sum(0).sqrt()
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient in gradients] if max_norm else gradients
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
+    return [gradient * scale for gradient in gradients], norm.flatten()
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -324,7 +326,8 @@ def main(args: Args) -> dict[str, Any]:
         critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
         # No weight belongs to two members, so the gradient of the sum is each member's gradient of its own loss.
         loss = (actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss).sum()
-        optimizer.step(clip_per_member(optimizer.gradients(loss), args.max_grad_norm))
+        gradients, norm = clip_per_member(optimizer.gradients(loss), args.max_grad_norm)
+        optimizer.step(gradients)
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
@@ -332,6 +335,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).detach().mean(1),
             "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float().mean(1),
             "losses/values": value.detach().mean(1),
+            "losses/grad_norm": norm,
         }
 
     def evaluate() -> list[gpu_envs.Evaluation]:

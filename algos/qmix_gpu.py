@@ -157,6 +157,16 @@ class Policy(nn.Module):
         return self.best(self.last(hidden), action_mask), hidden
 
 
+class Output(nn.Linear):
+    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 class Mixer(nn.Module):
     """Its weights come from the state, and are never negative: so each agent's best action is the team's."""
 
@@ -164,12 +174,12 @@ class Mixer(nn.Module):
         super().__init__()
         self.sizes = [agents * hidden, hidden, hidden, 1]
         self.hypernetwork = nn.Sequential(
-            nn.Linear(state_size, 2 * hidden), nn.ReLU(), nn.Linear(2 * hidden, sum(self.sizes))
+            nn.Linear(state_size, 2 * hidden), nn.ReLU(), Output(2 * hidden, sum(self.sizes))
         )
 
     def forward(self, values: Tensor, state: Tensor) -> Tensor:
         """[..., agents] and [..., state] to [...]."""
-        first, bias, second, offset = self.hypernetwork(state).float().split(self.sizes, dim=-1)
+        first, bias, second, offset = self.hypernetwork(state).split(self.sizes, dim=-1)
         first = first.abs().unflatten(-1, (values.shape[-1], -1))
         hidden = nn.functional.elu((values[..., None] * first).sum(-2) + bias)
         return (hidden * second.abs()).sum(-1) + offset[..., 0]

@@ -273,6 +273,21 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2 - (script == "impala_gpu")
 
 
+def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
+    hidden, last = set(), set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Sequential) and hasattr(module[-1], "weight"):
+            last.add(output.dtype)
+        elif isinstance(output, torch.Tensor):
+            hidden.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        # MAPPO's central critic calls a slice that ends in a hidden layer.
+        train(script, "--precision bf16" + " --no-central-critic" * (script == "mappo_gpu"))
+    assert torch.bfloat16 in hidden and torch.bfloat16 not in last
+
+
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not DRAWS_IN_ORDER, reason="this torch's generated code draws random tensors in its own order")
 def test_generated_code_trains_as_eager_code_does(script, without_export):
