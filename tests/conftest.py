@@ -16,6 +16,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("compiles") and torch.__version__ < "2.13":
+            item.add_marker(pytest.mark.skip(reason="compiling for the CPU needs torch 2.13"))
 
 
 @pytest.fixture(autouse=True)

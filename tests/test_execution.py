@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from gpu_algos.ppo_gpu import RunningMoments
 from gpu_benchmark.capture import Replayed
@@ -17,7 +18,11 @@ def quadratic(device="cpu"):
 
 @pytest.mark.parametrize(
     ("execution", "device"),
-    [("eager", "cpu"), ("compile", "cpu"), pytest.param("graph", "cuda", marks=pytest.mark.cuda)],
+    [
+        ("eager", "cpu"),
+        pytest.param("compile", "cpu", marks=pytest.mark.compiles),
+        pytest.param("graph", "cuda", marks=pytest.mark.cuda),
+    ],
 )
 def test_adam_gives_the_numbers_of_torch_with_a_changing_learning_rate(execution, device):
     (ours, our_loss), (theirs, their_loss) = quadratic(device), quadratic(device)
@@ -50,8 +55,21 @@ def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
     assert torch.equal(weights[0], history[-1][1])
 
 
+@pytest.mark.compiles
 def test_auto_on_cpu_follows_the_rule():
     assert hardware.choose_execution("auto", CPU, compile_pays=False) == "eager"
+    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "compile"
+
+
+def test_an_older_torch_does_not_compile_for_the_cpu(monkeypatch, capsys):
+    """With 2.11, compiled PPO took Pendulum's reward from a state that it had already overwritten."""
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
+    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "eager"
+    assert "torch 2.11.0+cu130 (2.13 has one), so this run is eager" in capsys.readouterr().err
+    with pytest.raises(RunError, match="no reliable CPU compiler"):
+        accelerate(lambda: None, "compile", CPU)
+    assert "CPU" not in (hardware.missing_compiler(torch.device("cuda")) or "")
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0+cpu"))
     assert hardware.choose_execution("auto", CPU, compile_pays=True) == "compile"
 
 
@@ -79,6 +97,7 @@ def test_auto_precision_follows_the_cpu(monkeypatch, flags, expected):
     assert hardware.choose_precision("auto", CPU) == expected
 
 
+@pytest.mark.compiles
 def test_float64_statistics_move_in_compiled_code():
     """Left to itself, torch.compile drops the updates of these moments, which have no axes."""
     moments, values = RunningMoments(), torch.arange(64.0)
@@ -94,6 +113,7 @@ def test_float64_statistics_move_in_compiled_code():
     assert replay.state_dict()["largest"].item() == pytest.approx(30, rel=1e-4)
 
 
+@pytest.mark.compiles
 def test_compiled_replay_in_half_precision_holds_its_whole_capacity():
     obs = torch.rand(4, 3)
     options = {"successors": {"obs": "next_obs"}, "storage_dtypes": {"obs": torch.float16}}

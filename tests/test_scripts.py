@@ -71,7 +71,6 @@ PROBES = {
 }
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
 THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
-DRAWS_IN_ORDER = torch.__version__ >= "2.13"
 # Set-ups that take other paths through the script.
 VARIANTS = {
     "ppo_explore_gpu": ["--bonus icm --precision bf16", "--bonus re3", "--bonus e3b --env-id key_maze"],
@@ -248,6 +247,7 @@ def test_closures_are_safe_to_capture(script, capsys):
         assert "No host reads" in output and "exactly the eager results" in output
 
 
+@pytest.mark.compiles
 def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch, without_export):
     """In this run a replay buffer wraps three times."""
     if script not in THROUGH_INDUCTOR:
@@ -264,9 +264,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
         stop_at(script, 80, flags)  # a checkpoint from one mode opens in another
     with torch._dynamo.config.patch(error_on_recompile=True):
         train(script, f"--execution compile {flags}")
-    assert identical(*(torch.load(f"{each}/checkpoint.pt")["random"] for each in ("run", "eager")))
-    if DRAWS_IN_ORDER or script not in THROUGH_INDUCTOR:
-        assert_same_but_for_rounding("run", "eager")
+    assert_same_but_for_rounding("run", "eager")
     if script == "ppo_gpu":
         train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
@@ -289,7 +287,7 @@ def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not DRAWS_IN_ORDER, reason="this torch's generated code draws random tensors in its own order")
+@pytest.mark.compiles
 def test_generated_code_trains_as_eager_code_does(script, without_export):
     """On a CPU both draw the same random numbers. With over 32 environments, no steps are compiled together."""
     for number, flags in enumerate(["", *VARIANTS[script]]):

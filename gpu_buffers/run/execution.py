@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from .errors import RunError
 from .hardware import missing_compiler
 
 T = TypeVar("T")
@@ -25,7 +26,10 @@ def accelerate(
     """
     if execution not in ("eager", "compile", "graph"):
         raise ValueError(f"execution must be eager, compile or graph, not {execution!r}.")
-    if execution == "compile" or (execution == "graph" and not missing_compiler(device)):
+    missing = execution != "eager" and missing_compiler(device)
+    if missing and execution == "compile":
+        raise RunError(f"Found no {missing}, so nothing can be compiled.")
+    if execution != "eager" and not missing:
         together = max(count for count in range(1, MAX_UNROLLED + 1) if calls % count == 0) if unroll else 1
         function, calls = compile_whole(repeated(function, together), device, together > 1), calls // together
     function = repeated(function, calls)

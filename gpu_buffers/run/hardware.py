@@ -57,6 +57,9 @@ def missing_compiler(device: torch.device) -> str | None:
         return f"C++ compiler ({compiler}; CXX names another)"
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton"
+    # Older ones can move an in-place write ahead of a read of the old value (pytorch/pytorch#177631).
+    if device.type == "cpu" and torch.__version__ < "2.13":
+        return f"reliable CPU compiler in torch {torch.__version__} (2.13 has one)"
     return None
 
 
