@@ -13,7 +13,7 @@ is squared rather than clipped, observations are normalised, and many environmen
 import copy
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -21,11 +21,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete actions"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -80,34 +80,10 @@ class Args:
     max_grad_norm: float = 10.0
     """largest norm of the whole gradient; 0 turns clipping off"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 25,000 updates or more"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 100
-    """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -218,8 +194,7 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 
 def main(args: Args) -> dict[str, Any]:
-    updates = args.total_timesteps / args.steps_per_update
-    run = Run(args, __file__, compile_pays=updates >= 25_000, product_size=args.batch_size * args.hidden_size**2)
+    run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
         raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
@@ -285,9 +260,7 @@ def main(args: Args) -> dict[str, Any]:
             replay.update_priorities(batch["index"], error)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"target_network": target_network, "optimizer": optimizer, "replay": replay}
     run.restore(env, obs, episode={"held": held}, policy=policy, **parts)
 

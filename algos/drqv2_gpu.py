@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import FrameReplayBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "Pendulum-v1"
     """an environment with stacks of frames and bounded Box actions; the built-in ones give pixels here"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -71,34 +71,14 @@ class Args:
     hidden_size: int = 128
     """width of their two hidden layers"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 100,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the encoder; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 50
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -222,7 +202,7 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 100_000 * args.steps_per_update)
+    run = Run(args, __file__)
     env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
     if env.agents is not None:
@@ -284,9 +264,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/actor_loss": actor_loss.detach(),
         }
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     run.restore(env, obs, policy=policy, replay=replay, **parts)

@@ -25,11 +25,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "gym:CartPole-v1"
     """a single-agent environment with Discrete or bounded Box actions"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -81,34 +81,14 @@ class Args:
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles the update for 30,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the critic's hidden layers; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 16
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -371,8 +351,7 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 def main(args: Args) -> dict[str, Any]:
     size = args.batch_size * args.num_steps
-    compile_pays = args.total_timesteps >= 30_000 * size
-    run = Run(args, __file__, compile_pays=compile_pays, product_size=size * args.hidden_size**2)
+    run = Run(args, __file__, product_size=size * args.hidden_size**2)
     make = functools.partial(gpu_envs.make_async, step_timeout=args.step_timeout, max_failures=args.max_failures)
     env = make(args.env_id, args.num_envs, **args.env_kwargs)
     if env.agents is not None:

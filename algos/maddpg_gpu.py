@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "simple_spread"
     """a multi-agent environment; the built-in ones take continuous actions here, unless told otherwise"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -64,37 +64,15 @@ class Args:
     """weight of the mean squared logit in each actor's loss"""
     max_grad_norm: float = 0.0
     """largest gradient norm of each agent's part of each tensor; 0 turns clipping off"""
-
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 15,000 updates or more"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the matrix products in updates; auto is bf16 where the hardware has it"""
     buffer_on_cpu: bool = False
     """keep replay in main memory while learning on a GPU"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
+
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """of the matrix products in updates; auto is bf16 where the hardware has it"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 1_000
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -259,7 +237,7 @@ def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 15_000 * args.steps_per_update, distributed=True)
+    run = Run(args, __file__, distributed=True)
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
     has_choice = "continuous_actions" in gpu_envs.default_kwargs(args.env_id)
@@ -338,9 +316,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/actor_loss": actor_losses.detach(),
         }
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     run.restore(
         env,
         obs,

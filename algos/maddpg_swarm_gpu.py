@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "simple_spread"
     """a multi-agent environment; the built-in ones take continuous actions here, unless told otherwise"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -65,34 +65,12 @@ class Args:
     logit_penalty: float = 1e-3
     """weight of the mean squared logit in the actor's loss"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 30,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the matrix products in updates; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 128_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 200
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -238,7 +216,7 @@ def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 30_000 * args.steps_per_update)
+    run = Run(args, __file__)
     wanted: dict[str, Any] = {"continuous_actions": True}
     wanted |= dict.fromkeys(("num_agent_neighbors", "num_landmark_neighbors"), args.neighbors or None)
     known = gpu_envs.default_kwargs(args.env_id)
@@ -314,9 +292,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/actor_loss": policy_loss.detach(),
         }
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     run.restore(
         env,
         obs,

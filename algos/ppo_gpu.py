@@ -11,7 +11,7 @@ last observation, and first episodes are staggered so that short rollouts see ev
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Ranks, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, FastTanh, Ranks, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment: built in, gym:ID, envpool:ID or my_sim.py:MySim"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -72,35 +72,6 @@ class Args:
     """width of the two hidden layers of the actor and of the critic"""
     initial_log_std: float = 0.0
     """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
-
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 5 million steps, or 30,000 updates, or more"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 1_000_000
-    """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 100
-    """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -300,10 +271,8 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
-    updates = args.total_timesteps // batch_size * args.update_epochs * args.num_minibatches
     product_size = batch_size / args.num_minibatches * args.hidden_size**2
-    compile_pays = args.total_timesteps >= 5_000_000 or updates >= 30_000
-    run = Run(args, __file__, compile_pays=compile_pays, product_size=product_size, distributed=True)
+    run = Run(args, __file__, product_size=product_size, distributed=True)
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
     if env.agents is not None:
@@ -386,9 +355,7 @@ def main(args: Args) -> dict[str, Any]:
                 "losses/grad_norm": norm,
             }
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
     run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
 

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """an environment with stacks of frames and Discrete actions; the built-in ones give pixels here"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -72,34 +72,10 @@ class Args:
     hidden_size: int = 128
     """width of the layer after them"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 20 million steps or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the encoder; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 1_000_000
-    """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 50
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -304,7 +280,7 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 20_000_000)
+    run = Run(args, __file__)
     env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
     if env.agents is not None:
@@ -384,9 +360,7 @@ def main(args: Args) -> dict[str, Any]:
                 "losses/grad_norm": norm,
             }
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
     run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
 

@@ -9,8 +9,9 @@ and ends as a run folder of its own under members/.
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -18,11 +19,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete or bounded Box actions"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -69,34 +70,8 @@ class Args:
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 1 million steps of all members, or more"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 1_000_000
-    """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 100
-    """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -262,7 +237,7 @@ def main(args: Args) -> dict[str, Any]:
     members, choices = args.num_seeds, args.learning_rates or (args.learning_rate,)
     rates = [choices[number % len(choices)] for number in range(members)]
     own_flags = [{"num_seeds": 1, "learning_rate": rate, "learning_rates": ()} for rate in rates]
-    run = Run(args, __file__, compile_pays=members * args.total_timesteps >= 1_000_000, members=own_flags)
+    run = Run(args, __file__, members=own_flags)
     env = gpu_envs.make(args.env_id, members * args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
         raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
@@ -338,9 +313,13 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    def evaluate() -> list[gpu_envs.Evaluation]:
-        where = args.env_id, args.eval_episodes, run.device, args.env_kwargs
-        return [gpu_envs.evaluate(policy.member(number), *where) for number in range(members)]
+    member = policy.member(0)
+    score = gpu_envs.evaluator(member, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
+
+    def evaluate() -> Iterator[gpu_envs.Evaluation]:
+        for number in range(members):
+            member.load_state_dict(policy.member(number).state_dict())
+            yield score()
 
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
     run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)

@@ -11,7 +11,7 @@ limit bootstraps from the last observation.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete actions"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -61,35 +61,6 @@ class Args:
     """standardise observations by their running mean and deviation"""
     hidden_size: int = 64
     """width of the two hidden layers"""
-
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 5 million steps or more"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """of the networks' hidden layers; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 1_000_000
-    """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 100
-    """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -177,7 +148,7 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 def main(args: Args) -> dict[str, Any]:
     product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 5_000_000, product_size=product_size)
+    run = Run(args, __file__, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     if env.agents is not None:
         raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
@@ -227,9 +198,7 @@ def main(args: Args) -> dict[str, Any]:
         optimizer.step(gradients)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     run.restore(env, obs, policy=policy, optimizer=optimizer)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)

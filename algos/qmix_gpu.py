@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunError, check_flags, launch
+from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
 
 
 @dataclass
-class Args:
+class Args(RunArgs):
     env_id: str = "simple_spread"
     """an environment with one team and discrete actions; its reward is the mean of its agents'"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -67,34 +67,12 @@ class Args:
     max_grad_norm: float = 10.0
     """largest norm of the whole gradient; 0 turns clipping off"""
 
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N"""
-    execution: Literal["auto", "eager", "compile", "graph"] = "auto"
-    """auto is graph on CUDA; on CPU it compiles for 15,000 updates or more"""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """of the matrix products in the mixer; auto is bf16 where the hardware has it"""
-    run_dir: str | None = None
-    """the run folder, by default a new one under runs/; a run already in it is resumed"""
-    checkpoint_seconds: float = 300.0
-    """time between checkpoints; 0 saves only on a signal and at the end"""
-    allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
-    log_interval: int = 10_000
-    """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 200_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 1_000
     """episodes in each evaluation"""
-    progress: bool = True
-    """show a progress bar"""
-    track: bool = False
-    """copy the metrics to wandb"""
-    wandb_project_name: str = "gatherrl"
-    """wandb's project"""
-    wandb_entity: str | None = None
-    """wandb's user or team"""
-    tensorboard: bool = False
-    """copy the metrics to the run folder's tensorboard/"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -209,7 +187,7 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, compile_pays=args.total_timesteps >= 15_000 * args.steps_per_update)
+    run = Run(args, __file__)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     if env.agents is None or len(set(env.agents.teams)) > 1 or isinstance(env.single_action_space, spaces.Box):
         raise RunError(
@@ -279,9 +257,7 @@ def main(args: Args) -> dict[str, Any]:
             torch._foreach_lerp_(target_weights, weights, args.tau)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    def evaluate() -> gpu_envs.Evaluation:
-        return gpu_envs.evaluate(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs)
-
+    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     networks = {"policy": policy, "mixer": mixer, "target_policy": target_policy, "target_mixer": target_mixer}
     run.restore(env, obs, info=carried, episode={"hidden": hidden}, optimizer=optimizer, replay=replay, **networks)
 

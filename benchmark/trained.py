@@ -42,9 +42,9 @@ def rebuild(run: Path) -> Rebuilt:
     module = import_script(script)
     if not hasattr(module, "Policy"):
         raise RunError(f"{script} has no class Policy(env, args), so its policy cannot be rebuilt.")
-    args = module.Args(
-        **{field.name: config["args"][field.name] for field in dataclasses.fields(module.Args) if field.init}
-    )
+    # A flag that RunArgs has gained since keeps its default.
+    names = {field.name for field in dataclasses.fields(module.Args) if field.init} & config["args"].keys()
+    args = module.Args(**{name: config["args"][name] for name in names})
     try:
         policy = module.Policy(stand_in(saved["interface"]), args)
     except AttributeError:  # an edited Policy wants more than the spaces

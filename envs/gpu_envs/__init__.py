@@ -2,7 +2,7 @@
 
 from .base import Agents, BatchedEnv, Env, Goals, State
 from .errors import EnvError
-from .evaluation import Evaluation, evaluate
+from .evaluation import Evaluation, evaluate, evaluator
 from .pools import AsyncEnv, make_async
 from .registry import default_kwargs, make
 from .single import to_gymnasium, to_pettingzoo
@@ -18,6 +18,7 @@ __all__ = [
     "State",
     "default_kwargs",
     "evaluate",
+    "evaluator",
     "make",
     "make_async",
     "to_gymnasium",

@@ -53,7 +53,6 @@ def separate_randomness() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-@torch.no_grad()
 def evaluate(
     policy: Callable[..., Any],
     env_id: str,
@@ -67,36 +66,103 @@ def evaluate(
 
     `make` is called like `gpu_envs.make`. If it gives a pool, an episode whose worker is restarted is played anew.
     """
-    with separate_randomness():
-        env = make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))
+    with (
+        separate_randomness(),
+        contextlib.closing(make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))) as env,
+    ):
+        return Episodes(policy, env, env_id, seed).play()
+
+
+def evaluator(
+    policy: Callable[..., Any],
+    env_id: str,
+    episodes: int,
+    device: torch.device | str,
+    env_kwargs: Mapping[str, Any] | None,
+    accelerate: Callable[[Callable[[], None]], Callable[[], None]],
+) -> Callable[[], Evaluation]:
+    """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
+    kept: list[Episodes] = []
+
+    def evaluate_again() -> Evaluation:
+        with separate_randomness():
+            if not kept:
+                env = registry.make(env_id, episodes, device, **(env_kwargs or {}))
+                if not env.capturable:
+                    with contextlib.closing(env):
+                        return Episodes(policy, env, env_id, EVALUATION_SEED).play()
+                kept.append(Episodes(policy, env, env_id, EVALUATION_SEED, accelerate))
+            return kept[0].play()
+
+    return evaluate_again
+
+
+class Episodes:
+    """One episode in each environment. All that changes is in tensors that stay in place, so `step` can be replayed."""
+
+    def __init__(
+        self,
+        policy: Callable[..., Any],
+        env: Env,
+        env_id: str,
+        seed: int,
+        accelerate: Callable[[Callable[[], None]], Callable[[], None]] = lambda step: step,
+    ) -> None:
         env.evaluating = True
-        try:
-            (obs, info), player = env.reset(seed=seed), Player(policy)
-            playing = torch.ones(episodes, dtype=torch.bool, device=device)
-            returns = torch.zeros(episodes, len(env.agents or [None]), dtype=torch.float64, device=device)
-            lengths = torch.zeros(episodes, dtype=torch.int64, device=device)
-            scores = {name: torch.zeros_like(returns[:, 0]) for name in info if name.startswith("score_")}
-            steps = 0
-            while playing.any():
-                if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and env.max_episode_steps is None:
-                    warnings.warn(
-                        f"Evaluation cut {int(playing.sum())} episodes of {env_id} at {steps - 1:,} steps. "
-                        "Give it a time limit of its own with max_episode_steps.",
-                        stacklevel=3,
-                    )
-                    break
-                obs, reward, terminated, truncated, info = env.step(player(obs, info))
-                returns += torch.where(playing[:, None], reward.reshape(episodes, -1), 0.0)
-                lengths += playing
-                if "restarted" in info:
-                    anew = playing & info["restarted"]
-                    returns[anew], lengths[anew] = 0.0, 0
-                    player.forget(anew)
-                scores = {name: torch.where(playing, info[name], value) for name, value in scores.items()}
-                playing &= ~(terminated | truncated)
-        finally:
-            env.close()
-    scores = {name.removeprefix("score_"): value.cpu() for name, value in scores.items()}
-    if env.agents is None:
-        return Evaluation(returns[:, 0].cpu(), lengths.cpu(), None, scores)
-    return Evaluation(returns.cpu(), lengths.cpu(), env.agents.teams, scores)
+        self.env, self.env_id, self.seed, self.player = env, env_id, seed, Player(policy)
+        self.playing = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+        self.returns = torch.zeros(env.num_envs, len(env.agents or [None]), dtype=torch.float64, device=env.device)
+        self.lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
+        self.seen: dict[str, Tensor] = {}
+        self.scores: dict[str, Tensor] = {}
+        self.advance = accelerate(self.step)
+
+    def start(self) -> None:
+        obs, info = self.env.reset(seed=self.seed)
+        if not self.seen:
+            self.seen = {name: value.clone() for name, value in info.items() if name in self.player.inputs}
+            self.seen["obs"] = obs.clone()
+            self.scores = {name: torch.zeros_like(self.returns[:, 0]) for name in info if name.startswith("score_")}
+            self.player.start(obs)
+        self.see(obs, info)
+        self.player.forget()
+        self.playing.fill_(True)
+        for total in (self.returns, self.lengths, *self.scores.values()):
+            total.zero_()
+
+    def see(self, obs: Tensor, info: Mapping[str, Tensor]) -> None:
+        for name, value in self.seen.items():
+            value.copy_(obs if name == "obs" else info[name])
+
+    def step(self) -> None:
+        playing = self.playing
+        obs, reward, terminated, truncated, info = self.env.step(self.player(self.seen["obs"], self.seen))
+        self.returns.add_(torch.where(playing[:, None], reward.reshape(len(playing), -1), 0.0))
+        self.lengths.add_(playing)
+        if "restarted" in info:
+            anew = playing & info["restarted"]
+            self.returns[anew], self.lengths[anew] = 0.0, 0
+            self.player.forget(anew)
+        for name, value in self.scores.items():
+            value.copy_(torch.where(playing, info[name], value))
+        playing.logical_and_(~(terminated | truncated))
+        self.see(obs, info)
+
+    @torch.no_grad()
+    def play(self) -> Evaluation:
+        self.start()
+        steps = 0
+        while self.playing.any():
+            if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:
+                warnings.warn(
+                    f"Evaluation cut {int(self.playing.sum())} episodes of {self.env_id} at {steps - 1:,} steps. "
+                    "Give it a time limit of its own with max_episode_steps.",
+                    stacklevel=4,
+                )
+                break
+            self.advance()
+        returns, lengths = self.returns.to("cpu", copy=True), self.lengths.to("cpu", copy=True)
+        scores = {name.removeprefix("score_"): value.to("cpu", copy=True) for name, value in self.scores.items()}
+        if self.env.agents is None:
+            return Evaluation(returns[:, 0], lengths, None, scores)
+        return Evaluation(returns, lengths, self.env.agents.teams, scores)

@@ -29,12 +29,16 @@ class Player:
             raise EnvError(f"The policy takes {min(missing)}, which this environment does not give.")
         if "hidden" not in self.inputs:
             return self.policy(obs, *(info[name] for name in self.inputs))
-        if self.hidden is None:
-            self.hidden = torch.zeros(len(obs), *self.inputs["hidden"].shape, device=obs.device)
-        action, self.hidden = self.policy(
-            obs, *(self.hidden if name == "hidden" else info[name] for name in self.inputs)
-        )
+        self.start(obs)
+        assert self.hidden is not None
+        action, hidden = self.policy(obs, *(self.hidden if name == "hidden" else info[name] for name in self.inputs))
+        self.hidden.copy_(hidden.detach())
         return action
+
+    def start(self, obs: Tensor) -> None:
+        """Make the hidden state, if there is one to make."""
+        if "hidden" in self.inputs and self.hidden is None:
+            self.hidden = torch.zeros(len(obs), *self.inputs["hidden"].shape, device=obs.device)
 
     def forget(self, rows: Tensor | slice = slice(None)) -> None:
         """Call it when those episodes start anew."""

@@ -1,6 +1,7 @@
 """Mechanics that no paper describes: flags, logs, checkpoints, compilation and capture."""
 
 from .adam import Adam
+from .args import RunArgs
 from .errors import RunError
 from .execution import accelerate
 from .flags import check_flags, parse_args
@@ -9,4 +10,15 @@ from .ranks import Ranks
 from .run import Run
 from .tanh import FastTanh
 
-__all__ = ["Adam", "FastTanh", "Ranks", "Run", "RunError", "accelerate", "check_flags", "launch", "parse_args"]
+__all__ = [
+    "Adam",
+    "FastTanh",
+    "Ranks",
+    "Run",
+    "RunArgs",
+    "RunError",
+    "accelerate",
+    "check_flags",
+    "launch",
+    "parse_args",
+]

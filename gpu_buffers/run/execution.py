@@ -1,19 +1,20 @@
-"""One closure, three ways to run it: eager, compiled, or compiled and replayed as a CUDA graph."""
+"""One closure, four ways to run it: as written, recorded and replayed, the same after compiling, or torch.compile."""
 
 import os
 import warnings
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from .errors import RunError
+from .errors import RunError, notify
 from .hardware import missing_compiler
+from .recording import Compiler, Problem, RecordedClosure
 
 T = TypeVar("T")
 WARM_UP_CALLS = 3
-MAX_UNROLLED = 8
+RECORDED = ("capture", "graph")
 
 
 def accelerate(
@@ -21,19 +22,74 @@ def accelerate(
 ) -> Callable[[], T]:
     """Wrap a closure that keeps everything that changes in tensors, and updates them in place.
 
-    The result calls it `calls` times, and returns the last outputs. `unroll` compiles several of those calls as one,
-    for closures so small that a call costs more than its work.
+    The result calls it `calls` times, and returns the last outputs. `unroll` has no effect.
     """
-    if execution not in ("eager", "compile", "graph"):
-        raise ValueError(f"execution must be eager, compile or graph, not {execution!r}.")
-    missing = execution != "eager" and missing_compiler(device)
+    if execution not in ("eager", "compile", *RECORDED):
+        raise ValueError(f"execution must be eager, capture, graph or compile, not {execution!r}.")
+    if execution in RECORDED and device.type == "cpu":
+        compiler = Compiler(tell_of_capture) if execution == "graph" else None
+        return RecordedClosure(function, calls, compiler, lambda problem: refuse(function, execution, problem))
+    missing = execution in ("compile", "graph") and missing_compiler(device)
     if missing and execution == "compile":
         raise RunError(f"Found no {missing}, so nothing can be compiled.")
-    if execution != "eager" and not missing:
-        together = max(count for count in range(1, MAX_UNROLLED + 1) if calls % count == 0) if unroll else 1
-        function, calls = compile_whole(repeated(function, together), device, together > 1), calls // together
+    if execution in ("compile", "graph") and not missing:
+        function = compile_whole(function, device)
     function = repeated(function, calls)
-    return CudaGraph(function) if execution == "graph" else function
+    return CudaGraph(function) if execution in RECORDED else function
+
+
+def name_of(function: Callable[[], Any]) -> str:
+    return f"{getattr(function, '__name__', 'a closure')}()"
+
+
+def tell_of_capture(cause: str) -> None:
+    notify(f"{cause}, so this goes on in capture mode, which is slower.")
+
+
+def refuse(function: Callable[[], Any], execution: str, problem: Problem) -> NoReturn:
+    remedy = "With --execution auto, such a closure runs eagerly."
+    raise RunError(f"{execution} mode cannot replay {name_of(function)}, which {problem}\n{remedy}")
+
+
+class CpuClosures:
+    """A run's closures in capture or graph mode on a CPU. Unless `strict`, one that cannot be replayed runs eagerly."""
+
+    def __init__(
+        self, execution: str, strict: bool, on_capture: Callable[[], None], tell: Callable[[str], None]
+    ) -> None:
+        def without_compiler(cause: str) -> None:
+            tell_of_capture(cause)
+            on_capture()
+
+        self.execution, self.strict, self.tell = execution, strict, tell
+        self.compiler = Compiler(without_compiler) if execution == "graph" else None
+        self.count = 0
+        self.eager: dict[int, str] = {}
+        """Why, by the closure's number. A checkpoint keeps this, so that a resumed run rounds as it did before."""
+
+    def wrap(
+        self, function: Callable[[], T], capturable: bool, calls: int, starting: Callable[[], Any]
+    ) -> Callable[[], T]:
+        number, self.count = self.count, self.count + 1
+
+        def give_up(problem: Problem) -> None:
+            if self.strict:
+                refuse(function, self.execution, problem)
+            self.eager[number] = f"{name_of(function)} runs eagerly, which is slower, because it {problem}"
+            self.tell(self.eager[number])
+
+        if number in self.eager and not self.strict:
+            self.tell(self.eager[number])
+            return repeated(function, calls)
+        return RecordedClosure(function, calls, self.compiler, give_up, not capturable, starting)
+
+    def wrap_evaluation(self, function: Callable[[], T], calls: int, long: bool) -> Callable[[], T]:
+        """Compiled only if it is `long` enough to repay that. A problem here never stops the run."""
+
+        def give_up(problem: Problem) -> None:
+            self.tell(f"Evaluation runs eagerly, which is slower, because it {problem}")
+
+        return RecordedClosure(function, calls, self.compiler if long else None, give_up)
 
 
 def repeated(function: Callable[[], T], calls: int) -> Callable[[], T]:
@@ -45,10 +101,8 @@ def repeated(function: Callable[[], T], calls: int) -> Callable[[], T]:
     return function if calls == 1 else call_repeatedly
 
 
-def compile_whole(function: Callable[[], T], device: torch.device, many_kernels: bool) -> Callable[[], T]:
+def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[], T]:
     import torch._dynamo  # takes seconds, which an eager run need not pay
-
-    from .product_fusion import FuseProducts
 
     # torch's compiler warns about its own use of this, which nobody who trains can act on.
     warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
@@ -60,10 +114,8 @@ def compile_whole(function: Callable[[], T], device: torch.device, many_kernels:
     torch._dynamo.config.specialize_float = True
     options: dict[str, Any] = {"size_asserts": False}
     if device.type == "cpu":
-        options["post_grad_custom_post_pass"] = FuseProducts()
         options["fallback_random"] = True  # the generated generator is scalar, and four times slower than torch's own
         options["cpp.enable_loop_tail_vec"] = False  # on short axes, masked vector loads are slower than scalar ones
-        options["cpp_wrapper"] = many_kernels  # calls them from C++, at the price of a longer compilation
 
     def entry() -> T:
         return function()

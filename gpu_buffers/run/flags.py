@@ -14,10 +14,12 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from .args import RunArgs
 from .errors import RunError
 
 ArgsT = TypeVar("ArgsT")
 Presets = Mapping[str, Mapping[str, Any]]
+SHARED = {field.name for field in dataclasses.fields(RunArgs)}
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -38,6 +40,9 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
         ("preset", Annotated[str | None, tyro.conf.arg(metavar="NAME", help=preset_help)], preset),
     ]
     flags_class = dataclasses.make_dataclass("Flags", extra, bases=(args_class,))
+    # The script's own flags come first.
+    fields = flags_class.__dataclass_fields__  # type: ignore[attr-defined]
+    flags_class.__dataclass_fields__ = dict(sorted(fields.items(), key=lambda item: item[0] in SHARED))  # type: ignore[attr-defined]
     description = sys.modules[args_class.__module__].__doc__ if args_class.__module__ in sys.modules else None
     default = flags_class(**{**field_values(defaults), "env_kwargs": ()})
     flags = field_values(tyro.cli(flags_class, args=tokens, default=default, description=description))

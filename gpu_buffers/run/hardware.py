@@ -34,14 +34,12 @@ def choose_device(flag: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_execution(flag: str, device: torch.device, compile_pays: bool) -> str:
-    if flag not in ("auto", "eager", "compile", "graph"):
-        raise RunError(f"--execution must be auto, eager, compile or graph, not {flag!r}.")
-    if flag == "graph" and device.type != "cuda":
-        raise RunError("--execution graph replays CUDA graphs, so it needs a GPU: on CPU use compile or eager.")
+def choose_execution(flag: str, device: torch.device, auto_on_cpu: str = "graph") -> str:
+    if flag not in ("auto", "eager", "capture", "graph", "compile"):
+        raise RunError(f"--execution must be auto, eager, capture, graph or compile, not {flag!r}.")
     if flag == "auto":
-        flag = "graph" if device.type == "cuda" else "compile" if compile_pays else "eager"
-    if flag != "eager" and (missing := missing_compiler(device)):
+        flag = "graph" if device.type == "cuda" else auto_on_cpu
+    if (flag == "compile" or (flag == "graph" and device.type == "cuda")) and (missing := missing_compiler(device)):
         if flag == "graph":
             notify(f"Found no {missing}, so CUDA graphs are captured without compiling.")
         else:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .errors import RunError
 from .flags import spell
+from .recording import on_host
 
 # Between CPUs, sending to everyone at once takes a quarter of the time of all_reduce, but grows with the ranks.
 FEW_RANKS = 4
@@ -42,7 +43,7 @@ class Ranks:
         if flat.is_cpu and self.count <= FEW_RANKS:
             flat = self.join(flat[None]).sum(0)
         else:
-            dist.all_reduce(flat)
+            flat = add_over_ranks(flat)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -50,6 +51,18 @@ class Ranks:
         """The rows of every rank, in their order. No gradient passes."""
         if self.count == 1:
             return rows
-        copies = torch.cat([rows.detach()] * self.count)
-        dist.all_to_all_single(joined := torch.empty_like(copies), copies)
-        return joined
+        return trade(torch.cat([rows.detach()] * self.count))
+
+
+def _add_over_ranks(flat: Tensor) -> Tensor:
+    dist.all_reduce(flat)
+    return flat
+
+
+def _trade(copies: Tensor) -> Tensor:
+    dist.all_to_all_single(joined := torch.empty_like(copies), copies)
+    return joined
+
+
+# A recording exchanges nothing, so the ranks stay in step even if only one of them records.
+add_over_ranks, trade = (on_host(exchange, stand_in=torch.clone) for exchange in (_add_over_ranks, _trade))

@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from . import checkpoint, execution, folder, hardware, settings
+from .args import RunArgs
 from .clock import Clock
 from .errors import RunError, notify
 from .export import export_policy, save_policy
@@ -23,11 +24,13 @@ from .members import Members
 from .metrics import Diverged, MetricsFile, Readings, mean_of, weighted_mean_of
 from .process import peak_bytes, start_time
 from .ranks import Ranks
+from .recording import note_host_value
 from .signals import Signals
 from .trackers import Trackers, require_installed
 
 T = TypeVar("T")
-FEW_ENVIRONMENTS = 32
+# Steps of all evaluations together, from which compiling them pays.
+LONG_EVALUATION = 10_000
 OBS_SAMPLE = 64
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
@@ -43,12 +46,14 @@ def check_common_flags(args: Any) -> None:
 class Run:
     """Seeds everything and picks the device; later it keeps the run folder, the logs and the checkpoints.
 
-    `compile_pays` is the script's rule for `--execution auto` on CPU: is this run long enough to repay compiling?
+    `compile_pays` counts only if `args` is no `RunArgs`: `--execution auto` on a CPU is then compile, or else eager.
     `product_size`, the multiplications in an update's typical matrix product, picks the CPU library that does them.
     `members` makes it a population, with the flags that are each member's own. Each member has an equal stretch of the
-    environments, `step` counts one member's steps, and `evaluate` gives a list.
+    environments, `step` counts one member's steps, and `evaluate` gives each member's.
     `distributed` says that the script uses `ranks`, so that torchrun may start several of it.
     """
+
+    unguarded = True  # a recorded closure may hold the run, since `step` tells when it is read
 
     def __init__(
         self,
@@ -69,13 +74,17 @@ class Run:
         link.connect(self.device)
         # Capturing exchanges between GPUs works only with some versions of NCCL, so it must be asked for.
         uncaptured = args.execution == "auto" and self.device.type == "cuda" and not link.alone
+        # A script with flat `Args` may rely on its closures' Python running at every call.
+        auto_on_cpu = "graph" if isinstance(args, RunArgs) else "compile" if compile_pays else "eager"
         self.execution = hardware.choose_execution(
-            "compile" if uncaptured else args.execution, self.device, compile_pays
+            "compile" if uncaptured else args.execution, self.device, auto_on_cpu
         )
         self.precision = hardware.choose_precision(args.precision, self.device)
         hardware.choose_products(self.device, product_size)
-        self.step = 0
-        """Environment steps so far. The script adds to it."""
+        self._step = 0
+        self._closures: execution.CpuClosures | None = None
+        self._eager_closures: dict[int, str] = {}
+        self._evaluating = False
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
         name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
@@ -90,6 +99,16 @@ class Run:
         self._trained_seconds = 0.0
         self._result: dict[str, Any] | None = None
         checkpoint.seed_everything(self.ranks.seed)
+
+    @property
+    def step(self) -> int:
+        """Environment steps so far. The script adds to it."""
+        note_host_value("run.step")
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = step
 
     def restore(
         self,
@@ -123,11 +142,20 @@ class Run:
             self._cleanup = cleanup.pop_all()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
-        """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`."""
-        if self.execution == "eager" or not capturable:
+        """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
+
+        On a CPU the work around that simulator is still recorded.
+        """
+        if self.device.type == "cpu" and self.execution in execution.RECORDED:
+            closures = self._cpu_closures()
+            if not self._evaluating:
+                return closures.wrap(function, capturable, calls, lambda: self._clock.charging("startup"))
+            evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
+            long = evaluations * (self._env.max_episode_steps or 0) >= LONG_EVALUATION
+            return closures.wrap_evaluation(function, calls, long)
+        if self.execution == "eager" or not capturable or self._evaluating:
             return execution.repeated(function, calls)
-        unroll = self.device.type == "cpu" and self._args.num_envs <= FEW_ENVIRONMENTS
-        fast = execution.accelerate(function, self.execution, self.device, calls, unroll)
+        fast = execution.accelerate(function, self.execution, self.device, calls)
         compiled = False
 
         def call() -> T:
@@ -224,6 +252,20 @@ class Run:
         if self.ranks.first:
             notify(message)
 
+    def _cpu_closures(self) -> execution.CpuClosures:
+        if not self._closures:
+            strict = self._args.execution != "auto"
+            self._closures = execution.CpuClosures(self.execution, strict, self._fall_back_to_capture, self._tell)
+            self._closures.eager = self._eager_closures
+        return self._closures
+
+    def _fall_back_to_capture(self) -> None:
+        self.execution = "capture"
+        if self.ranks.first and (self.folder / folder.CONFIG).exists():
+            config = folder.read_config(self.folder)
+            config["resolved"]["execution"] = self.execution
+            folder.write_json(self.folder / folder.CONFIG, config)
+
     def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
         """Returns what all ranks must agree on: any result, the checkpoint's step, the execution and the precision."""
         cleanup.callback(folder.claim(self.folder).release)
@@ -276,7 +318,7 @@ class Run:
             return 0
         if torch.device(old["resolved"]["device"]).type == self.device.type:
             if args.execution == "auto" and old["resolved"]["execution"] != self.execution:
-                self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device, False)
+                self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device)
             if args.precision == "auto":
                 self.precision = old["resolved"]["precision"]
         metrics_bytes = self._load(path)
@@ -302,6 +344,7 @@ class Run:
                 part.end_episodes()
         checkpoint.set_random_state(saved["random"], self.device)
         self._readings.totals = saved["unwritten_metrics"]
+        self._eager_closures |= {} if self._args.allow_changed_code else saved.get("eager_closures", {})
         self._trained_seconds = self._clock.resume(saved["seconds"])
         return saved["metrics_bytes"]
 
@@ -309,7 +352,9 @@ class Run:
         """One summary, or one for each member."""
         self._readings.read()  # if training has diverged, name the cause rather than a bad score
         with self._clock.charging("aside"), checkpoint.keeping_random_state(self.device):
+            self._evaluating = True
             scores = [each.summary() for each in (evaluate() if self._members else [evaluate()])]
+            self._evaluating = False
         self._readings.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
         self._readings.read()
         return scores
@@ -355,6 +400,7 @@ class Run:
             "seconds": self._clock.state_dict(),
             "metrics_bytes": self._metrics.size if self.ranks.first else 0,
             "unwritten_metrics": self._readings.totals,
+            "eager_closures": self._eager_closures,
         }
 
         def commit() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base import Goals
 from ..errors import EnvError
+from ..on_host import on_host
 
 
 def goals_of(env: Any) -> Goals | None:
@@ -22,6 +23,7 @@ def goals_of(env: Any) -> Goals | None:
     if not {"achieved_goal", "desired_goal"} <= places.keys():
         return None
 
+    @on_host
     def judge(achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
         goals = [goal.cpu().numpy().reshape(-1, *space["achieved_goal"].shape or ()) for goal in (achieved, desired)]
         infos = np.array([{}] * len(achieved))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..base import Agents, Env, Goals, Step
 from ..errors import EnvError
+from ..on_host import on_host
 from .conversion import Space
 
 Arrays = dict[str, np.ndarray]
@@ -116,16 +117,20 @@ class HostEnv(Env):
         return obs, info
 
     def step(self, action: Tensor) -> Step:
-        if self._steps_left is None:
-            raise EnvError("Call reset() before using the environment.")
         self._check_action(action)
-        self._steps_left -= 1
-        arrays = self.simulators.step(action.detach().cpu().numpy(), self._steps_left == 0)
-        self._steps_left[arrays["terminated"] | arrays["truncated"]] = self._time_limit
-        info = self._tensors(arrays)
+        info = self._simulate(action)
         obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
         self._statistics.record(reward, terminated | truncated)
         return obs, reward, terminated, truncated, info
+
+    @on_host
+    def _simulate(self, action: Tensor) -> dict[str, Tensor]:
+        if self._steps_left is None:
+            raise EnvError("Call reset() before using the environment.")
+        self._steps_left -= 1
+        arrays = self.simulators.step(action.detach().cpu().numpy(), self._steps_left == 0)
+        self._steps_left[arrays["terminated"] | arrays["truncated"]] = self._time_limit
+        return self._tensors(arrays)
 
     def render(self) -> np.ndarray:
         frame = self.simulators.originals()[0].render()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..base import Agents, Env, Step
 from ..errors import EnvError, import_extra, require_count, suggest
+from ..on_host import on_host
 from .parallel import joint_action_space, team_of
 
 SET_HERE = "seed wrapper dict_spaces multidiscrete_actions clamp_actions grad_enabled terminated_truncated"
@@ -70,6 +71,13 @@ class Vmas(Env):
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
+        obs, reward, terminated, truncated, final_obs = self._simulate(action)
+        self._statistics.record(reward, terminated | truncated)
+        return obs, reward, terminated, truncated, {"final_obs": final_obs}
+
+    @on_host
+    @torch.no_grad()
+    def _simulate(self, action: Tensor) -> tuple[Tensor, ...]:
         actions = [
             (own[:, :size] if own.dim() == 2 else own[:, None]).clone()
             for own, size in zip(action.unbind(1), self._action_sizes, strict=True)
@@ -87,8 +95,7 @@ class Vmas(Env):
                     self.env.reset_at(index, return_observations=False)
                 obs[done] = self._padded(self.env.get_from_scenario(True, False, False, False)[0])[done]
         self._elapsed.masked_fill_(done, 0)
-        self._statistics.record(reward, done)
-        return obs, reward, terminated, truncated, {"final_obs": final_obs}
+        return obs, reward, terminated, truncated, final_obs
 
     def _padded(self, obs: list[Any]) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence([flat(own).float().T for own in obs]).permute(2, 1, 0).contiguous()

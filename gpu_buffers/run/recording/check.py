@@ -1,0 +1,184 @@
+"""Take a recorded call back, run its program in its place, and compare the two."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .operations import MOVES
+from .program import Program
+from .trace import Operation, Problem, Trace, View, leaves, replace
+
+WHOLE_BYTES = 2**20
+TOLERANCE, FLOOR = 1e-5, 1e-6
+JITTER, JITTERED_RUNS, MARGIN = 1e-5, 16, 4
+
+
+class Region(NamedTuple):
+    read: Callable[[], Tensor]
+    write: Callable[[Tensor], object]
+    before: Tensor
+    address: int
+
+
+class Changes:
+    """Enough of the memory from before a call to undo it: small tensors whole, and of large ones what gets written."""
+
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.generators: dict[torch.Generator, Tensor] = {}
+
+    def note_tensor(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()).nbytes() <= WHOLE_BYTES:
+            whole = torch.empty(0, dtype=tensor.dtype).set_(storage)
+            self.keep(whole, whole.clone, whole.copy_)
+
+    def note_operation(self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[View]) -> None:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            generator = next(leaves(torch.Generator, (args, kwargs)), torch.default_generator)
+            self.generators.setdefault(generator, generator.get_state())
+        for view in (view for view in written if view.buffer.nbytes > WHOLE_BYTES):
+            assert view.buffer.tensor is not None
+            x, name, bind = view.over(view.buffer.tensor.untyped_storage()), func._opname, functools.partial
+            if name in ("index_copy_", "index_add_", "index_fill_"):
+                place = args[1], args[2].long().clone()
+                self.keep(x, bind(x.index_select, *place), bind(x.index_copy_, *place))
+            elif name in ("scatter_", "scatter_add_", "scatter_reduce_"):
+                place = args[1], args[2].clone()
+                self.keep(x, bind(x.gather, *place), bind(x.scatter_, *place))
+            elif name == "index_put_":
+                indices = replace(Tensor, torch.clone, args[1])
+                self.keep(x, bind(torch.ops.aten.index, x, indices), bind(torch.ops.aten.index_put_, x, indices))
+            else:
+                self.keep(x, x.clone, x.copy_)
+
+    def keep(self, tensor: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> None:
+        self.regions.append(Region(read, write, read(), tensor.untyped_storage().data_ptr()))
+
+    def read(self) -> list[Tensor]:
+        return [region.read() for region in self.regions] + [each.get_state() for each in self.generators]
+
+    def write(self, values: Sequence[Tensor]) -> None:
+        for region, value in reversed(list(zip(self.regions, values, strict=False))):
+            if not torch.equal(as_bytes(region.read()), as_bytes(value)):  # what was only read may be read-only
+                region.write(value)
+        for generator, state in zip(self.generators, values[len(self.regions) :], strict=False):
+            generator.set_state(state)
+
+    def before(self) -> list[Tensor]:
+        return [region.before for region in self.regions] + list(self.generators.values())
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def excess(value: Tensor, wanted: Tensor, before: Tensor | None = None) -> float:
+    """The largest difference beyond rounding. A NaN or an infinity where the other has none is infinitely far."""
+    if torch.equal(as_bytes(value), as_bytes(wanted)):
+        return 0.0
+    differs = (value != wanted) & ((value == value) | (wanted == wanted))
+    if not differs.any():
+        return 0.0
+    if not (value.is_floating_point() or value.is_complex()):
+        return max(1.0, (value[differs].double() - wanted[differs].double()).abs().max().item())
+    moved = wanted if before is None else wanted[(wanted != before) | differs]  # the rest may be uninitialised
+    allowed = TOLERANCE * wanted[differs].abs() + FLOOR * moved.abs().nan_to_num(0, 0, 0).max()
+    return max(0.0, ((value[differs] - wanted[differs]).abs() - allowed).nan_to_num(torch.inf).max().item())
+
+
+class Jittered(Program):
+    """The recorded operations through torch, with the inputs of those that round moved in their fifth digit.
+
+    Some calls magnify rounding: a near tie picks another index, and Adam divides noise by noise. How far such a run
+    lands from the recorded one shows how much of a program's difference that explains.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.generator, self.changes = torch.Generator().manual_seed(0), Changes()
+        super().__init__(trace)
+
+    def jitter(self, view: View) -> Tensor:
+        if not view.dtype.is_floating_point:
+            return self.tensor(view)
+        noise = torch.randn(view.shape, generator=self.generator).mul_(max(JITTER, torch.finfo(view.dtype).eps))
+        return (self.tensor(view) * noise.add_(1)).to(view.dtype)
+
+    def torch_step(self, op: Operation) -> Callable[[], object]:
+        def step() -> None:
+            rounds = op.function._opname.rstrip("_") not in MOVES and any(
+                view.dtype.is_floating_point for view in leaves(View, (op.results, op.written))
+            )
+            args, kwargs = replace(
+                View,
+                lambda x: self.jitter(x) if rounds and x not in op.written else self.tensor(x),
+                (op.args, op.kwargs),
+            )
+            self.changes.note_operation(op.function, args, kwargs, [x for x in op.written if x.buffer.address])
+            results = leaves(Tensor, op.function(*args, **kwargs))
+            for view, result in zip(leaves(View, op.results), results, strict=True):
+                self.tensor(view).copy_(result)
+
+        return step
+
+
+def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tuple[Any, Problem | None]:
+    """Returns outputs and leaves the state that goes with them: the program's, if it agrees with the recorded call.
+
+    Else they are the recorded call's, as also after a call on the host, which has acted on the recorded values.
+    """
+    survivors = [each for each in trace.buffers if each.tensor is not None and each.address is None]
+    dtypes = {view.buffer: view.dtype for op in trace.operations for view in op.views()} if survivors else {}
+    for buffer in survivors:
+        assert buffer.tensor is not None
+        whole = buffer.tensor.view(dtypes.get(buffer, torch.uint8))
+        changes.regions.append(Region(whole.clone, whole.copy_, torch.zeros_like(whole), whole.data_ptr()))
+    before, recorded, random_state = changes.before(), changes.read(), torch.get_rng_state()
+    wanted = [*recorded, *leaves(Tensor, outputs)]
+
+    def attempt(candidate: Program) -> tuple[Any, list[Tensor], list[float]]:
+        changes.write(before)
+        results = candidate.run(answers=trace.answers)
+        state = changes.read()
+        pairs = zip([*state, *leaves(Tensor, results)], wanted, strict=True)
+        return results, state, [excess(*pair, *before[index : index + 1]) for index, pair in enumerate(pairs)]
+
+    try:
+        results, state, errors = attempt(program)
+        if any(errors):
+            jittered = Jittered(trace)
+            for _ in range(JITTERED_RUNS):
+                spreads = attempt(jittered)[2]
+                jittered.changes.write(jittered.changes.before())
+                jittered.changes = Changes()
+                errors = [error * (error > MARGIN * spread) for error, spread in zip(errors, spreads, strict=True)]
+                errors = [error if error == error else 0.0 for error in errors]  # inf * False
+                if not any(errors):
+                    break
+            changes.write(state)
+        problem = blame(trace, changes, errors) if any(errors) else None
+    except (RuntimeError, IndexError) as error:
+        problem = Problem(f"fails when it is replayed ({str(error).splitlines()[0]})")
+    if problem or trace.answers:
+        changes.write(recorded)
+        if trace.answers:
+            torch.set_rng_state(random_state)
+        return outputs, problem
+    return results, None
+
+
+def blame(trace: Trace, changes: Changes, errors: Sequence[float]) -> Problem:
+    """Names the last line that wrote the first tensor that differs."""
+    index, buffer = next(index for index, error in enumerate(errors) if error), None
+    if index < len(changes.regions):
+        lasting = (each for each in trace.buffers if each.tensor is not None)
+        buffer = next(b for b in lasting if b.tensor.untyped_storage().data_ptr() == changes.regions[index].address)  # type: ignore[union-attr]
+    elif (number := index - len(changes.regions) - len(changes.generators)) >= 0:
+        buffer = list(leaves(View, trace.outputs))[number].buffer
+    lines = [
+        op.line for op in trace.operations if any(x.buffer is buffer for x in leaves(View, (op.results, op.written)))
+    ]
+    cause = f"gives other results when it is replayed, by {errors[index]:.2g} beyond rounding"
+    return Problem(cause, lines[-1] if lines else ())

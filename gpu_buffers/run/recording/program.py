@@ -1,0 +1,256 @@
+"""A trace, ready to run: its memory laid out, its random draws gathered, and its steps bound to both."""
+
+import bisect
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .compiler import HERE, Compiler
+from .fusion import fuse
+from .operations import lower
+from .source import Kernel, Writer, loaded, translation_unit
+from .statements import Statement
+from .trace import Buffer, Operation, Problem, Trace, View, leaves, replace
+
+ALIGNMENT = 64
+# A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
+KEPT_BYTES = 2**24
+DRAWS_BYTES = 2**20
+# Draws that depend on no tensor's values, as the methods that make them in place.
+DRAWS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
+# Beside the pointwise ones, operations whose `out=` form writes the result as it is.
+WRITE_TO_OUT = set("mm bmm addmm baddbmm cat stack index_select gather sum mean amax amin argmax cumsum".split())
+Step = Operation | list[Kernel]
+
+
+class Program:
+    """Temporaries share one arena, each for as long as it is needed. Every other tensor stays where it is."""
+
+    def __init__(self, trace: Trace, compiler: Compiler | None = None) -> None:
+        self.trace, self.threads = trace, torch.get_num_threads()
+        self.outputs = {view.buffer for view in leaves(View, trace.outputs)}
+        self.arena = torch.UntypedStorage(0)
+        self.draws: list[Operation] = []
+        self.plan: list[Step] = list(trace.operations)
+        if compiler and not compiler.failed:
+            self.generate(compiler)
+        self.starts, self.nbytes = self.lay_out()
+        self.arena.resize_(self.nbytes)
+        self.tensor = functools.cache(self.make_tensor)
+        self.tables: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.steps = [self.kernel_step(step) if isinstance(step, list) else self.step(step) for step in self.plan]
+        self.results = replace(View, self.tensor, trace.outputs)
+        self.loops_in_c = len(self.plan) == 1 and isinstance(self.plan[0], list)
+        self.prepare_draws()
+        self.address, self.repeats = 0, 1
+        self.answers: list[tuple[Any, Tensor]] = []
+        self.release()
+
+    def run(self, calls: int = 1, answers: Sequence[tuple[Any, Tensor]] = ()) -> Any:
+        """Returns copies of the last call's outputs. With `answers`, nothing is called on the host."""
+        if self.nbytes > KEPT_BYTES:
+            self.arena.resize_(self.nbytes)
+        if self.address != self.arena.data_ptr():
+            self.address = self.arena.data_ptr()
+            for pointers, offsets, in_arena in self.tables:
+                pointers[:] = offsets + self.address * in_arena
+        self.answers = list(answers)
+        try:
+            while calls:
+                self.repeats = min(calls, self.most_repeats)
+                calls -= self.repeats
+                if self.draws:
+                    self.draw(self.repeats)
+                for step in self.steps:
+                    step()
+            return replace(Tensor, Tensor.clone, self.results)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self.nbytes > KEPT_BYTES:
+            self.arena.resize_(0)
+
+    def generate(self, compiler: Compiler) -> None:
+        """Replace each stretch of operations that have rows by kernels."""
+        operations = self.trace.operations
+        random = [op for op in operations if op.on_host or torch.Tag.nondeterministic_seeded in op.function.tags]
+        draws = random if all(map(is_plain_draw, random)) else []
+        needed, stretches = set(self.outputs), [[]]  # type: tuple[set[Buffer], list[Any]]
+        for op in reversed([op for op in operations if not any(op is draw for draw in draws)]):
+            if (statements := lower(op)) is None:
+                needed.update(view.buffer for view in op.views())
+                stretches += [op, []]
+            for each in reversed(statements or ()):
+                if each.failure or each.target.buffer in needed or each.target.buffer.tensor is not None:
+                    needed.update(view.buffer for view in each.sources)
+                    stretches[-1].append(each)
+        steps = [fuse(each[::-1]) if isinstance(each, list) else each for each in reversed(stretches) if each]
+        wanted = self.outputs | {buffer for buffer in self.trace.buffers if buffer.tensor is not None}
+        for step in steps:
+            wanted.update(*map(loaded, step) if isinstance(step, list) else [[view.buffer for view in step.views()]])
+        plan = [
+            [Writer(loop, wanted, self.threads).kernel() for loop in step] if isinstance(step, list) else step
+            for step in steps
+        ]
+        bodies = list(dict.fromkeys(kernel.body for step in plan if isinstance(step, list) for kernel in step))
+        header, count = (HERE / "maths.h").read_text(), min(compiler.cores, -(-len(bodies) // 12))
+        bodies.sort(key=len)
+        parts = [[(f"k{number}", body) for number, body in enumerate(bodies[part::count])] for part in range(count)]
+        if libraries := compiler.build([translation_unit(header, part) for part in parts]):
+            self.plan, self.draws, self.libraries = plan, draws, libraries
+            self.functions = {
+                body: ctypes.cast(library[name], ctypes.c_void_p).value
+                for library, part in zip(libraries[1:], parts, strict=True)
+                for name, body in part
+            }
+
+    def lay_out(self) -> tuple[dict[Buffer, int], int]:
+        """Where each temporary starts: in the lowest gap that is free for its life. The draws come first."""
+        uses: list[Iterable[View]] = []
+        for step in self.plan:
+            uses += [kernel.pointers for kernel in step] if isinstance(step, list) else [step.views()]
+        uses.append(leaves(View, self.trace.outputs))
+        moments = [dict.fromkeys(view.buffer for view in views if view.buffer.tensor is None) for views in uses]
+        last = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
+        starts, self.draw_bytes = {}, 0
+        for op in self.draws:
+            self.draw_bytes += -self.draw_bytes % op.results.dtype.itemsize
+            starts[op.results.buffer] = self.draw_bytes
+            self.draw_bytes += op.results.buffer.nbytes
+        self.draw_bytes += -self.draw_bytes % max((op.results.dtype.itemsize for op in self.draws), default=1)
+        taken, size = [(0, self.draw_bytes, len(uses))], self.draw_bytes
+        for moment, buffers in enumerate(moments):
+            taken = [each for each in taken if each[2] >= moment]
+            for buffer in (buffer for buffer in buffers if buffer not in starts):
+                start = 0
+                for begins, ends, _ in taken:
+                    if start + buffer.nbytes <= begins:
+                        break
+                    start = max(start, ends + -ends % ALIGNMENT)
+                bisect.insort(taken, (start, start + buffer.nbytes, last[buffer]))
+                starts[buffer], size = start, max(size, start + buffer.nbytes)
+        return starts, size
+
+    def make_tensor(self, view: View) -> Tensor:
+        if view.buffer.tensor is not None:
+            return view.over(view.buffer.tensor.untyped_storage())
+        return view.over(self.arena, self.starts[view.buffer])
+
+    def prepare_draws(self) -> None:
+        """torch makes the draws of several calls at once, in their order, and the runtime hands each call its own."""
+        row_bytes = self.draw_bytes
+        self.most_repeats = max(1, DRAWS_BYTES // max(row_bytes, 1)) if self.loops_in_c else 1
+        self.row_bytes = row_bytes if self.most_repeats > 1 else 0
+        self.pool = torch.UntypedStorage(self.most_repeats * row_bytes) if self.row_bytes else self.arena
+        # Uniform floats take one number each from the generator, so one long draw equals many short ones.
+        uniform = all(
+            op.function._opname in ("rand", "rand_like") and op.results.dtype == torch.float32 for op in self.draws
+        )
+
+        @functools.cache
+        def fills(repeat: int) -> list[Callable[[], object]]:
+            places = (
+                op.results.over(self.pool, repeat * row_bytes + self.starts[op.results.buffer]) for op in self.draws
+            )
+            return [filler(op, place) for op, place in zip(self.draws, places, strict=True)]
+
+        @functools.cache
+        def all_fills(repeats: int) -> list[Callable[[], object]]:
+            if uniform:
+                return [torch.empty(0, dtype=torch.float32).set_(self.pool, 0, (repeats * row_bytes // 4,)).uniform_]
+            return [fill for repeat in range(repeats) for fill in fills(repeat)]
+
+        self.all_fills = all_fills
+
+    def draw(self, repeats: int) -> None:
+        for fill in self.all_fills(repeats):
+            fill()
+
+    def kernel_step(self, kernels: Sequence[Kernel]) -> Callable[[], object]:
+        views = [view for kernel in kernels for view in kernel.pointers]
+        in_arena = np.array([view.buffer.tensor is None for view in views], np.int64)
+        offsets = np.array([self.start_of(view.buffer) + view.offset * view.dtype.itemsize for view in views], np.int64)
+        self.tables.append((pointers := offsets.copy(), offsets, in_arena))
+        firsts = pointers.ctypes.data + 8 * np.cumsum([0, *(len(kernel.pointers) for kernel in kernels[:-1])])
+        rows = [[self.functions[each.body], first, *each.numbers] for each, first in zip(kernels, firsts, strict=True)]
+        calls, run = np.array(rows, np.int64), self.libraries[0]["run"]
+        run.argtypes, run.restype = [ctypes.c_long] * 7, ctypes.c_long
+        table = calls.ctypes.data
+
+        def step(calls: np.ndarray = calls) -> None:
+            pool = self.pool.data_ptr() if self.row_bytes else 0
+            if failed := run(table, len(calls), self.repeats, self.address, pool, self.row_bytes, self.threads):
+                raise failure_of(kernels[failed - 1].loop.statements)
+
+        return step
+
+    def start_of(self, buffer: Buffer) -> int:
+        return self.starts[buffer] if buffer.tensor is None else buffer.tensor.untyped_storage().data_ptr()
+
+    def step(self, op: Operation) -> Callable[[], object]:
+        return self.host_step(op) if op.on_host else self.torch_step(op)
+
+    def torch_step(self, op: Operation) -> Callable[[], object]:
+        args, kwargs = replace(View, self.tensor, (op.args, op.kwargs))
+        results = [self.tensor(view) for view in leaves(View, op.results)]
+        if all(view in op.written for view in leaves(View, op.results)):
+            return functools.partial(op.function._op, *args, **kwargs)
+        if isinstance(op.results, View) and (to_out := out_form(op.function)):
+            return functools.partial(to_out._op, *args, **kwargs, out=results[0])
+        return lambda: store(op, results, op.function(*args, **kwargs))
+
+    def host_step(self, op: Operation) -> Callable[[], object]:
+        args, results = replace(View, self.tensor, op.args), [self.tensor(view) for view in leaves(View, op.results)]
+
+        def step() -> None:
+            if self.answers:
+                answer, random_state = self.answers.pop(0)
+                torch.set_rng_state(random_state)
+            else:
+                answer = op.function(*replace(Tensor, Tensor.clone, args))
+            store(op, results, answer)
+
+        return step
+
+
+def store(op: Operation, places: Sequence[Tensor], values: Any) -> None:
+    found = list(leaves(Tensor, values))
+    if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in places]:
+        cause = f"{op.function.__name__} gave tensors of other shapes or dtypes than when it was recorded"
+        raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
+    for place, value in zip(places, found, strict=True):
+        place.copy_(value.detach() if value.requires_grad else value)
+
+
+def failure_of(statements: Sequence[Statement]) -> Exception:
+    checks = {Problem(each.failure.message, each.line): each.failure.kind for each in statements if each.failure}
+    return next(iter(checks.values()))("\nOr: ".join(map(str, checks)))
+
+
+def is_plain_draw(op: Operation) -> bool:
+    if op.on_host or op.written or op.function._opname.removesuffix("_like") not in DRAWS:
+        return False
+    bounded_by_tensor = any(isinstance(each, View) for each in op.args[1:])
+    return op.results.buffer.tensor is None and op.kwargs.get("generator") is None and not bounded_by_tensor
+
+
+def filler(op: Operation, place: Tensor) -> Callable[[], object]:
+    bounds = [each for each in op.args if isinstance(each, int)]
+    return functools.partial(getattr(place, DRAWS[op.function._opname.removesuffix("_like")]), *bounds)
+
+
+@functools.cache
+def out_form(function: Any) -> Any:
+    if torch.Tag.pointwise not in function.tags and function._opname not in WRITE_TO_OUT:
+        return None
+    wanted = [(each.name, str(each.type)) for each in function._schema.arguments]
+    for overload in (getattr(function.overloadpacket, name) for name in function.overloadpacket.overloads()):
+        if [(each.name, str(each.type)) for each in overload._schema.arguments] == [*wanted, ("out", "Tensor")]:
+            return overload
+    return None

@@ -1,0 +1,213 @@
+"""A loop as a C function, and how the runtime cuts it into tasks."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .fusion import COSTLY, ONE_AT_A_TIME, Loop
+from .statements import POSITION, TYPES, Statement, permuted
+from .trace import Buffer, View
+
+PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, long column, long column_end"
+SHORT_AXIS = 8
+# As in runtime.c: the floats in a tile, and multiples of its block of registers on every processor.
+TILE, BLOCK_ROWS, BLOCK_COLUMNS = 16384, 6, 32
+# The least work that repays handing it to another thread, about 10 µs: multiplications, and values loaded or stored.
+SHARED_PRODUCT, SHARED_LOOP = 2**18, 2**15
+
+
+class Kernel(NamedTuple):
+    body: str
+    pointers: list[View]
+    numbers: list[int]
+    """The fields of the runtime's `Call`, from `shared` on."""
+    loop: Loop
+
+
+def loaded(loop: Loop) -> set[Buffer]:
+    """What it must read from memory, as it has not computed it."""
+    known: set[View] = set()
+    buffers = set()
+    for statement in loop.statements:
+        buffers |= {view.buffer for view in statement.sources if view not in known}
+        known.add(statement.target)
+    return buffers
+
+
+def tiling(batch: int, rows: int, columns: int, depth: int, threads: int) -> tuple[int, int]:
+    """Tall tiles repay packing the right factor. They shrink until every thread has a few."""
+    row_step = min(rows, 240)
+    column_step = min(-(-columns // BLOCK_COLUMNS), TILE // row_step // BLOCK_COLUMNS, 8) * BLOCK_COLUMNS
+    while threads > 1 and row_step * column_step * depth >= 2 * SHARED_PRODUCT:
+        if (tasks := batch * -(-rows // row_step) * -(-columns // column_step)) >= 4 * threads or not tasks % threads:
+            if rows % row_step == 0 or tasks >= 4 * threads:
+                break
+        if row_step > max(column_step, 96) or (column_step == BLOCK_COLUMNS and row_step >= 32):
+            row_step = -(-rows // (-(-rows // row_step) + 1)) if row_step == 240 else -(-row_step // 2)
+        elif column_step > BLOCK_COLUMNS:
+            column_step = -(-column_step // 2 // BLOCK_COLUMNS) * BLOCK_COLUMNS
+        else:
+            break
+    return row_step, column_step
+
+
+class Writer:
+    """Writes the statements of one loop. A value stays in a variable, and is stored only if its buffer is `wanted`."""
+
+    def __init__(self, loop: Loop, wanted: Container[Buffer], threads: int) -> None:
+        self.loop, self.wanted, self.threads = loop, wanted, threads
+        self.pointers: list[View] = []
+        self.values: dict[View, str] = {}
+        # Lines before, in and after the innermost.
+        self.before: list[str] = []
+        self.inside: list[str] = []
+        self.after: list[str] = []
+        self.clauses: list[str] = []
+        self.stores: dict[View, str] = {}
+        self.shape = loop.shape or (1,)
+        self.order = list(range(len(self.shape)))
+        self.vectorises = not (loop.mentions(ONE_AT_A_TIME) or loop.has("scan"))
+
+    def kernel(self) -> Kernel:
+        bounds, numbers = self.plan_product(self.loop.product) if self.loop.product else self.plan_loop()
+        self.inner = self.order[-1]
+        self.loops = loops = [
+            f"for (long i{axis} = {bounds[axis][0]}; i{axis} < {bounds[axis][1]}; i{axis}++) {{" for axis in self.order
+        ]
+        for statement in self.loop.statements:
+            if statement.kind != "product":
+                self.write(statement)
+        for view, value in self.stores.items():
+            if view.buffer in self.wanted:
+                self.inside.append(f"{self.element(view)} = {value};")
+        pragma = [f"#pragma omp simd {' '.join(dict.fromkeys(self.clauses))}"] * self.is_worth_vectorising()
+        lines = [
+            *(f"{TYPES[view.dtype]} *p{number} = (void *)p[{number}];" for number, view in enumerate(self.pointers)),
+            "int failed = 0;",
+            *loops[:-1],
+            *self.before,
+            *pragma,
+            loops[-1],
+            *self.inside,
+            "}",
+            *self.after,
+            "}" * len(loops[:-1]),
+            "return failed;",
+        ]
+        return Kernel("\n".join(lines), self.pointers, numbers, self.loop)
+
+    def is_worth_vectorising(self) -> bool:
+        strides = [view.strides[self.inner] for view in self.pointers[2 * bool(self.loop.product) :] if view.strides]
+        contiguous = 2 * sum(stride > 1 for stride in strides) <= sum(stride == 1 for stride in strides)
+        return self.vectorises and self.shape[self.inner] >= SHORT_AXIS and (contiguous or self.loop.mentions(COSTLY))
+
+    def plan_loop(self) -> tuple[list[tuple[object, object]], list[int]]:
+        loop, shape = self.loop, self.shape
+        if shape[-1] < SHORT_AXIS <= max(shape) and self.vectorises and loop.mentions(COSTLY):
+            self.order.sort(key=lambda axis: axis == shape.index(max(shape)))
+        bounds: list[tuple[object, object]] = [(0, size) for size in shape]
+        work = math.prod(shape) * (
+            len({view for view, _, _ in loop.accesses() if view.buffer in self.wanted}) + 3 * loop.mentions(COSTLY)
+        )
+        tasks = min(work // SHARED_LOOP, 4 * self.threads, shape[0]) if self.threads > 1 else 1
+        # Tasks may not add to one sum. Nor may cutting an axis change the order of a sum along it.
+        if tasks < 2 or loop.has("scatter", "scan") or any(not each.target.strides[0] for each in loop.statements):
+            return bounds, [0, 1, 1, 1, 1, 1, *[0] * 8]
+        bounds[0], multiple = ("row", "row_end"), 32 if self.order[-1] == 0 else 1
+        step = -(-shape[0] // tasks // multiple) * multiple
+        return bounds, [1, -(-shape[0] // step), shape[0], step, 1, 1, *[0] * 8]
+
+    def plan_product(self, product: Statement) -> tuple[list[tuple[object, object]], list[int]]:
+        left, right = product.sources
+        # Columns fill the lanes of a register, so a product with few of them is made transposed.
+        if right.shape[2] < min(SHORT_AXIS, left.shape[1]):
+            left, right, self.order = permuted(right, (0, 2, 1)), permuted(left, (0, 2, 1)), [0, 2, 1]
+        (batch, rows, depth), columns = left.shape, right.shape[2]
+        row_step, column_step = tiling(batch, rows, columns, depth, self.threads)
+        tasks = batch * -(-rows // row_step) * -(-columns // column_step)
+        _, down, across = self.order
+        bounds: dict[int, tuple[object, object]] = {0: ("batch", "batch + 1"), down: ("row", "row_end")}
+        if columns <= column_step:
+            bounds[across] = 0, columns
+        else:
+            bounds[across] = "column", "column_end" if columns % column_step else f"column + {column_step}"
+        self.pointers += [left, right]
+        self.inside.append(f"f32 t = tile[(i{down} - row) * {column_step} + i{across} - column];")
+        self.values[product.target] = self.stores[product.target] = "t"
+        alone = batch * rows * columns * (depth + 8) < 2 * SHARED_PRODUCT
+        numbers = [tasks, rows, row_step, columns, column_step, depth, column_step, *left.strides, *right.strides]
+        return [bounds[axis] for axis in range(3)], [int(not alone), *numbers]
+
+    def pointer(self, view: View) -> str:
+        first = 2 * bool(self.loop.product)
+        if view not in self.pointers[first:]:
+            self.pointers.append(view)
+        return f"p{self.pointers.index(view, first)}"
+
+    def element(self, view: View, further: str = "") -> str:
+        terms = [f"i{axis} * {stride}" for axis, stride in enumerate(view.strides) if stride and view.shape[axis] > 1]
+        index = " + ".join([*terms, *[further] * bool(further)]) or "0"
+        return f"({index})" if view.buffer is POSITION else f"{self.pointer(view)}[{index}]"
+
+    def moves(self, view: View) -> bool:
+        return bool(view.strides and view.strides[self.inner])
+
+    def variable(self, lines: list[str], dtype: torch.dtype, code: str) -> str:
+        name = f"v{len(self.before) + len(self.inside)}"
+        lines.append(f"{'i32' if dtype == torch.bool else TYPES[dtype]} {name} = {code};")
+        return name
+
+    def value(self, view: View) -> str:
+        if view not in self.values:
+            lines = self.inside if self.moves(view) else self.before
+            self.values[view] = self.variable(lines, view.dtype, self.element(view))
+        return self.values[view]
+
+    def write(self, statement: Statement) -> None:
+        kind, target, sources = statement.kind, statement.target, statement.sources
+        if kind == "gather":
+            words = [self.element(sources[0], self.value(sources[1]))]
+            self.vectorises &= not self.moves(sources[1])
+        else:
+            words = [self.value(view) for view in sources]
+        if statement.failure:
+            self.inside.append(f"failed |= {statement.failure.condition.format(*words)};")
+            self.vectorises = False
+        if kind in ("map", "gather"):
+            self.values[target] = self.stores[target] = self.variable(
+                self.inside, target.dtype, statement.code.format(*words)
+            )
+            return
+        if kind == "scan":
+            own = self.variable(self.before, torch.float64 if target.dtype.is_floating_point else target.dtype, "0")
+            self.stores[target] = own
+        elif kind == "scatter":
+            own = self.element(target, words[1])
+            self.vectorises &= not self.moves(sources[1])
+        else:
+            own = self.accumulator(statement)
+        self.inside.append(f"{own} = {statement.code.format(*words, own=own)};")
+
+    def accumulator(self, statement: Statement) -> str:
+        """A sum along the innermost axis stays in a variable. Any other is kept in its place, set by the first term."""
+        target, outer = statement.target, [axis for axis in self.order[:-1] if not statement.target.strides[axis]]
+        element = self.element(target)
+        first = " && ".join(f"i{axis} == 0" for axis in outer) or "1"
+        if self.moves(target):
+            self.before.append(f"if ({first}) {self.loops[-1]} {element} = {statement.initial}; }}")
+            return element
+        own = self.variable(self.before, target.dtype, f"{first} ? {statement.initial} : {element}")
+        self.after.append(f"{element} = {own};")
+        if statement.initial == "0" and "+" in statement.code:
+            self.clauses.append(f"reduction(+: {own})")
+        elif target.dtype.is_floating_point:
+            self.vectorises = False  # OpenMP's own max and min may drop a NaN
+        else:
+            self.clauses.append(f"reduction({statement.code[:3].lower()}: {own})")
+        return own
+
+
+def translation_unit(header: str, bodies: Sequence[tuple[str, str]]) -> str:
+    return "\n".join([header, *(f"int {name}({PARAMETERS}) {{\n{body}\n}}" for name, body in bodies)]) + "\n"
