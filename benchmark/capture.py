@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from gpu_buffers.run import RunError
-from gpu_buffers.run.execution import WARM_UP_CALLS
+from gpu_buffers.run.execution import name_of
+from gpu_buffers.run.recording import Problem, RecordedClosure
 
 aten = torch.ops.aten
 
@@ -61,45 +62,13 @@ def call_on_meta(function: Callable[[], Any], name: str) -> Any:
         ) from error
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.operations: list[tuple[Any, Any, Any, Any]] = []
+def replayed(function: Callable[[], Any], calls: int = 1, capturable: bool = True) -> RecordedClosure[Any]:
+    """The closure in capture mode on the CPU. As under a CUDA graph, its operations run again and its Python does not."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # The same memory under the shape that it has now: a later squeeze_() must not change this record.
-        self.operations.append((func, *tree_map_only(Tensor, lambda x: x.data, (args, kwargs or {}, result))))
-        return result
+    def give_up(problem: Problem) -> None:
+        raise CaptureError(f"{name_of(function)} {problem}")
 
-
-class Replayed:
-    """A CUDA graph's behaviour on the CPU: after warm-up, one call's operations are recorded and then repeated.
-
-    The closure's Python never runs again, and each replay writes to the memory of the recorded call.
-    """
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function = function
-        self.calls = 0
-        self.recorder = Recorder()
-
-    def __call__(self) -> Any:
-        self.calls += 1
-        if self.calls <= WARM_UP_CALLS:
-            return self.function()
-        if self.calls == WARM_UP_CALLS + 1:
-            with self.recorder:
-                self.outputs = self.function()
-            return self.outputs
-        with torch.no_grad():
-            for func, args, kwargs, recorded in self.recorder.operations:
-                if func.is_view or torch.Tag.inplace_view in func.tags:
-                    continue  # the recorded view still looks at the right memory
-                for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
-                    if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-        return self.outputs
+    return RecordedClosure(function, calls, None, give_up, needs_host_call=not capturable)
 
 
 def identical(a: Any, b: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`gatherrl check`: would this script's closures do the same under CUDA graph replay?"""
+"""`gatherrl check`: do this script's closures do the same when they are replayed, and what slows them?"""
 
 import copy
 from collections import Counter
@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError, parse_args
 from gpu_buffers.run.checkpoint import gather_state, name_parts
-from gpu_buffers.run.execution import WARM_UP_CALLS, repeated
+from gpu_buffers.run.execution import WARM_UP_CALLS, name_of, repeated, tell_of_capture
+from gpu_buffers.run.recording import Compiler, RecordedClosure
 
-from .capture import CaptureError, Replayed, call_on_meta, identical
+from .capture import CaptureError, call_on_meta, identical, replayed
+from .fallbacks import describe_fallbacks
 from .scripts import find_script, import_script
 
 REPLAYS = 8
@@ -24,27 +26,31 @@ ITERATIONS_AFTER_CAPTURE = 3
 
 
 def check(script: str, flags: tuple[str, ...] = (), /) -> None:
-    """Test, without a GPU, that a script's closures are safe to capture in a CUDA graph. It runs the script.
+    """Test, without a GPU, that a script's closures are safe to replay, and list what is left to torch.
 
     Args:
         script: a file, or the name of a shipped script
         flags: the script's own flags, for the set-up to check
     """
     path = find_script(script)
-    replayed = probe(path, flags, "replay")
-    names = ", ".join(replayed.calls)
-    if not replayed.calls:
+    replay = probe(path, flags, "replay")
+    closures = {name: closure for name, closure in replay.closures.items() if closure.program}
+    names = ", ".join(closures)
+    if not closures:
         raise RunError(f"{path} captures nothing with these flags, so there is nothing to check.")
-    if replayed.uncaptured:
-        print(f"Not captured, so not checked: {', '.join(replayed.uncaptured)}.")
-        print("Skipped the check for host reads, which needs every closure on the device.")
+    if replay.uncaptured:
+        print(f"Not captured on a GPU, as an outside simulator is called: {', '.join(replay.uncaptured)}.")
+        print("Skipped the check for CPU tensors, which needs every closure on the device.")
     else:
         probe(path, flags, "meta")
         print(f"No host reads or CPU tensors in {names}.")
 
     eager = probe(path, flags, "eager")
-    if not (differing := differences(eager, replayed)):
+    if not (differing := differences(eager, replay)):
         print(f"Replaying {names} gives exactly the eager results.")
+        compiler = Compiler(tell_of_capture)
+        for name, closure in closures.items():
+            print(describe_fallbacks(name, closure, compiler), end="")
         return
     if differences(eager, probe(path, flags, "eager")):
         raise CaptureError(f"Two eager runs of {path} from one seed differ, so replay cannot be judged: seed it all.")
@@ -73,6 +79,7 @@ class Probe(Run):
             self.device = torch.device("meta")
         self.calls: Counter[str] = Counter()
         self.uncaptured: list[str] = []
+        self.closures: dict[str, RecordedClosure[Any]] = {}
         self.seen: dict[str, Any] = {}
         self.iterations_after_capture = 0
 
@@ -81,12 +88,12 @@ class Probe(Run):
         self._cleanup.callback(env.close)
 
     def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:
-        name = f"{getattr(function, '__name__', 'closure')}()"
-        if not capturable:
-            self.uncaptured.append(name)
-            return repeated(function, calls)
+        name = name_of(function) + "'" * sum(each.startswith(name_of(function)) for each in self.calls)
+        self.uncaptured += [name] * (not capturable)
         self.calls[name] = 0
-        wrapped = Replayed(repeated(function, calls)) if self.mode == "replay" else repeated(function, calls)
+        wrapped = repeated(function, calls)
+        if self.mode == "replay":
+            wrapped = self.closures[name] = replayed(function, calls, capturable)
         outputs: list[Any] = []
 
         def call() -> Any:

@@ -11,7 +11,7 @@ from gpu_buffers.run.flags import parse_pairs
 from gpu_envs.checker import CHECKS, COPIES, opened, random_actions
 from gpu_envs.comparison import compare
 
-from .capture import CaptureError, Replayed, call_on_meta, identical
+from .capture import CaptureError, call_on_meta, identical, replayed
 
 
 def check_env(
@@ -59,19 +59,22 @@ def check_env(
 def check_capture(make: Callable[..., gpu_envs.Env]) -> str:
     with opened(make) as env:
         if not env.capturable:
-            return "does not apply: scripts step it eagerly, and capture only their updates"
+            return "does not apply: scripts call it from Python, and replay only the work around it"
         action = next(random_actions(env, 0))
+
+        def step() -> Any:
+            return env.step(action)
 
         def outputs(wrap: Callable[[Callable[[], Any]], Callable[[], Any]]) -> list[Any]:
             env.reset(seed=1, options={"stagger": True})
-            step = wrap(lambda: env.step(action))
-            return [copy.deepcopy(step()) for _ in range(30)]
+            wrapped = wrap(step)
+            return [copy.deepcopy(wrapped()) for _ in range(30)]
 
         eager = outputs(lambda step: step)
         elsewhere, elsewhere_action = make(COPIES, "meta"), action.to("meta")
         call_on_meta(elsewhere.reset, "reset()")
         call_on_meta(lambda: elsewhere.step(elsewhere_action), "step()")
-        if not identical(eager, outputs(Replayed)):
+        if not identical(eager, outputs(replayed)):
             raise CaptureError(
                 "A replayed step gives other results than an eager one. Something changes in Python between steps, "
                 "such as a counter or a random number: keep it in the state, as a tensor."

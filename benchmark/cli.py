@@ -9,7 +9,7 @@ import tyro
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
     "copy": ("scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
-    "check": ("check", "check", "test that a script is safe to capture in a CUDA graph"),
+    "check": ("check", "check", "test that a script is safe to replay, and show what is left to torch"),
     "check-env": ("check_env", "check_env", "test an environment, alone or beside its original"),
     "eval": ("evaluate", "evaluate", "score a run's policy, and draw it"),
     "export": ("export", "export", "rebuild a run's policy.pt2, and write ONNX"),

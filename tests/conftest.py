@@ -1,7 +1,14 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Tests run side by side, one to a core, and reach no network.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+# The kernels that tests compile stay out of the user's cache. Workers inherit the folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="gatherrl-tests-")
+    atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 import hypothesis
 import pytest

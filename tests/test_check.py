@@ -1,5 +1,6 @@
 """`gatherrl check` must catch each kind of edit that capture would break."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def check_edited(edits):
     ],
 )
 def test_host_reads_are_named_with_their_line(line):
-    with pytest.raises(SystemExit, match=r"update\(\) reads from the device") as stop:
+    with pytest.raises(SystemExit, match=r"update\(\) (reads|makes a tensor whose shape)") as stop:
         check_edited({UPDATE: f"{UPDATE}        {line}\n"})
     assert "mine.py:" in str(stop.value) and line in str(stop.value)
 
@@ -51,7 +52,7 @@ def test_host_reads_are_named_with_their_line(line):
     ids=["python-counter", "python-random", "rebinding", "schedule-in-the-driver"],
 )
 def test_frozen_values_are_found(edits):
-    with pytest.raises(SystemExit, match="other results than eager calls"):
+    with pytest.raises(SystemExit, match=r"(?s)\(\) (changes|draws|reads) .* Python.*mine\.py:\d+"):
         check_edited(edits)
 
 
@@ -59,6 +60,20 @@ def test_a_read_in_the_driver_is_allowed_and_nothing_is_written(capsys):
     check_edited({"            run.end_iteration(": "            obs.mean().item()\n            run.end_iteration("})
     assert "exactly the eager results" in capsys.readouterr().out
     assert [path.name for path in Path().iterdir()] == ["mine.py"]
+
+
+def test_operations_left_to_torch_are_listed_with_their_line_and_cost(capsys):
+    check_edited({UPDATE: f"{UPDATE}        batch['reward'] = batch['reward'].sort(1).values\n"})
+    line = 1 + Path("mine.py").read_text().splitlines().index(UPDATE.rstrip()) + 1
+    output = capsys.readouterr().out
+    assert re.search(r"collect\(\) has .* None is left to torch", output)
+    assert re.search(rf"update\(\) has .* Left to torch:\n +\d+% +[\d,]+ µs  1 × sort at mine.py:{line}\n$", output)
+
+
+def test_the_work_around_an_outside_simulator_is_checked(capsys):
+    main(["check", "ppo_gpu", *quick_flags("ppo_gpu", "--env-id gym:CartPole-v1 --total-timesteps 1e6")])
+    output = capsys.readouterr().out
+    assert "Replaying collect(), prepare(), update() gives exactly" in output and "without its simulator" in output
 
 
 def test_a_run_too_short_to_judge_does_not_pass():

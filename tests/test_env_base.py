@@ -3,7 +3,7 @@ import torch
 from gymnasium import spaces
 
 import gpu_envs
-from gpu_benchmark.capture import Replayed, call_on_meta, identical
+from gpu_benchmark.capture import call_on_meta, identical, replayed
 from gpu_envs import EnvError, registry
 
 
@@ -131,7 +131,7 @@ def test_steps_are_safe_to_capture(env_id, kwargs):
         step = wrap(lambda: env.step(action))
         return [[tensor.clone() for tensor in step()[:4]] for _ in range(30)]
 
-    assert identical(history(lambda step: step), history(Replayed))
+    assert identical(history(lambda step: step), history(replayed))
     env = gpu_envs.make(env_id, 4, "meta", **kwargs)
     env.reset()
     action = sampled_action(env).to("meta")

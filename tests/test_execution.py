@@ -1,11 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from gpu_algos.ppo_gpu import RunningMoments
-from gpu_benchmark.capture import Replayed
+from gpu_algos.ppo_gpu import Args, RunningMoments
+from gpu_benchmark.capture import replayed
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, RunError, accelerate, hardware
+from gpu_buffers.run import Adam, Run, RunError, accelerate, hardware
 
 CPU = torch.device("cpu")
 
@@ -20,7 +22,9 @@ def quadratic(device="cpu"):
     ("execution", "device"),
     [
         ("eager", "cpu"),
-        pytest.param("compile", "cpu", marks=pytest.mark.compiles),
+        ("capture", "cpu"),
+        ("graph", "cpu"),
+        pytest.param("compile", "cpu", marks=[pytest.mark.compiles, pytest.mark.slow]),
         pytest.param("graph", "cuda", marks=pytest.mark.cuda),
     ],
 )
@@ -47,7 +51,7 @@ def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
         adam.step(adam.gradients(loss()))
         return torch.randn(4, device=device)
 
-    step = Replayed(update) if device == "cpu" else accelerate(update, "graph", torch.device(device))
+    step = replayed(update) if device == "cpu" else accelerate(update, "graph", torch.device(device))
     history = [(step().clone(), weights[0].detach().clone()) for _ in range(7)]
     assert not torch.equal(history[-1][0], history[-2][0]) and not torch.equal(history[-1][1], history[-2][1])
     adam.learning_rate.zero_()
@@ -56,26 +60,34 @@ def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
 
 
 @pytest.mark.compiles
-def test_auto_on_cpu_follows_the_rule():
-    assert hardware.choose_execution("auto", CPU, compile_pays=False) == "eager"
-    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "compile"
+@pytest.mark.parametrize(("compile_pays", "flat"), [(False, "eager"), (True, "compile")])
+def test_auto_on_a_cpu_is_graph_only_for_run_args(compile_pays, flat):
+    args = Args(device="cpu")
+    assert Run(args, __file__, compile_pays=compile_pays).execution == "graph"
+    assert Run(SimpleNamespace(**vars(args)), __file__, compile_pays=compile_pays).execution == flat
+
+
+def test_unroll_is_still_accepted():
+    count = torch.zeros(())
+    accelerate(lambda: count.add_(1), "eager", CPU, 6, unroll=True)()
+    assert count == 6
 
 
 def test_an_older_torch_does_not_compile_for_the_cpu(monkeypatch, capsys):
     """With 2.11, compiled PPO took Pendulum's reward from a state that it had already overwritten."""
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
-    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "eager"
+    assert hardware.choose_execution("auto", CPU, "compile") == "eager"
     assert "torch 2.11.0+cu130 (2.13 has one), so this run is eager" in capsys.readouterr().err
     with pytest.raises(RunError, match="no reliable CPU compiler"):
         accelerate(lambda: None, "compile", CPU)
     assert "CPU" not in (hardware.missing_compiler(torch.device("cuda")) or "")
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0+cpu"))
-    assert hardware.choose_execution("auto", CPU, compile_pays=True) == "compile"
+    assert hardware.choose_execution("auto", CPU, "compile") == "compile"
 
 
 def test_a_missing_compiler_gets_one_line(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert hardware.choose_execution("compile", CPU, compile_pays=False) == "eager"
+    assert hardware.choose_execution("compile", CPU) == "eager"
     (line,) = capsys.readouterr().err.splitlines()
     assert "no C++ compiler" in line and "eager" in line
 
@@ -85,8 +97,6 @@ def test_a_missing_gpu_gets_one_sentence(monkeypatch):
     assert hardware.choose_device("auto") == CPU
     with pytest.raises(RunError, match="use --device cpu"):
         hardware.choose_device("cuda:1")
-    with pytest.raises(RunError, match="needs a GPU"):
-        hardware.choose_execution("graph", CPU, compile_pays=False)
     with pytest.raises(RunError, match="auto, cpu, cuda or cuda:N"):
         hardware.choose_device("gpu")
 
@@ -97,8 +107,11 @@ def test_auto_precision_follows_the_cpu(monkeypatch, flags, expected):
     assert hardware.choose_precision("auto", CPU) == expected
 
 
-@pytest.mark.compiles
-def test_float64_statistics_move_in_compiled_code():
+COMPILED = ["graph", pytest.param("compile", marks=[pytest.mark.compiles, pytest.mark.slow])]
+
+
+@pytest.mark.parametrize("execution", COMPILED)
+def test_float64_statistics_move_in_compiled_code(execution):
     """Left to itself, torch.compile drops the updates of these moments, which have no axes."""
     moments, values = RunningMoments(), torch.arange(64.0)
     replay = PrioritizedReplayBuffer(8, {"x": values[:4]}, alpha=1.0)
@@ -108,13 +121,13 @@ def test_float64_statistics_move_in_compiled_code():
         moments.update(values)
         replay.update_priorities(torch.arange(4), 10 * values[:4])
 
-    accelerate(step, "compile", torch.device("cpu"))()
+    accelerate(step, execution, CPU)()
     assert (moments.mean.item(), moments.variance.item()) == pytest.approx((31.5, (64**2 - 1) / 12))
     assert replay.state_dict()["largest"].item() == pytest.approx(30, rel=1e-4)
 
 
-@pytest.mark.compiles
-def test_compiled_replay_in_half_precision_holds_its_whole_capacity():
+@pytest.mark.parametrize("execution", COMPILED)
+def test_compiled_replay_in_half_precision_holds_its_whole_capacity(execution):
     obs = torch.rand(4, 3)
     options = {"successors": {"obs": "next_obs"}, "storage_dtypes": {"obs": torch.float16}}
     replay = ReplayBuffer(200, {"obs": obs, "next_obs": obs}, **options)
@@ -124,5 +137,5 @@ def test_compiled_replay_in_half_precision_holds_its_whole_capacity():
         obs.add_(0.1)
 
     step()
-    accelerate(step, "compile", CPU, calls=60)()
+    accelerate(step, execution, CPU, calls=60)()
     assert len(replay) == 200

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_benchmark.capture import Replayed, call_on_meta
+from gpu_benchmark.capture import call_on_meta, replayed
 from gpu_buffers import ReplayBuffer, memory
 
 
@@ -136,7 +136,7 @@ def test_a_job_memory_limit_counts(tmp_path, monkeypatch, own, file):
 def test_rows_added_after_capture_get_sampled():
     replay = ReplayBuffer(100, numbered(0, 1))
     replay.add(**numbered(0, 1))
-    sample = Replayed(lambda: replay.sample(300))
+    sample = replayed(lambda: replay.sample(300))
     for _ in range(5):
         assert set(sample()["number"].tolist()) == {0}
     replay.add(**numbered(1, 4))

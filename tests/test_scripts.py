@@ -30,7 +30,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 import gpu_envs
 from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
-from gpu_buffers.run import Run, RunError
+from gpu_buffers.run import Run, RunArgs, RunError
 from gpu_envs import registry
 from gpu_envs.player import Player
 
@@ -162,12 +162,12 @@ def test_the_wrong_number_of_agents_is_refused_with_a_script_to_use(script):
         train(script, f"--env-id {'CartPole-v1' if multi_agent else 'simple_spread'}")
 
 
-def test_flags_are_flat_documented_and_include_the_common_ones(script):
+def test_flags_are_documented_and_include_the_common_ones(script):
     args = module_of(script).Args
     common = "env_id env_kwargs seed total_timesteps num_envs learning_rate gamma device execution precision run_dir"
     common += " checkpoint_seconds allow_changed_code track wandb_project_name wandb_entity tensorboard"
     assert set(common.split()) <= {field.name for field in dataclasses.fields(args)}
-    assert args.__bases__ == (object,)
+    assert args.__bases__ == (RunArgs,)
     (body,) = [node.body for node in tree_of(script).body if getattr(node, "name", "") == "Args"]
     for node, following in itertools.pairwise([*body, None]):
         if isinstance(node, ast.AnnAssign):
@@ -240,13 +240,49 @@ def test_the_policy_loads_with_torch_alone(script):
     assert shell([sys.executable, "-c", code], cwd=single_run("run")).stdout == "5\n"
 
 
-def test_closures_are_safe_to_capture(script, capsys):
-    for flags in ["", *VARIANTS[script]]:
+SET_UPS = pytest.mark.parametrize("variants", [False, pytest.param(True, marks=pytest.mark.slow)])
+
+
+@SET_UPS
+def test_closures_are_safe_to_capture(script, variants, capsys):
+    for flags in VARIANTS[script] if variants else [""]:
         gatherrl(["check", script, *quick_flags(script, f"{flags} --total-timesteps 1e6")])
         output = capsys.readouterr().out
-        assert "No host reads" in output and "exactly the eager results" in output
+        assert "No host reads" in output and "exactly the eager results" in output and "in graph mode" in output
 
 
+@SET_UPS
+def test_with_no_flag_it_runs_as_c_and_trains_as_eager_code_does(script, variants, without_export, capsys):
+    """Every weight, buffer and environment. Capture mode makes torch's own calls, so it matches to the bit."""
+    for number, flags in enumerate(VARIANTS[script] if variants else [""]):
+        # With bfloat16, float16 or many updates from pixels, a last digit's difference grows past the tolerance.
+        flags = flags.replace("--precision bf16", "") + " --total-timesteps 160" * (script == "drqv2_gpu")
+        for execution in ("eager", "capture", "auto"):
+            train(script, f"{flags} --execution {execution} --run-dir {execution}{number}")
+        assert identical(saved_state(f"capture{number}"), saved_state(f"eager{number}"))
+        assert rows(f"capture{number}", timeless=True) == rows(f"eager{number}", timeless=True)
+        assert read_json(f"auto{number}/config.json")["resolved"]["execution"] == "graph"
+        assert_same_but_for_rounding(f"auto{number}", f"eager{number}")
+    assert "slower" not in capsys.readouterr().err
+
+
+def test_a_run_resumed_in_graph_mode_has_the_same_bits(script, without_export):
+    """The resumed process records and checks at other calls than the one that never stopped."""
+    train(script, "--execution auto --run-dir whole")
+    stop_at(script, 200, "--execution auto --run-dir resumed")
+    train(script, "--execution auto --run-dir resumed")
+    if "env" not in saved_state("whole"):
+        pytest.skip("its environments cannot be saved")
+    assert identical(saved_state("whole"), saved_state("resumed"))
+    assert rows("whole", timeless=True) == rows("resumed", timeless=True)
+
+
+@pytest.mark.slow
+def test_graph_mode_takes_bf16(script, without_export):
+    assert train(script, "--execution graph --precision bf16")["env_steps"] == 640
+
+
+@pytest.mark.slow
 @pytest.mark.compiles
 def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch, without_export):
     """In this run a replay buffer wraps three times."""
@@ -288,8 +324,8 @@ def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
 
 @pytest.mark.exhaustive
 @pytest.mark.compiles
-def test_generated_code_trains_as_eager_code_does(script, without_export):
-    """On a CPU both draw the same random numbers. With over 32 environments, no steps are compiled together."""
+def test_torch_compile_trains_as_eager_code_does(script, without_export):
+    """On a CPU both draw the same random numbers."""
     for number, flags in enumerate(["", *VARIANTS[script]]):
         flags = f"{flags.replace('--precision bf16', '')} --num-envs 40 --total-timesteps 800"
         flags += " --learning-starts 160" * (script == "qmix_gpu")
@@ -356,7 +392,7 @@ def test_schedules_count_every_period_that_a_step_crosses(script):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("execution", ["eager", "compile", "graph"])
+@pytest.mark.parametrize("execution", ["eager", "capture", "compile", "graph"])
 def test_training_on_a_gpu_exports_a_cpu_policy(script, execution):
     result = train(script, f"--device cuda --execution {execution} --eval-episodes 500 --run-dir run")
     config = read_json("run/config.json")

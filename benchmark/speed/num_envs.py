@@ -17,7 +17,7 @@ import torch
 import gpu_buffers.run
 from gpu_buffers.memory import free_bytes
 from gpu_buffers.run import Run, RunError, parse_args
-from gpu_buffers.run.execution import WARM_UP_CALLS
+from gpu_buffers.run.execution import RECORDED, WARM_UP_CALLS
 from gpu_buffers.run.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 
@@ -110,7 +110,7 @@ class Timed(Run):
             memory = torch.cuda.max_memory_reserved() if on_gpu else peak_bytes() or psutil.Process().memory_info().rss
             speed = (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
             raise Measured({"steps_per_second": speed, "bytes": memory, "execution": self.execution})
-        if min(self.calls, default=1) > (WARM_UP_CALLS if self.execution == "graph" else 0):
+        if min(self.calls, default=1) > (WARM_UP_CALLS if self.execution in RECORDED else 0):
             self.began = self.step, time.perf_counter()
 
 

@@ -11,6 +11,7 @@ import torch
 from .errors import RunError, notify
 from .hardware import missing_compiler
 from .recording import Compiler, Problem, RecordedClosure
+from .threads import stop_idle_spinning
 
 T = TypeVar("T")
 WARM_UP_CALLS = 3
@@ -61,6 +62,7 @@ class CpuClosures:
             tell_of_capture(cause)
             on_capture()
 
+        stop_idle_spinning()
         self.execution, self.strict, self.tell = execution, strict, tell
         self.compiler = Compiler(without_compiler) if execution == "graph" else None
         self.count = 0

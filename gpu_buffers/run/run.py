@@ -84,7 +84,7 @@ class Run:
         self._step = 0
         self._closures: execution.CpuClosures | None = None
         self._eager_closures: dict[int, str] = {}
-        self._evaluating = False
+        self._evaluating = self._owns_folder = False
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
         name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
@@ -261,7 +261,7 @@ class Run:
 
     def _fall_back_to_capture(self) -> None:
         self.execution = "capture"
-        if self.ranks.first and (self.folder / folder.CONFIG).exists():
+        if self._owns_folder:
             config = folder.read_config(self.folder)
             config["resolved"]["execution"] = self.execution
             folder.write_json(self.folder / folder.CONFIG, config)
@@ -280,6 +280,7 @@ class Run:
             metrics_bytes = self._resume(old) if old else 0
             config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
             settings.write_config(self.folder, config, old, self._source)
+            self._owns_folder = True
             self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
             cleanup.callback(self._metrics.close)
             with checkpoint.keeping_random_state(self.device):

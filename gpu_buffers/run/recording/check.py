@@ -103,8 +103,8 @@ class Jittered(Program):
     def jitter(self, view: View) -> Tensor:
         if not view.dtype.is_floating_point:
             return self.tensor(view)
-        noise = torch.randn(view.shape, generator=self.generator).mul_(max(JITTER, torch.finfo(view.dtype).eps))
-        return (self.tensor(view) * noise.add_(1)).to(view.dtype)
+        noise = torch.rand(view.shape, generator=self.generator, dtype=view.dtype).sub_(0.5)
+        return self.tensor(view).addcmul(self.tensor(view), noise, value=4 * max(JITTER, torch.finfo(view.dtype).eps))
 
     def torch_step(self, op: Operation) -> Callable[[], object]:
         def step() -> None:
@@ -159,7 +159,7 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
                     break
             changes.write(state)
         problem = blame(trace, changes, errors) if any(errors) else None
-    except (RuntimeError, IndexError) as error:
+    except Exception as error:  # the call itself has just succeeded
         problem = Problem(f"fails when it is replayed ({str(error).splitlines()[0]})")
     if problem or trace.answers:
         changes.write(recorded)

@@ -40,7 +40,7 @@ class RecordedClosure(Generic[T]):
         self.eager = False
         self.program: Program | None = None
         self.fingerprints: list[str] = []
-        self.made = self.next_recording = self.recordings = self.harmless_changes = 0
+        self.made = self.last_recorded = self.next_recording = self.recordings = self.harmless_changes = 0
         self.may_differ = False
 
     def __call__(self) -> T:
@@ -77,7 +77,7 @@ class RecordedClosure(Generic[T]):
                 self.program = Program(trace, self.compiler)
             outputs, problem = check(self.program, trace, changes, outputs)
         # A first call may set up what later ones use, so the two after it must then agree.
-        self.recordings += 1
+        self.recordings, self.last_recorded = self.recordings + 1, self.made
         unsettled = self.recordings == 1 or self.may_differ
         self.may_differ = self.recordings == 1 and trace.left_tensors
         self.next_recording = self.made + 1 if unsettled else max(self.next_recording, INTERVAL_GROWTH * self.made)
@@ -109,6 +109,6 @@ class RecordedClosure(Generic[T]):
             return None
         first = next(index for index, pair in enumerate(zip(old, self.fingerprints, strict=False)) if len({*pair}) > 1)
         cause = "does other work than when it was last recorded, so something that it reads changes in Python"
-        if self.recordings > 2 + trace.left_tensors:
-            cause += f" (calls since the {self.next_recording // INTERVAL_GROWTH + 1:,}th may have used the old value)"
+        if replays := self.made - self.last_recorded - 1:
+            cause += f" (up to {replays:,} calls since then may have used the old value)"
         return Problem(cause, trace.operations[first].line if first < len(trace.operations) else ())

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -18,10 +19,12 @@ FLAGS = (
     "-std=gnu11 -shared -fPIC -pthread -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv "
     f"-fno-strict-aliasing -pipe {'-mcpu' if platform.machine() in ('arm64', 'aarch64') else '-march'}=native"
 ).split()
-# With gcc, -O1 vectorises the loops that ask for it as well as -O2 does, and compiles in half the time.
-GCC_KERNEL_FLAGS = ["-O1"]
-KERNEL_FLAGS = ["-O2"]
-RUNTIME_FLAGS = ["-O2", "-ffp-contract=fast"]
+# gcc vectorises the loops that ask for it at -O1, in half the time of -O2. Threading jumps would split every clamp in two.
+KERNEL_FLAGS = {"gcc": ["-O1", "-fno-thread-jumps"], "clang": ["-O2"]}
+RUNTIME_FLAGS = {
+    "gcc": ["-O2", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0"],
+    "clang": ["-O2", "-ffp-contract=fast"],
+}
 SECONDS = 600
 
 
@@ -46,17 +49,16 @@ class Compiler:
         if self.failed:
             return None
         try:
-            flags = KERNEL_FLAGS if b"__clang__" in macros(self.command) else GCC_KERNEL_FLAGS
             with ThreadPoolExecutor(self.cores) as pool:
-                libraries = list(pool.map(functools.partial(self.load, flags=flags), sources))
+                libraries = list(pool.map(functools.partial(self.load, flags=KERNEL_FLAGS), sources))
             return [self.runtime.result(), *libraries]
         except CompilerError as error:
             self.failed = True
             self.on_failure(str(error))
             return None
 
-    def load(self, source: str, flags: Sequence[str]) -> ctypes.CDLL:
-        command = [*self.command, *FLAGS, *flags]
+    def load(self, source: str, flags: dict[str, list[str]]) -> ctypes.CDLL:
+        command = [*self.command, *FLAGS, *flags["clang" if b"__clang__" in macros(self.command) else "gcc"]]
         key = repr((source, command, macros(self.command), platform.libc_ver(), platform.system()))
         folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gatherrl", "kernels")
         path = folder.absolute() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
@@ -66,6 +68,8 @@ class Compiler:
                 with tempfile.TemporaryDirectory(dir=folder, prefix="partial-") as scratch:
                     built = Path(scratch, path.name)
                     call([*command, "-x", "c", "-", "-o", str(built), "-lm"], source)
+                    if not built.exists():
+                        raise CompilerError(f"The C compiler {command[0]} wrote no library")
                     built.with_suffix(".sha256").write_bytes(hashlib.sha256(built.read_bytes()).digest())
                     built.replace(path)
                     built.with_suffix(".sha256").replace(path.with_suffix(".sha256"))
@@ -101,6 +105,9 @@ def call(command: Sequence[str], source: str, tries: int = 2) -> bytes:
         return call(command, source, tries - 1)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
-        reason = next((line for line in lines if "error" in line), lines[0] if lines else f"status {done.returncode}")
+        reason = next(
+            (line for line in lines if re.search("error|space|quota", line)),
+            lines[0] if lines else f"status {done.returncode}",
+        )
         raise CompilerError(f"The C compiler {command[0]} failed ({reason.strip()})")
     return done.stdout

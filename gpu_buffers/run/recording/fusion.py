@@ -33,6 +33,12 @@ class Loop:
     def mentions(self, pattern: re.Pattern[str]) -> bool:
         return any(pattern.search(statement.code) for statement in self.statements)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it calls what takes one number at a time, or gathers single elements."""
+        lookups = (each.sources[1].strides for each in self.statements if each.kind in ("gather", "scatter"))
+        return self.has("scan") or self.mentions(ONE_AT_A_TIME) or any(strides and strides[-1] for strides in lookups)
+
     def accesses(self) -> Iterator[tuple[View, bool, bool]]:
         """Each view, whether it is written, and whether each position touches only its own element of it."""
         for each in self.statements:
@@ -105,8 +111,8 @@ def joined(first: Loop, second: Loop) -> Loop | None:
         return None
     if first.product and second.has("reduce"):
         return None
-    if size >= SMALL and first.mentions(ONE_AT_A_TIME) != second.mentions(ONE_AT_A_TIME):
-        if (second if first.mentions(ONE_AT_A_TIME) else first).mentions(COSTLY) or first.product:
+    if size >= SMALL and first.is_scalar != second.is_scalar:
+        if (second if first.is_scalar else first).mentions(COSTLY) or first.product:
             return None
     cuts = sorted({size, *inner_sizes(first.shape), *inner_sizes(second.shape)}, reverse=True)
     if any(outer % inner for outer, inner in itertools.pairwise(cuts)):

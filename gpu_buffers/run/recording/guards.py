@@ -1,24 +1,24 @@
 """The Python values that a recorded call could have read. A replay is right only while they stay as they were."""
 
-import dis
 import functools
 import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import getitem, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .trace import Line, Problem, Trace, is_library
+from .trace import Line, Problem, Trace, is_library, line_naming
 
 PLAIN = (int, float, complex, str, bytes, np.generic)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = {"_forward_hooks", "_forward_pre_hooks"}
+MODULE_INTERNALS = {*vars(nn.Module()), *vars(nn.Module)} - {"training", "forward"}
 # Of a longer container or array only the length is guarded on every call. The later recordings see to the rest.
 MOST_ITEMS = 1024
 
@@ -32,7 +32,7 @@ class Guards:
     def __init__(self, function: Callable[[], Any], trace: Trace) -> None:
         self.file, self.codes = source_file(function), trace.codes
         self.names = {name for code in self.codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
-        self.names -= {*HOOKS, "__dict__", "__class__"}
+        self.names -= {"__dict__", "__class__"}
         # For each way of reading, parallel lists of arguments, the values found, and names for messages.
         self.reads: dict[Any, list[tuple[tuple[Any, ...], Any, str]]] = {getattr: [], getitem: []}
         self.measures: dict[Any, list[tuple[Any, Any, str]]] = {len: [], Tensor.data_ptr: [], bytes: []}
@@ -41,7 +41,9 @@ class Guards:
         self.enter(function, "")
         for code, space in self.codes.items():
             for name in code.co_names if not is_library(code.co_filename) else ():
-                if name in space:
+                if isinstance(space.get(name), ModuleType | type):
+                    self.enter(space[name], name)
+                elif name in space:
                     self.guard(getitem, space, name, name)
         for tensor in (buffer.tensor for buffer in trace.buffers if buffer.address):
             self.measure(Tensor.data_ptr, tensor, "the memory of a tensor")
@@ -93,26 +95,14 @@ class Guards:
                     write(*arguments, value)  # type: ignore[operator]
 
     def line_of(self, name: str) -> Line:
-        """The line that names most of a path such as `args.tau`, in the closure's own file if it can."""
-        words = name.replace("[", ".").replace("]", "").replace("'", "").split(".")
-        lines: dict[tuple[str, int], set[str]] = {}
-        for code in (code for code in self.codes if not is_library(code.co_filename)):
-            for step in dis.get_instructions(code):
-                if step.positions and step.positions.lineno:
-                    named = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-                    found = {word for word in named if isinstance(word, str) and word in words}
-                    if found and "CLOSURE" not in step.opname:
-                        lines.setdefault((code.co_filename, step.positions.lineno), set()).update(found)
-        best = max(lines, key=lambda line: (len(lines[line]), line[0] == self.file), default=None)
-        return (best,) if best else ()
+        return line_naming(name, self.codes, self.file)
 
     def guard(self, read: Any, owner: Any, key: Any, name: str) -> None:
         if (id(owner), key) in self.seen:
             return
         self.seen[id(owner), key] = owner  # type: ignore[index]
         value = read(owner, key)
-        if not isinstance(value, ModuleType | type) and not (callable(value) and is_library(source_file(value))):
-            self.reads[read].append(((owner, key), value, name))
+        self.reads[read].append(((owner, key), value, name))
         self.enter(value, name)
 
     def measure(self, measure: Any, owner: Any, name: str) -> None:
@@ -156,19 +146,20 @@ class Guards:
             for members in (value._modules, value._parameters, value._buffers):
                 for key in members:
                     self.guard(getitem, members, key, f"{name}.{key}")
-            if isinstance(value, nn.Sequential | nn.ModuleList):
-                self.measure(len, value._modules, name)
+            for members in (value._modules, *(getattr(value, hooks) for hooks in HOOKS)):
+                self.measure(len, members, f"the layers or hooks of {name}")
+                self.enter(tuple(members.values()), name)
         own = getattr(value, "__dict__", {})
         inherited = {key for kind in type(value).__mro__[:-1] for key in vars(kind)}
         for key in sorted(self.names & {*own, *inherited}):
             found = own[key] if key in own else inspect.getattr_static(value, key, None)
-            if isinstance(value, nn.Module) and key in ("_modules", "_parameters", "_buffers"):
+            if isinstance(value, nn.Module) and key in MODULE_INTERNALS:
                 continue
             if key in own and isinstance(own, dict):
                 self.guard(getitem, own, key, f"{name}.{key}")
             elif inspect.ismemberdescriptor(found) and hasattr(value, key):
                 self.guard(getattr, value, key, f"{name}.{key}")
-            elif not hasattr(found, "__get__") and not key.startswith("__") and key not in vars(nn.Module):
+            elif not hasattr(found, "__get__") and not key.startswith("__"):
                 self.guard(getattr, value, key, f"{name}.{key}")  # the class's, until the instance gets its own
 
 

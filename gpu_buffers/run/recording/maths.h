@@ -23,8 +23,8 @@ INLINE i32 whole(f32 rounded) { return bits(rounded) - 0x4b400000; }
 // exp(x) / 2^n - 1, for the nearest n. The polynomial is a minimax fit, within 1.4e-8 of it.
 INLINE f32 exp_rest(f32 x, f32 rounded) {
     f32 n = rounded - ROUNDER, r = FMA(n, -0x1.7f7d1cp-20f, FMA(n, -0x1.62e4p-1f, x));
-    f32 q = FMA(FMA(FMA(FMA(0.00138825101f, r, 0.00836658047f), r, 0.0416672018f), r, 0.166665432f), r, 0.499999981f);
-    return FMA(q, r * r, r);
+    f32 z = r * r, high = FMA(0.00138825101f, z, FMA(0.00836658047f, r, 0.0416672018f));
+    return FMA(FMA(high, z, FMA(0.166665432f, r, 0.499999981f)), z, r);
 }
 INLINE f32 exp_f32(f32 x) {
     x = -105.0f > x ? -105.0f : x, x = 89.0f < x ? 89.0f : x;

@@ -6,7 +6,6 @@ that it does not name must have its default.
 
 import functools
 import inspect
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +13,12 @@ from typing import Any
 import torch
 
 from .statements import (
-    TYPES,
     Builder,
     Failure,
     Statement,
     Unsupported,
     broadcast,
     c_type,
-    cast,
     expanded,
     narrowed,
     permuted,
@@ -194,7 +191,11 @@ def pointwise(code: str, table: dict[str, str]) -> Callable[..., object]:
     def lower_it(b: Builder, out: View, **operands: Any) -> None:
         if len(operands) < len(lower_it.names):  # type: ignore[attr-defined]
             raise Unsupported
-        within = out.dtype if table is SELECTIONS else promoted(*[x for n, x in operands.items() if n != "alpha"])
+        within = (
+            out.dtype
+            if table is SELECTIONS
+            else promoted(*[x for n, x in operands.items() if n not in ("alpha", "value")])
+        )
         within = real(within) if table is REAL else within
         b.map(code, out, within, torch.bool if table is TESTS else None, **operands)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .calls import bind, filler, is_plain_draw, store
 from .compiler import HERE, Compiler
 from .fusion import fuse
 from .operations import lower
@@ -21,10 +22,6 @@ ALIGNMENT = 64
 # A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
 KEPT_BYTES = 2**24
 DRAWS_BYTES = 2**20
-# Draws that depend on no tensor's values, as the methods that make them in place.
-DRAWS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
-# Beside the pointwise ones, operations whose `out=` form writes the result as it is.
-WRITE_TO_OUT = set("mm bmm addmm baddbmm cat stack index_select gather sum mean amax amin argmax cumsum".split())
 Step = Operation | list[Kernel]
 
 
@@ -45,6 +42,7 @@ class Program:
         self.tables: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.steps = [self.kernel_step(step) if isinstance(step, list) else self.step(step) for step in self.plan]
         self.results = replace(View, self.tensor, trace.outputs)
+        self.is_flat = type(self.results) is dict and all(isinstance(x, Tensor) for x in self.results.values())
         self.loops_in_c = len(self.plan) == 1 and isinstance(self.plan[0], list)
         self.prepare_draws()
         self.address, self.repeats = 0, 1
@@ -68,6 +66,8 @@ class Program:
                     self.draw(self.repeats)
                 for step in self.steps:
                     step()
+            if self.is_flat:
+                return dict(zip(self.results, map(Tensor.clone, self.results.values()), strict=True))
             return replace(Tensor, Tensor.clone, self.results)
         finally:
             self.release()
@@ -197,13 +197,7 @@ class Program:
         return self.host_step(op) if op.on_host else self.torch_step(op)
 
     def torch_step(self, op: Operation) -> Callable[[], object]:
-        args, kwargs = replace(View, self.tensor, (op.args, op.kwargs))
-        results = [self.tensor(view) for view in leaves(View, op.results)]
-        if all(view in op.written for view in leaves(View, op.results)):
-            return functools.partial(op.function._op, *args, **kwargs)
-        if isinstance(op.results, View) and (to_out := out_form(op.function)):
-            return functools.partial(to_out._op, *args, **kwargs, out=results[0])
-        return lambda: store(op, results, op.function(*args, **kwargs))
+        return bind(op, self.tensor)
 
     def host_step(self, op: Operation) -> Callable[[], object]:
         args, results = replace(View, self.tensor, op.args), [self.tensor(view) for view in leaves(View, op.results)]
@@ -219,38 +213,6 @@ class Program:
         return step
 
 
-def store(op: Operation, places: Sequence[Tensor], values: Any) -> None:
-    found = list(leaves(Tensor, values))
-    if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in places]:
-        cause = f"{op.function.__name__} gave tensors of other shapes or dtypes than when it was recorded"
-        raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
-    for place, value in zip(places, found, strict=True):
-        place.copy_(value.detach() if value.requires_grad else value)
-
-
 def failure_of(statements: Sequence[Statement]) -> Exception:
     checks = {Problem(each.failure.message, each.line): each.failure.kind for each in statements if each.failure}
     return next(iter(checks.values()))("\nOr: ".join(map(str, checks)))
-
-
-def is_plain_draw(op: Operation) -> bool:
-    if op.on_host or op.written or op.function._opname.removesuffix("_like") not in DRAWS:
-        return False
-    bounded_by_tensor = any(isinstance(each, View) for each in op.args[1:])
-    return op.results.buffer.tensor is None and op.kwargs.get("generator") is None and not bounded_by_tensor
-
-
-def filler(op: Operation, place: Tensor) -> Callable[[], object]:
-    bounds = [each for each in op.args if isinstance(each, int)]
-    return functools.partial(getattr(place, DRAWS[op.function._opname.removesuffix("_like")]), *bounds)
-
-
-@functools.cache
-def out_form(function: Any) -> Any:
-    if torch.Tag.pointwise not in function.tags and function._opname not in WRITE_TO_OUT:
-        return None
-    wanted = [(each.name, str(each.type)) for each in function._schema.arguments]
-    for overload in (getattr(function.overloadpacket, name) for name in function.overloadpacket.overloads()):
-        if [(each.name, str(each.type)) for each in overload._schema.arguments] == [*wanted, ("out", "Tensor")]:
-            return overload
-    return None

@@ -25,6 +25,11 @@ typedef float four __attribute__((vector_size(16), aligned(4)));
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
 #endif
+#ifdef __clang__
+#define UNROLLED _Pragma("unroll")
+#else
+#define UNROLLED _Pragma("GCC unroll 8")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 typedef struct { long batch, row, column; } Strides;
@@ -37,18 +42,28 @@ typedef struct {
     Strides left, right;
 } Call;
 
-static inline __attribute__((always_inline)) void block(
-    const int rows, const int vectors, float *c, long c_row, const float *a, long a_row, long a_column,
-    const float *b, long b_row, long depth, int first) {
-    vector sums[ROWS][VECTORS];
-#define EACH _Pragma("GCC unroll 8") for (int r = 0; r < rows; r++) _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
-    EACH sums[r][v] = (vector){0};
-#pragma GCC unroll 2
-    for (long k = 0; k < depth; k++, a += a_column, b += b_row)
-        EACH sums[r][v] += a[r * a_row] * *(const vector *)(b + v * LANES);
-    if (!first) EACH sums[r][v] += *(vector *)(c + r * c_row + v * LANES);
-    EACH *(vector *)(c + r * c_row + v * LANES) = sums[r][v];
-}
+// Each size of block is a function of its own, which leaves every register to its loop. Returns the rows that it made.
+#define BLOCKS(name, height, vectors) \
+    __attribute__((noinline)) static long name( \
+        float *c, long c_row, const float *a, long a_row, long a_column, const float *b, long b_row, long rows, \
+        long depth, int first) { \
+        for (long left = rows; left >= height; left -= height, a += height * a_row, c += height * c_row) { \
+            vector sums[height][vectors]; \
+            const float *x = a, *y = b; \
+            EACH(height, vectors) sums[r][v] = (vector){0}; \
+            _Pragma("GCC unroll 4") for (long k = depth; k; k--, x += a_column, y += b_row) \
+                EACH(height, vectors) sums[r][v] += x[r * a_row] * *(const vector *)(y + v * LANES); \
+            if (!first) EACH(height, vectors) sums[r][v] += *(vector *)(c + r * c_row + v * LANES); \
+            EACH(height, vectors) *(vector *)(c + r * c_row + v * LANES) = sums[r][v]; \
+        } \
+        return rows - rows % height; \
+    }
+#define EACH(height, vectors) UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
+BLOCKS(narrow_blocks, ROWS, VECTORS / 2)
+BLOCKS(full_blocks, ROWS, VECTORS)
+BLOCKS(blocks_of_4, 4, VECTORS)
+BLOCKS(blocks_of_2, 2, VECTORS)
+BLOCKS(blocks_of_1, 1, VECTORS)
 
 // Copies depth x width of the right factor into rows of WIDTH, with zeros after them.
 static void pack(float *panel, const float *b, long b_row, long b_column, long depth, long width) {
@@ -93,18 +108,19 @@ static void product(float *tile, const Call *call, const float *a, const float *
                 pack(panel, from, b_row, call->right.column, depth, width);
                 from = panel, b_row = WIDTH;
             }
-#define BLOCK(r, v) block(r, v, tile + i * c_row + j, c_row, a + i * a_row + k * a_column, a_row, a_column, from, b_row, depth, !k)
+#define MAKE(blocks, count) \
+    i += blocks(tile + i * c_row + j, c_row, a + i * a_row + k * a_column, a_row, a_column, from, b_row, count, depth, !k)
             long i = 0;
-            if (width <= WIDTH / 2)
-                for (; i + ROWS <= rows; i += ROWS) BLOCK(ROWS, VECTORS / 2);
-            for (; i + ROWS <= rows && rows - i != ROWS + 2; i += ROWS) BLOCK(ROWS, VECTORS);
-            for (; i + 4 <= rows; i += 4) BLOCK(4, VECTORS);
-            for (; i + 2 <= rows; i += 2) BLOCK(2, VECTORS);
-            if (i < rows) BLOCK(1, VECTORS);
+            if (width <= WIDTH / 2) MAKE(narrow_blocks, rows);
+            if (rows - i >= ROWS) MAKE(full_blocks, rows % ROWS == 2 ? rows - 8 : rows);  // 4 + 4 is faster than 6 + 2
+            if (rows - i >= 4) MAKE(blocks_of_4, rows - i);
+            if (rows - i >= 2) MAKE(blocks_of_2, rows - i);
+            if (rows - i) MAKE(blocks_of_1, 1);
         }
 }
 
 static int run_task(const Call *call, long task) {
+    if (call->tasks == 1 && !call->depth) return call->kernel(call->pointers, 0, 0, 0, call->rows, 0, 1);
     long across = (call->columns + call->column_step - 1) / call->column_step;
     long down = (call->rows + call->row_step - 1) / call->row_step;
     long batch = task / (across * down), row = task / across % down * call->row_step;

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from .fusion import COSTLY, ONE_AT_A_TIME, Loop
+from .fusion import COSTLY, Loop
 from .statements import POSITION, TYPES, Statement, permuted
 from .trace import Buffer, View
 
 PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, long column, long column_end"
 SHORT_AXIS = 8
+CACHED_BYTES, ROWS_AHEAD = 2**19, 16
 # As in runtime.c: the floats in a tile, and multiples of its block of registers on every processor.
 TILE, BLOCK_ROWS, BLOCK_COLUMNS = 16384, 6, 32
 # The least work that repays handing it to another thread, about 10 µs: multiplications, and values loaded or stored.
@@ -68,7 +69,7 @@ class Writer:
         self.stores: dict[View, str] = {}
         self.shape = loop.shape or (1,)
         self.order = list(range(len(self.shape)))
-        self.vectorises = not (loop.mentions(ONE_AT_A_TIME) or loop.has("scan"))
+        self.vectorises = not loop.is_scalar
 
     def kernel(self) -> Kernel:
         bounds, numbers = self.plan_product(self.loop.product) if self.loop.product else self.plan_loop()
@@ -83,6 +84,13 @@ class Writer:
             if view.buffer in self.wanted:
                 self.inside.append(f"{self.element(view)} = {value};")
         pragma = [f"#pragma omp simd {' '.join(dict.fromkeys(self.clauses))}"] * self.is_worth_vectorising()
+        if (
+            not pragma
+            and 1 < self.shape[self.inner] < SHORT_AXIS
+            and math.prod(self.shape) >= 256
+            and len(self.inside) <= 12
+        ):
+            pragma = [f"#pragma GCC unroll {SHORT_AXIS}"]
         lines = [
             *(f"{TYPES[view.dtype]} *p{number} = (void *)p[{number}];" for number, view in enumerate(self.pointers)),
             "int failed = 0;",
@@ -170,11 +178,12 @@ class Writer:
         if kind == "gather":
             words = [self.element(sources[0], self.value(sources[1]))]
             self.vectorises &= not self.moves(sources[1])
+            self.prefetch(*sources)
         else:
             words = [self.value(view) for view in sources]
         if statement.failure:
             self.inside.append(f"failed |= {statement.failure.condition.format(*words)};")
-            self.vectorises = False
+            self.clauses.append("reduction(|: failed)")
         if kind in ("map", "gather"):
             self.values[target] = self.stores[target] = self.variable(
                 self.inside, target.dtype, statement.code.format(*words)
@@ -189,6 +198,19 @@ class Writer:
         else:
             own = self.accumulator(statement)
         self.inside.append(f"{own} = {statement.code.format(*words, own=own)};")
+
+    def prefetch(self, table: View, offsets: View) -> None:
+        """Ask for a later row of a large table while this one is copied."""
+        if (
+            table.buffer.nbytes < CACHED_BYTES
+            or self.order != [0, 1]
+            or offsets.strides != (1, 0)
+            or table.strides != (0, 1)
+        ):
+            return
+        later = f"{self.pointer(offsets)}[MIN(i0 + {ROWS_AHEAD}, {self.shape[0] - 1})]"
+        for byte in range(0, min(self.shape[1] * table.dtype.itemsize + 63, 512), 64):
+            self.before.append(f"__builtin_prefetch((char *)({self.pointer(table)} + {later}) + {byte});")
 
     def accumulator(self, statement: Statement) -> str:
         """A sum along the innermost axis stays in a variable. Any other is kept in its place, set by the first term."""

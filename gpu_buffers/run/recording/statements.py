@@ -23,6 +23,7 @@ POSITION = Buffer(0)
 """A view of this is worth its own address, so it counts along its axes and takes no memory."""
 # Sums of more float32 terms than this are kept in float64.
 SHORT_SUM = 32
+LARGE_SUM, PARTIAL_SUM = 4096, 16
 
 
 class Unsupported(Exception):
@@ -194,6 +195,8 @@ class Builder:
     def reduce(self, how: str, x: View, axes: Sequence[int]) -> View:
         """A sum, MAX or MIN that keeps its axes. A long sum of float32 is float64."""
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        if how == "sum" and x.dtype == torch.float32 and x.size >= LARGE_SUM:
+            x = self.partial_sums(x, axes)
         wide = how == "sum" and x.dtype == torch.float32 and x.size > SHORT_SUM * math.prod(shape)
         result = self.new(shape, torch.float64 if wide else x.dtype, x)
         if how == "sum":
@@ -205,6 +208,24 @@ class Builder:
             code, initial = f"{how}({{own}}, {{0}})", literal(least if how == "MAX" else most, x.dtype)
         self.add("reduce", expanded(result, x.shape), code, x, initial=initial)
         return result
+
+    def partial_sums(self, x: View, axes: Sequence[int]) -> View:
+        """`x` with a few terms at a time summed in float32, which fills twice the lanes and converts nothing."""
+        order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
+        axis = max(axes, key=x.shape.__getitem__, default=None)
+        if axis is None or x.shape[axis] % PARTIAL_SUM or x.shape[axis] < 8 * PARTIAL_SUM:
+            return x
+        rest, stride = x.shape[axis] // PARTIAL_SUM, x.strides[axis]
+        # The innermost axis stays whole and is not summed, so that it vectorises.
+        innermost = axis == order[-1]
+        sizes = (PARTIAL_SUM, rest) if innermost else (rest, PARTIAL_SUM)
+        strides = (*x.strides[:axis], sizes[1] * stride, stride, *x.strides[axis + 1 :])
+        split = spliced(x, axis, 1, sizes)._replace(strides=strides)
+        sums = self.new(
+            [*x.shape[:axis], *((1, rest) if innermost else (rest, 1)), *x.shape[axis + 1 :]], x.dtype, split
+        )
+        self.add("reduce", expanded(sums, split.shape), "{own} + {0}", split, initial="0")
+        return reshaped(sums, (*x.shape[:axis], rest, *x.shape[axis + 1 :]))
 
     def offsets(self, index: View, x: View, axis: int, wraps: bool = False) -> View:
         """How many elements into `x` each index along that axis lies. One out of range stops the program."""

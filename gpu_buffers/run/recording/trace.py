@@ -1,15 +1,19 @@
 """One call of a closure, as a list of operations on places in memory."""
 
+import dis
 import functools
 import gc
 import linecache
 import math
 import random
+import re
 import sys
 import sysconfig
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
@@ -26,7 +30,11 @@ aten = torch.ops.aten
 # These take a tensor's values or address without passing the dispatcher.
 HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "data_ptr", "apply_", "map_"}
 FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-LIBRARIES = tuple(str(Path(path).parent) for path in (torch.__file__, np.__file__, __file__))
+REMEDIES = {
+    "distributions": "give the distribution validate_args=False",
+    "optim": "give the optimiser fused=True, if it takes that",
+}
+LIBRARIES = (Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parent.parent)
 Line = tuple[tuple[str, int], ...]
 """File and number of the closure's own line, after those of the line that it called, if that is in another file."""
 _active = threading.local()
@@ -164,11 +172,20 @@ def note_host_value(name: str) -> None:
 @functools.cache
 def is_library(file: str) -> bool:
     standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    return (
-        standard
-        or str(Path(file).parent).startswith(tuple(f"{each}/" for each in LIBRARIES))
-        or (str(Path(file).parent) in LIBRARIES)
-    )
+    return standard or any(map(Path(file).is_relative_to, LIBRARIES))
+
+
+def line_naming(path: str, codes: Iterable[CodeType], file: str) -> Line:
+    """The line that has most words of a path such as `args.tau`, in that file if it can be. Else the first there."""
+    words, lines = set(re.findall(r"\w+", path)), defaultdict[tuple[str, int], set[str]](set)
+    for code in (code for code in codes if not is_library(code.co_filename)):
+        for step in dis.get_instructions(code):
+            if step.positions and step.positions.lineno and "CLOSURE" not in step.opname:
+                named = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+                lines[code.co_filename, step.positions.lineno].update(
+                    words & {word for word in named if type(word) is str}
+                )
+    return (max(lines, key=lambda line: (len(lines[line]), line[0] == file)),) if lines else ()
 
 
 def host_random_state() -> tuple[Any, ...]:
@@ -218,17 +235,20 @@ class Recorder(TorchDispatchMode):
             sys.settrace(earlier)
             _active.recorder = None
         self.check_random_state()
-        for leaf in tree_leaves(outputs):
-            if not isinstance(leaf, Tensor | int | float | str | None):
-                self.refuse(f"returns a {type(leaf).__name__}: return tensors, or a tuple or dict of them")
-            elif isinstance(leaf, Tensor) and leaf.grad_fn and not self.differentiated:
-                self.refuse("returns a tensor that still needs its gradient: take that inside, or detach it")
+        self.check_outputs(outputs)
         if trace.problem:
             return outputs
         trace.outputs = replace(Tensor, self.view, outputs)
         outputs = replace(Tensor, lambda x: x.detach().clone(), outputs)
         self.note_survivors()
         return outputs
+
+    def check_outputs(self, outputs: Any) -> None:
+        for leaf in tree_leaves(outputs):
+            if not isinstance(leaf, Tensor | int | float | str | None):
+                self.refuse(f"returns a {type(leaf).__name__}: return tensors, or a tuple or dict of them")
+            elif isinstance(leaf, Tensor) and leaf.grad_fn and not self.differentiated:
+                self.refuse("returns a tensor that still needs its gradient: take that inside, or detach it")
 
     def note_survivors(self) -> None:
         if any(buffer.tensor is None and storage() is not None for storage, buffer in self.storages.values()):
@@ -254,7 +274,10 @@ class Recorder(TorchDispatchMode):
 
     def check_random_state(self) -> None:
         if host_random_state() != self.random_state:
-            self.refuse("draws from Python's or NumPy's random numbers: draw with torch")
+            cause = "draws from Python's or NumPy's random numbers: draw with torch"
+            self.trace.problem = self.trace.problem or Problem(
+                cause, line_naming("random", self.trace.codes, self.file)
+            )
 
     def view(self, tensor: Tensor, fresh: bool = False) -> View:
         storage = tensor.untyped_storage()
@@ -288,7 +311,8 @@ class Recorder(TorchDispatchMode):
             self.trace.operations.append(constant)
             return args[0]
         view_args, view_kwargs = replace(Tensor, self.view, (args, kwargs))
-        written = list(leaves(View, written_arguments(func, view_args, view_kwargs))) if func._schema.is_mutable else []
+        targets = list(leaves(Tensor, written_arguments(func, args, kwargs))) if func._schema.is_mutable else []
+        written = [self.view(target) for target in targets]
         lasting = [view for view in written if view.buffer.tensor is not None]
         self.changes.note_operation(func, args, kwargs, lasting)
         count = len(self.trace.buffers)
@@ -297,13 +321,15 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"gets from {func} something other than a dense tensor on the CPU")
             return result
         results = replace(Tensor, lambda x: self.view(x, fresh=True), result)
-        if torch.Tag.inplace_view in func.tags:
-            if lasting and func is not aten.detach_.default:
+        if (resized := [self.view(target) for target in targets]) != written:  # as by squeeze_(), or by `out=`
+            if lasting:
                 self.refuse(f"changes the shape or memory of a lasting tensor with {func}")
+            written, view_kwargs = resized, replace(Tensor, self.view, kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            pass
         elif any(isinstance(leaf, int | float) for leaf in leaves(int | float | View, results)):
-            self.refuse("reads a tensor's value in Python: use torch.where in place of .item() and `if tensor`")
+            self.refuse(f"reads a tensor's value in Python: {remedy_for_read()}")
         elif written or len(self.trace.buffers) > count or result is None:  # else it only made views
-            written = list(leaves(View, results)) if "out" in kwargs else written  # which may have been resized
             self.trace.operations.append(Operation(func, view_args, view_kwargs, results, self.line(), written))
         return result
 
@@ -325,6 +351,12 @@ class Recorder(TorchDispatchMode):
             return result
         finally:
             self.paused = False
+
+
+def remedy_for_read() -> str:
+    files = {Path(frame.f_code.co_filename).parent for frame, _ in traceback.walk_stack(None)}
+    found = (remedy for name, remedy in REMEDIES.items() if Path(torch.__file__).with_name(name) in files)
+    return next(found, "use torch.where in place of .item() and `if tensor`")
 
 
 def is_plain(tensor: Tensor) -> bool:

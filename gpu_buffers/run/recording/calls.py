@@ -1,0 +1,79 @@
+"""A recorded operation as the quickest call to torch that leaves its result in place."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .trace import Operation, Problem, View, leaves, replace
+
+# Draws that depend on no tensor's values, as the methods that make them in place.
+DRAWS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
+# torch's Python functions take these operations' arguments as they are, and parse them in a third of the time.
+ARITHMETIC = {"add", "sub", "mul", "div"}
+FUNCTIONS = ARITHMETIC | set(
+    "neg abs exp log log1p sqrt rsqrt reciprocal sin cos tanh sigmoid pow clamp lerp where maximum minimum remainder "
+    "eq ne lt le gt ge bitwise_and bitwise_or bitwise_not logical_and logical_or mm bmm addmm baddbmm cat stack "
+    "index_select gather sum mean amax amin argmax cumsum".split()
+)
+METHODS = {f"{name}_" for name in FUNCTIONS | {"copy", "fill", "masked_fill", "index_copy", "relu", "zero"}}
+
+
+def bind(op: Operation, tensor: Callable[[View], Tensor]) -> Callable[[], object]:
+    args, kwargs = replace(View, tensor, (op.args, op.kwargs))
+    results = [tensor(view) for view in leaves(View, op.results)]
+    name = op.function._opname if op.function.namespace == "aten" else ""
+    if name.rstrip("_") in ARITHMETIC and isinstance(args[0], Tensor) and type(args[1]) in (int, float):
+        if args[0].dtype in (torch.float32, torch.float64):  # torch would make this tensor at every call
+            args = (args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:])
+    if all(view in op.written for view in leaves(View, op.results)):
+        return functools.partial(
+            getattr(Tensor, name) if name in METHODS and not kwargs else op.function._op, *args, **kwargs
+        )
+    if name in ("clone", "_to_copy"):
+        return functools.partial(results[0].copy_, args[0])
+    if is_plain_draw(op):
+        return filler(op, results[0])
+    if isinstance(op.results, View) and (name in FUNCTIONS or torch.Tag.pointwise in op.function.tags):
+        if to_out := out_form(op.function):
+            takes_them = (
+                name in FUNCTIONS and isinstance(args[0], Tensor | list) and len(args) <= 2 + (name not in ARITHMETIC)
+            )
+            takes_them &= name not in ("sum", "mean") or len(args) > 1
+            return functools.partial(
+                getattr(torch, name) if takes_them else to_out._op, *args, **kwargs, out=results[0]
+            )
+    call = functools.partial(op.function._op, *args, **kwargs)
+    return lambda: store(op, results, call())
+
+
+def store(op: Operation, places: Sequence[Tensor], values: Any) -> None:
+    found = [values] if isinstance(values, Tensor) else list(leaves(Tensor, values))
+    if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in places]:
+        cause = f"{op.function.__name__} gave tensors of other shapes or dtypes than when it was recorded"
+        raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
+    for place, value in zip(places, found, strict=True):
+        place.copy_(value.detach() if value.requires_grad else value)
+
+
+def is_plain_draw(op: Operation) -> bool:
+    if op.on_host or op.written or op.function._opname.removesuffix("_like") not in DRAWS:
+        return False
+    bounded_by_tensor = any(isinstance(each, View) for each in op.args[1:])
+    return op.results.buffer.tensor is None and op.kwargs.get("generator") is None and not bounded_by_tensor
+
+
+def filler(op: Operation, place: Tensor) -> Callable[[], object]:
+    bounds = [each for each in op.args if isinstance(each, int)]
+    return functools.partial(getattr(place, DRAWS[op.function._opname.removesuffix("_like")]), *bounds)
+
+
+@functools.cache
+def out_form(function: Any) -> Any:
+    wanted = [(each.name, str(each.type)) for each in function._schema.arguments]
+    for overload in (getattr(function.overloadpacket, name) for name in function.overloadpacket.overloads()):
+        if [(each.name, str(each.type)) for each in overload._schema.arguments] == [*wanted, ("out", "Tensor")]:
+            return overload
+    return None
