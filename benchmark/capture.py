@@ -63,7 +63,7 @@ def call_on_meta(function: Callable[[], Any], name: str) -> Any:
 
 
 def replayed(function: Callable[[], Any], calls: int = 1, capturable: bool = True) -> RecordedClosure[Any]:
-    """The closure in capture mode on the CPU. As under a CUDA graph, its operations run again and its Python does not."""
+    """The closure in capture mode. As under a CUDA graph, its operations run again and its Python does not."""
 
     def give_up(problem: Problem) -> None:
         raise CaptureError(f"{name_of(function)} {problem}")

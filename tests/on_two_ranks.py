@@ -87,6 +87,11 @@ if __name__ == "__main__":
             "resumed": whole_run(script, f"--run-dir {script}/resumed"),
             "again": whole_run(script, f"--run-dir {script}/resumed"),
         }
+        seen[script] |= {
+            "graph": whole_run(script, f"--execution graph --run-dir {script}/graph"),
+            "graph stopped": whole_run(script, f"--execution graph --run-dir {script}/graph-resumed", stop=200),
+            "graph resumed": whole_run(script, f"--execution graph --run-dir {script}/graph-resumed"),
+        }
     compile_whole = torch.compile
     with mock.patch("torch.compile", lambda f, options, **_: compile_whole(f, backend="aot_eager", fullgraph=True)):
         seen["traced"] = whole_run("ppo_gpu", "--execution compile --num-envs 40 --num-steps 4")

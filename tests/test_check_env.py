@@ -130,6 +130,7 @@ def test_the_first_difference_from_the_original_is_reported(edits, message):
     assert re.search(message, finding("tanks.py:Tanks", "--against", "tank.py:Tank"))
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_a_simulator_to_a_trained_policy():
     write_the_pages_files()
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -87,7 +87,8 @@ def test_a_closure_that_went_eager_stays_eager_after_a_resume():
 def test_the_work_around_an_outside_simulator_is_compiled(script, env_id, closures, capsys):
     for execution in ("eager", "capture", "auto"):
         closures.clear()
-        flags = f"--env-id {env_id} --env-kwargs {'max_steps' if 'vmas' in env_id else 'max_episode_steps'}=20 --total-timesteps 240"
+        limit = "max_steps" if "vmas" in env_id else "max_episode_steps"
+        flags = f"--env-id {env_id} --env-kwargs {limit}=20 --total-timesteps 240"
         train(script, f"{flags} --execution {execution} --run-dir {execution}")
     assert identical(state("capture"), state("eager")) and rows("capture", True) == rows("eager", True)
     torch.testing.assert_close(state("auto")["policy"], state("eager")["policy"], rtol=1e-3, atol=1e-3)
@@ -200,8 +201,8 @@ def test_processes_that_start_at_once_share_a_cache_and_mend_it(cache):
     for _ in ("empty", "cut short"):
         processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)]
         assert [each.communicate()[0] for each in processes] == [b"42\n"] * 4
-        assert len(libraries := list(cache.glob("*.so"))) == 2
-        for library in libraries:
+        assert len(list(cache.glob("*.so"))) == 2
+        for library in cache.glob("*.so"):
             library.write_bytes(library.read_bytes()[:3000])
 
 

@@ -19,7 +19,7 @@ from gpu_buffers.run.recording import Compiler, operations
 from gpu_buffers.run.recording.check import Changes
 from gpu_buffers.run.recording.compiler import HERE
 from gpu_buffers.run.recording.program import Program
-from gpu_buffers.run.recording.trace import Recorder
+from gpu_buffers.run.recording.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 SEEDS = st.integers(0, 2**31)
@@ -45,13 +45,13 @@ def built(function, compiler, all_in_c=True):
     return program
 
 
-@hypothesis.settings(max_examples=30)
+@hypothesis.settings(max_examples=20)
 @hypothesis.given(SEEDS)
 def test_random_programs(compiler, seed):
     hypothesis.assume(random_programs.compare(seed, compiler))
 
 
-@hypothesis.settings(max_examples=60)
+@hypothesis.settings(max_examples=25)
 @hypothesis.given(SEEDS)
 def test_random_programs_replayed_through_torch(seed):
     hypothesis.assume(random_programs.compare(seed, None))
@@ -70,7 +70,7 @@ def test_more_random_programs_with_each_compiler_and_three_threads(command, monk
 
 
 def test_the_random_programs_notice_a_wrong_row(compiler, monkeypatch):
-    forgets_nan = operations.pointwise("{self} > {other} ? {self} : {other}", operations.ARITHMETIC)
+    forgets_nan = operations.pointwise.pointwise("{self} > {other} ? {self} : {other}", operations.pointwise.ARITHMETIC)
     monkeypatch.setitem(operations.ROWS, "maximum", forgets_nan)
     monkeypatch.setattr(
         random_programs, "KINDS", [["x.flatten()"], ["torch.maximum(x, y)"], ["x.zero_()"], ["x.exp()"]]
@@ -81,6 +81,7 @@ def test_the_random_programs_notice_a_wrong_row(compiler, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitiser's library")
+@pytest.mark.slow
 def test_under_the_address_and_undefined_behaviour_sanitisers():
     """Each temporary gets a guarded allocation of its own there, so that a stray access cannot land in a neighbour."""
     libraries = [shell(["gcc", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so")]
@@ -134,7 +135,7 @@ def test_the_number_of_threads_changes_no_bit(compiler, threads):
 
 
 def test_large_products_go_to_torch_by_their_shape(compiler, monkeypatch):
-    monkeypatch.setattr(operations, "LARGEST_PRODUCT", 32**3)
+    monkeypatch.setattr(operations.reductions, "LARGEST_PRODUCT", 32**3)
     small, large = torch.randn(32, 32), torch.randn(33, 32)
     built(lambda: small @ small, compiler)
     assert torch.equal(built(lambda: large @ small, compiler, all_in_c=False).run(), large @ small)

@@ -22,6 +22,7 @@ def test_the_doubling_stops_at_a_plateau_or_where_memory_ends(capsys):
     assert search(10, 20, "does not fit").endswith("64 does not fit\nThe fastest that fits: --num-envs 32\n")
 
 
+@pytest.mark.slow
 def test_a_real_search_reports_what_fits_and_leaves_nothing_behind(capsys):
     gatherrl(["speed", "--find-num-envs", "--counts", "8", "2000000", "--memory-gb", "1"])
     _, fits, too_many, verdict = capsys.readouterr().out.splitlines()

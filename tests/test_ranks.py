@@ -52,6 +52,7 @@ def judge_update(script, first, second):
     assert identical(first["gradients"], second["gradients"])
 
 
+@pytest.mark.slow
 def test_torchrun(capsys):
     """One launch serves every check, as starting the ranks takes longer than all their work."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
@@ -72,6 +73,8 @@ def test_torchrun(capsys):
             assert identical(rank["resumed"]["modules"], rank["whole"]["modules"])
             assert torch.equal(rank["resumed"]["obs"], rank["whole"]["obs"])
             assert rank["again"]["result"] == rank["resumed"]["result"]
+            assert identical(rank["graph resumed"]["modules"], first["graph"]["modules"])
+            torch.testing.assert_close(rank["graph"]["modules"], rank["whole"]["modules"], rtol=1e-3, atol=1e-3)
         assert rows(f"{script}/resumed", timeless=True) == rows(f"{script}/whole", timeless=True)
         assert [path.name for path in Path(script, "whole").glob("rank*")] == ["rank-1.640.pt"]
         with pytest.raises(RunError, match="number of ranks: 2 then, 1 now"):
@@ -79,12 +82,13 @@ def test_torchrun(capsys):
 
     assert identical(ranks[0]["traced"]["modules"], ranks[1]["traced"]["modules"])
     assert len(list(Path("runs").iterdir())) == 1
-    assert done.stdout.count("eval_return") == 8 and done.stderr.count("policy and critic differ") == 1
+    assert done.stdout.count("eval_return") == 14 and done.stderr.count("policy and critic differ") == 1
     gatherrl(["eval", "ppo_gpu/whole"])
     assert f"return: {read_json('ppo_gpu/whole/result.json')['eval_return']:.2f}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_frozen_rank_ends_the_other(fate):
     """Without torchrun, which would end the survivor itself: as if the ranks were on two machines."""
     world = {**LOOPBACK, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -1,6 +1,6 @@
 """What a recorded closure promises: eager's results, nothing stale in silence, and no trace of its checks."""
 
-import copy
+import gc
 import itertools
 import random
 from types import SimpleNamespace
@@ -284,6 +284,16 @@ def test_python_runs_only_at_growing_intervals(compiler, capsys):
     assert x == 5000 and capsys.readouterr().out.count("ran") == 5
 
 
+def test_the_garbage_collectors_python_is_not_the_closures():
+    x, callback = torch.zeros(3), eval("lambda *_: seen.append(1)", {"seen": []})
+    gc.callbacks.append(callback)
+    try:
+        step = RecordedClosure(lambda: ([[] for _ in range(5000)], x.add_(1))[1], 20, None, pytest.fail)
+        assert step()[0] == 20
+    finally:
+        gc.callbacks.remove(callback)
+
+
 def test_an_explicit_mode_stops_with_the_message():
     step = accelerate(counter()[0], "graph", CPU, calls=5)
     with pytest.raises(RunError, match=r"(?s)graph mode cannot replay step\(\), which changes count.*count \+= 1"):
@@ -341,7 +351,7 @@ def test_checks_leave_no_trace_whenever_they_fall(size, compiler, monkeypatch):
     ],
 )
 def test_wrong_code_fails_its_check_and_eager_results_stand(name, wrong, size, compiler, monkeypatch):
-    monkeypatch.setitem(operations.ROWS, name, operations.pointwise(wrong, operations.REAL))
+    monkeypatch.setitem(operations.ROWS, name, operations.pointwise.pointwise(wrong, operations.pointwise.REAL))
     (problem,) = beside_eager(lambda: learner(size), compiler, exact=True)
     assert "gives other results when it is replayed" in problem and f"{__file__}:" in problem
 
@@ -366,20 +376,23 @@ def test_a_call_on_the_host_happens_once_a_call_between_compiled_stretches(compi
     assert beside_eager(make, compiler, exact=True) == []
 
 
-@pytest.mark.parametrize("counts", [False, True])
-def test_an_exchange_happens_once_a_call_even_when_recording_gives_up(counts, compiler):
+@pytest.mark.parametrize("obstacle", ["", "counter", "read", "mask", "simulator"])
+def test_an_exchange_happens_once_a_call_even_when_recording_gives_up(obstacle, compiler):
     def make():
-        sent, x, count = [], torch.ones(3), 0
-        exchange = on_host(lambda rows: (sent.append(copy.copy(rows.tolist())), rows + 1)[1], stand_in=torch.clone)
+        sent, x, untouched_so_far, count = [], torch.ones(3), torch.zeros(3), 0
+        simulate = on_host(lambda rows: (sent.append(rows.tolist()), rows + 1)[1])
+        exchange = on_host(lambda rows: (sent.append(rows.tolist()), rows + 1)[1], stand_in=torch.clone)
 
         def step():
             nonlocal count
-            count += counts
-            x.copy_(exchange(x * 0.5) + count)
+            count += obstacle == "counter"
+            x.add_(exchange(x * 0.5) + count)
+            {"read": x.sum().item, "mask": x.nonzero, "simulator": lambda: simulate(x)}.get(obstacle, list)()
+            untouched_so_far.add_(x)
 
-        return step, (x, sent)
+        return step, (x, untouched_so_far, sent)
 
-    assert len(beside_eager(make, compiler, exact=True)) == counts
+    assert len(beside_eager(make, compiler, exact=True)) == bool(obstacle)
 
 
 def test_a_closure_declared_uncapturable_keeps_its_python(capsys):

@@ -136,7 +136,7 @@ def test_a_job_memory_limit_counts(tmp_path, monkeypatch, own, file):
 def test_rows_added_after_capture_get_sampled():
     replay = ReplayBuffer(100, numbered(0, 1))
     replay.add(**numbered(0, 1))
-    sample = replayed(lambda: replay.sample(300))
+    sample = replayed(lambda: dict(replay.sample(300)))
     for _ in range(5):
         assert set(sample()["number"].tolist()) == {0}
     replay.add(**numbered(1, 4))

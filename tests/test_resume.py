@@ -63,6 +63,7 @@ def test_a_resumed_run_goes_on_bit_for_bit(script, capsys):
 
 
 @pytest.mark.parametrize("script", ["qmix_gpu"])
+@pytest.mark.slow
 def test_kills_at_random_times_change_nothing(script, tmp_path):
     outcome = kill_repeatedly(command(script, "--total-timesteps 4000"), tmp_path, kills=2, longest_wait=0.05)
     assert outcome.kills and outcome.same_state and outcome.same_metrics
@@ -92,6 +93,7 @@ def test_other_settings_are_refused_with_the_difference_and_logging_may_change(s
 
 
 @pytest.mark.parametrize("script", ["qmix_gpu"])
+@pytest.mark.slow
 def test_changed_code_is_refused_unless_allowed_and_outside_episodes_restart(script):
     shutil.copy(ROOT / "algos" / f"{script}.py", "mine.py")
     shutil.copy(ROOT / "tests" / "simulators.py", "sim.py")

@@ -35,6 +35,7 @@ from gpu_envs import registry
 from gpu_envs.player import Player
 
 pytestmark = pytest.mark.parametrize("script", SCRIPTS)
+SET_UPS = pytest.mark.parametrize("variants", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 OFF_POLICY = "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01"
 # For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
@@ -211,8 +212,9 @@ def test_a_seed_repeats_exactly_and_another_does_not(script, without_export):
     assert identical(saved_state("a"), saved_state("b"))
 
 
-def test_the_exported_policy_is_the_one_that_was_scored(script):
-    for number, flags in enumerate(["", *VARIANTS[script]]):
+@SET_UPS
+def test_the_exported_policy_is_the_one_that_was_scored(script, variants):
+    for number, flags in enumerate(VARIANTS[script] if variants else [""]):
         train(script, f"{flags} --run-dir {number}")
         folder = single_run(str(number))
         config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
@@ -240,9 +242,6 @@ def test_the_policy_loads_with_torch_alone(script):
     assert shell([sys.executable, "-c", code], cwd=single_run("run")).stdout == "5\n"
 
 
-SET_UPS = pytest.mark.parametrize("variants", [False, pytest.param(True, marks=pytest.mark.slow)])
-
-
 @SET_UPS
 def test_closures_are_safe_to_capture(script, variants, capsys):
     for flags in VARIANTS[script] if variants else [""]:
@@ -266,6 +265,7 @@ def test_with_no_flag_it_runs_as_c_and_trains_as_eager_code_does(script, variant
     assert "slower" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_graph_mode_has_the_same_bits(script, without_export):
     """The resumed process records and checks at other calls than the one that never stopped."""
     train(script, "--execution auto --run-dir whole")

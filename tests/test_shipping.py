@@ -203,6 +203,7 @@ def items(entries):
 
 
 @pytest.mark.parametrize("script", ["ppo_gpu"])
+@pytest.mark.slow
 def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
     flags = "--track --tensorboard --wandb-project-name tests --run-dir run"
     for total in (320, 640):

@@ -18,6 +18,7 @@ from gpu_benchmark.speed import (
     peers,
     priorities,
     sampling,
+    script,
     stepping,
     suites,
     timing,
@@ -121,6 +122,22 @@ def test_tables_give_verdicts_start_up_versions_and_gaps():
         "- gone (3 agents): failed to install: no wheel",
         "A CPU. torch 2.13, slow 1.0.",
     } <= set(text.splitlines())
+
+
+def test_many_cases_get_a_row_each():
+    labels = list("abcdefg")
+    suite = Suite(
+        "a run", [Case(x, {}) for x in labels], [constant("new"), constant("old")], [Comparison("new", "old")]
+    )
+    results = {x: {"new": Measurement([1.0], 0.5), "old": Measurement([3.0], 0.25)} for x in labels}
+    lines = tables(suite, results, "").splitlines()
+    assert {"|  | new | old | new against old |", "| g | 1,000 (0.5 s) | 3,000 (0.2 s) | **3.00** |"} <= set(lines)
+
+
+def test_what_users_get_is_timed_with_no_execution_flag():
+    suite = build("training", Plan())
+    assert suite.contenders[1].name == "GatherRL" and suite.comparisons[1].targets
+    assert "--execution" not in training.script_flags(**suite.cases[0].arguments, **suite.contenders[1].arguments)
 
 
 def test_repeats_are_interleaved(tmp_path):
@@ -244,7 +261,10 @@ def test_bad_input_is_refused_before_any_work(tmp_path, flags, message):
 def test_without_a_compiler_eager_is_not_timed_as_compiled(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SystemExit, match="compiler"):
-        training.ours(2, 5, 1, "cpu", "compile")
+        training.ours(2, 5, "cpu", "compile")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(SystemExit, match="no C compiler"):
+        training.ours(2, 5, "cpu", "auto")
 
 
 def test_a_transition_has_simple_spreads_size():
@@ -259,10 +279,11 @@ def test_a_transition_has_simple_spreads_size():
         lambda: sampling.plain_copy(3, 2000, "cpu"),
         lambda: stepping.ours(3, 4, "cpu", "eager"),
         lambda: priorities.ours(10_000, "cpu", "eager"),
-        lambda: off_policy.our_update("dqn", 1, "cpu", "eager"),
-        lambda: training.ours(2, 5, 1, "cpu", "eager"),
+        lambda: off_policy.our_update("dqn", "cpu", "eager"),
+        lambda: training.ours(2, 5, "cpu", "auto"),
+        lambda: script.whole_run("ppo_gpu", "--total-timesteps 4096 --eval-episodes 2", "cpu", "eager"),
     ],
-    ids=["sample", "sample-out", "copy", "step", "priorities", "update", "train"],
+    ids=["sample", "sample-out", "copy", "step", "priorities", "update", "train", "whole"],
 )
 def test_our_workers_run(start, monkeypatch):
     monkeypatch.setattr(timing, "REPEAT_SECONDS", 0.001)

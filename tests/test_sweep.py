@@ -209,6 +209,7 @@ def test_every_edit_that_could_change_a_result_leads_to_new_runs():
     assert first.start(1) is None and "was edited while this run waited" in first.failure.read_text()
 
 
+@pytest.mark.slow
 def test_from_an_edited_copy_to_the_figure(capsys):
     gatherrl(["copy", "ppo_gpu", "--to", "project/mine.py"])
     write(f"scripts = ['ppo_gpu', 'mine.py']\n{QUICK}", "project/study.toml")

@@ -5,7 +5,7 @@ import torch
 
 from gpu_buffers.run.recording import Compiler, program, source
 from gpu_buffers.run.recording.check import Changes
-from gpu_buffers.run.recording.trace import Recorder
+from gpu_buffers.run.recording.recorder import Recorder
 
 lay_out = program.Program.lay_out
 

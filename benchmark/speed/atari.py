@@ -6,15 +6,15 @@ from .timing import Trial, seconds_of
 ENVS, STEPS, UNIT_STEPS = 8, 128, 1000
 
 
-def ours(repeats: int, device: str) -> Trial:
+def ours(device: str) -> Trial:
     flags = (
-        f"--preset atari --total-timesteps {ENVS * STEPS * (repeats + 1)} --log-interval {ENVS * STEPS} "
+        f"--preset atari --log-interval {ENVS * STEPS} "
         f"--eval-interval 0 --eval-episodes 1 --env-kwargs max_episode_steps=1000 num_threads=1 --device {device}"
     )
-    return time_script("ppo_pixels_gpu", flags.split(), UNIT_STEPS, repeats, device, "eager")
+    return time_script("ppo_pixels_gpu", flags.split(), UNIT_STEPS, device, "auto")
 
 
-def stable_baselines3(repeats: int) -> Trial:
+def stable_baselines3() -> Trial:
     import ale_py
     import gymnasium
     from stable_baselines3 import PPO

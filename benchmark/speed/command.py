@@ -9,7 +9,7 @@ import shlex
 import shutil
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -50,7 +50,7 @@ def speed(
     Args:
         device: cpu, cuda or cuda:N. A CUDA run has no peers and ends within 8 minutes.
         only: Suites to run, of training, ppo, updates, sampling, stepping, population, priorities, ippo, swarm,
-            scaling, compat, solving, ranks, asynchrony and atari. By default, all.
+            scaling, compat, solving, ranks, asynchrony, atari, cores and defaults. By default, all.
         agents: Agent counts, in place of each suite's own.
         repeats: Timings of each contender at each size.
         threads: Cores that every contender is pinned to. By default 1 on the CPU, and all with CUDA.
@@ -81,20 +81,24 @@ def speed(
     if threads is None:
         threads = machine.usable_cores() if plan.cuda else 1
     _check_flags(plan, only, threads)
-    hardware = f"{machine.describe(device)}, {threads} thread{'s' * (threads != 1)}"
+    processor = machine.describe(device)
     suites = {plan.key(name): build(name, plan) for name in SUITES if name in (only or SUITES)}
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if docs:
         _check_docs(docs, record, suites, can_plot)
     out = _make_folder(out)
-    setting = f"{hardware}; median of {repeats}; Python {platform.python_version()}; {time.strftime('%Y-%m-%d')}."
 
     sections, broken = [], False
     with tempfile.TemporaryDirectory(prefix="gatherrl-speed-", ignore_cleanup_errors=True) as scratch:
         conditions = Conditions(Path(scratch), out / "logs", threads, started + CUDA_SECONDS if plan.cuda else math.inf)
         conditions.prepare()
         for key, suite in suites.items():
-            measurements = measure(key, suite, repeats, conditions, peer_cache.expanduser().resolve())
+            cores, count = min(suite.threads or threads, machine.usable_cores()), suite.repeats or repeats
+            hardware = f"{processor}, {cores} thread{'s' * (cores != 1)}"
+            setting = f"{hardware}; median of {count}; Python {platform.python_version()}; {time.strftime('%Y-%m-%d')}."
+            measurements = measure(
+                key, suite, count, replace(conditions, threads=cores), peer_cache.expanduser().resolve()
+            )
             broken |= _ours_failed(suite, measurements)
             text = tables(suite, measurements, setting)
             print(f"\n## {key}\n\n{text}\n", flush=True)

@@ -1,6 +1,7 @@
 """What the command and our own workers need to know about the machine."""
 
 import os
+import sys
 
 
 def usable_cores() -> int:
@@ -23,7 +24,10 @@ def describe(device: str) -> str:
 def select(device: str, execution: str) -> None:
     """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
     from gpu_buffers.run.hardware import choose_device, missing_compiler
+    from gpu_buffers.run.recording import Compiler
 
     chosen = choose_device(device)
-    if execution != "eager" and (missing := missing_compiler(chosen)):
+    if execution in ("auto", "graph") and chosen.type == "cpu":
+        Compiler(sys.exit).build([])
+    elif execution in ("auto", "graph", "compile") and (missing := missing_compiler(chosen)):
         raise SystemExit(f"found no {missing}")

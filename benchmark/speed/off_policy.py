@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from .script import run_script, time_script
+from .script import mode_flags, run_script, time_script
 from .timing import Trial, repeated, seconds_of
 
 TASKS = {"dqn": ("CartPole-v1", 475), "td3": ("Pendulum-v1", -165), "sac": ("Pendulum-v1", -165)}
@@ -48,13 +48,13 @@ def ours_to_score(algorithm: str, repeats: int, device: str) -> Trial:
     return Trial(iter(seconds).__next__, max(startups))
 
 
-def our_update(algorithm: str, repeats: int, device: str, execution: str) -> Trial:
+def our_update(algorithm: str, device: str, execution: str) -> Trial:
     flags = (
         f"--batch-size {BATCH_SIZE} --hidden-size {HIDDEN_SIZE} --num-envs {UPDATES} --steps-per-update 1 "
-        f"--learning-starts 0 --total-timesteps {UPDATES * (repeats + 1)} --log-interval {UPDATES} --eval-episodes 2 "
-        f"--learning-rate 3e-4 --execution {execution} --precision fp32 --device {device} --no-norm-obs"
+        f"--learning-starts 0 --eval-interval 0 --log-interval {UPDATES} --eval-episodes 2 "
+        f"--learning-rate 3e-4 {mode_flags(execution)} --precision fp32 --device {device} --no-norm-obs"
     ) + " --no-double --no-dueling --n-step 1" * (algorithm == "dqn")
-    return time_script(f"{algorithm}_gpu", flags.split(), 1, repeats, device, execution)
+    return time_script(f"{algorithm}_gpu", flags.split(), 1, device, execution)
 
 
 def their_model(algorithm: str, seed: int, net_arch: list[int], **settings: Any) -> Any:
@@ -122,7 +122,7 @@ def theirs_to_score(algorithm: str, repeats: int) -> Trial:
     return Trial(repeat)
 
 
-def their_update(algorithm: str, repeats: int) -> Trial:
+def their_update(algorithm: str) -> Trial:
     model = their_model(algorithm, 1, [HIDDEN_SIZE] * 2, learning_rate=3e-4, learning_starts=1000)
     model.learn(1000)
     trial = repeated(lambda: model.train(gradient_steps=16, batch_size=BATCH_SIZE))

@@ -1,9 +1,8 @@
 """Workers that train PPO on CartPole. A repeat is `rollouts` rollouts, each with its updates."""
 
-from dataclasses import replace
 from typing import Any
 
-from .script import peak_bytes_of_children, time_script
+from .script import mode_flags, time_script
 from .timing import Trial, seconds_of
 
 UNIT_STEPS = 10_000
@@ -14,7 +13,6 @@ def ours(
     num_envs: int,
     num_steps: int,
     rollouts: int,
-    repeats: int,
     device: str,
     execution: str,
     num_minibatches: int = MINIBATCHES,
@@ -25,17 +23,16 @@ def ours(
     flags = (
         f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
         f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward "
-        f"--total-timesteps {interval * (repeats + 1)} --log-interval {interval} --eval-interval 0 --eval-episodes 2 "
-        f"--execution {execution} --precision fp32 --device {device}"
+        f"--log-interval {interval} --eval-interval 0 --eval-episodes 2 "
+        f"{mode_flags(execution)} --precision fp32 --device {device}"
     )
     if members:
         flags += f" --num-seeds {members}"
-        return time_script("ppo_population_gpu", flags.split(), UNIT_STEPS / members, repeats, device, execution)
-    trial = time_script("ppo_gpu", flags.split(), UNIT_STEPS, repeats, device, execution)
-    return replace(trial, peak_bytes=peak_bytes_of_children()) if with_memory else trial
+        return time_script("ppo_population_gpu", flags.split(), UNIT_STEPS / members, device, execution)
+    return time_script("ppo_gpu", flags.split(), UNIT_STEPS, device, execution, with_memory)
 
 
-def rejax(num_envs: int, num_steps: int, rollouts: int, repeats: int) -> Trial:
+def rejax(num_envs: int, num_steps: int, rollouts: int) -> Trial:
     import jax
     from rejax import PPO
 
@@ -59,7 +56,7 @@ def rejax(num_envs: int, num_steps: int, rollouts: int, repeats: int) -> Trial:
     return Trial(lambda: seconds_of(train) * UNIT_STEPS / (num_envs * num_steps * rollouts))
 
 
-def stable_baselines3(num_envs: int, num_steps: int, rollouts: int, repeats: int) -> Trial:
+def stable_baselines3(num_envs: int, num_steps: int, rollouts: int) -> Trial:
     import gymnasium
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv

@@ -36,7 +36,7 @@ def ours(capacity: int, device: str, execution: str) -> Trial:
         replay.update_priorities(batch["index"], torch.rand(BATCH_SIZE, device=device))
         return dict(batch)
 
-    return repeated(accelerate(work, execution, replay.device), torch_wait(device))
+    return repeated(accelerate(work, "graph" if execution == "auto" else execution, replay.device), torch_wait(device))
 
 
 def torchrl(capacity: int) -> Trial:

@@ -81,7 +81,8 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=conditions.scratch,
-                env=conditions.variables(),
+                # Every contender starts with nothing compiled.
+                env=conditions.variables() | {"XDG_CACHE_HOME": str(conditions.scratch / f"cache-{name}")},
                 start_new_session=True,
             )
 

@@ -7,6 +7,7 @@ from .measure import Measurement, Measurements
 from .suites import Comparison, Suite
 
 NOT_MEASURED = "not measured"
+MOST_COLUMNS = 6
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,20 @@ def tables(suite: Suite, measurements: Measurements, setting: str) -> str:
     times = [
         [each.name, *(_time_cell(measurements[label][each.name]) for label in labels)] for each in suite.contenders
     ]
+    grids = [[["Times as fast (range of the repeats)", *labels], *ratios], [["", *labels], *times]]
+    if len(labels) > MOST_COLUMNS:  # then one table, with a row for each case
+        grids = [[[]], [list(row) for row in zip(*grids[1], *ratios, strict=True)]]
     blocks = [
-        _table(["Times as fast (range of the repeats)", *labels], ratios),
+        _table(*grids[0]),
         f"Milliseconds for {suite.unit}. Start-up is in brackets.",
-        _table(["", *labels], times),
+        _table(*grids[1]),
         _failures(measurements),
         f"{setting} {_versions(suite, measurements)}".strip(),
     ]
     return "\n\n".join(block for block in blocks if block)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def _table(header: list[str], *rows: list[str]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
     return "\n".join(lines) if rows else ""
 
@@ -59,7 +63,7 @@ def _ratio_cell(comparison: Comparison, label: str, results: dict[str, Measureme
     if ours.failure or other.failure:
         return NOT_MEASURED
     found = ratio(ours.seconds, other.seconds)
-    cell = f"**{figure(found.middle)}** ({figure(found.low)}–{figure(found.high)})"
+    cell = f"**{figure(found.middle)}**" + f" ({figure(found.low)}–{figure(found.high)})" * (len(ours.seconds) > 1)
     target = comparison.targets.get(label)
     return cell if target is None else f"{cell}, target {target:.3g}: {'met' if found.middle >= target else 'missed'}"
 

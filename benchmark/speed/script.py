@@ -1,25 +1,33 @@
 """Times one of our scripts as a user runs it, from its own run folder."""
 
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
+import time
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from . import machine
-from .timing import Trial, from_progress
+from .timing import Trial
+
+POLL_SECONDS = 0.02
 
 
 def run_script(
-    script: str, flags: list[str], launcher: Sequence[str] = ()
+    script: str, flags: list[str], launcher: Sequence[str] = (), variables: dict[str, str] | None = None
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Its rows of metrics, and its result."""
     with tempfile.TemporaryDirectory() as temporary:
         run = Path(temporary) / "run"
         process = subprocess.run(
-            [sys.executable, *launcher, "-m", f"gpu_algos.{script}", *flags, "--run-dir", str(run)]
+            [sys.executable, *launcher, "-m", f"gpu_algos.{script}", *flags, "--run-dir", str(run)],
+            env=os.environ | (variables or {}),
         )
         if process.returncode:
             # The script's own last words stay at the end of the log, where the report looks for the cause.
@@ -28,16 +36,73 @@ def run_script(
         return rows, json.loads((run / "result.json").read_text())
 
 
-def time_script(script: str, flags: list[str], unit_steps: float, repeats: int, device: str, execution: str) -> Trial:
-    """The repeats are the last intervals between rows of metrics.jsonl, in seconds for `unit_steps` steps."""
+def mode_flags(execution: str) -> str:
+    """What a user gets is timed with no flag."""
+    return "" if execution == "auto" else f"--execution {execution}"
+
+
+def time_script(
+    script: str, flags: list[str], unit_steps: float, device: str, execution: str, memory: bool = False
+) -> Trial:
+    """A repeat is an interval between rows of metrics.jsonl, in seconds for `unit_steps` steps.
+
+    The script runs without end. Between repeats it is stopped, and an interval that spans a stop is not used.
+    """
     machine.select(device, execution)
-    rows, result = run_script(script, flags)
-    # A row's losses are read from the device before its time is taken, so on a GPU its work is done by then.
-    progress = [(row["step"] / unit_steps, row["wall_seconds"]) for row in rows]
-    return from_progress(progress, repeats, result["startup_seconds"])
+    folder = tempfile.TemporaryDirectory()
+    metrics = Path(folder.name, "metrics.jsonl")
+    flags = [*flags, "--total-timesteps", str(2**40), "--checkpoint-seconds", "0", "--run-dir", folder.name]
+    process = subprocess.Popen([sys.executable, "-m", f"gpu_algos.{script}", *flags])
+
+    def rows() -> list[dict[str, Any]]:
+        return [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+
+    def next_rows(count: int) -> list[dict[str, Any]]:
+        before = len(rows())
+        process.send_signal(signal.SIGCONT)
+        while len(found := rows()[before:]) < count:
+            if process.poll() is not None:
+                raise SystemExit(process.returncode)
+            time.sleep(POLL_SECONDS)
+        process.send_signal(signal.SIGSTOP)
+        return found
+
+    def repeat() -> float:
+        # A row's losses are read from the device before its time is taken, so on a GPU its work is done by then.
+        first, second, *_ = next_rows(2)
+        return (second["wall_seconds"] - first["wall_seconds"]) * unit_steps / (second["step"] - first["step"])
+
+    def end() -> None:
+        process.kill()
+        process.wait()
+        folder.cleanup()
+
+    weakref.finalize(repeat, end)
+    warm = next_rows(2)[-1]
+    ran_as = json.loads(Path(folder.name, "config.json").read_text())["resolved"]["execution"]
+    if ran_as != {"auto": "graph"}.get(execution, execution):
+        raise SystemExit(f"{script} ran in {ran_as} mode")
+    return Trial(
+        repeat, warm["wall_seconds"] - warm["step"] / warm["charts/SPS"], peak_bytes_of(process.pid) if memory else None
+    )
 
 
-def peak_bytes_of_children() -> int:
-    import resource
+def peak_bytes_of(pid: int) -> int | None:
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
 
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+def whole_run(script: str, flags: str, device: str, execution: str) -> Trial:
+    """From the start of a process with empty caches to its result. Each repeat is another run."""
+
+    def repeat() -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as cache:
+            words = f"{flags} --device {device} {mode_flags(execution)}".split()
+            result = run_script(script, words, variables={"XDG_CACHE_HOME": cache})[1]
+        return result["wall_seconds"], result["startup_seconds"]
+
+    machine.select(device, execution)
+    seconds, startup = repeat()
+    first = [seconds]
+    return Trial(lambda: first.pop() if first else repeat()[0], startup)

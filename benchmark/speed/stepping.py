@@ -19,7 +19,7 @@ def ours(agents: int, num_envs: int, device: str, execution: str) -> Trial:
     env = gpu_envs.make("simple_spread", num_envs=num_envs, device=device, N=agents, continuous_actions=True)
     env.reset(seed=1)
     action = torch.rand(num_envs, agents, 5, device=device)
-    step = accelerate(lambda: env.step(action), execution, torch.device(device))
+    step = accelerate(lambda: env.step(action), "graph" if execution == "auto" else execution, torch.device(device))
     return repeated(step, torch_wait(device), multiple=EPISODE_STEPS)
 
 

@@ -4,10 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..scripts import shipped_scripts
 from . import peers
+from .machine import usable_cores
 from .sampling import transition_bytes
 
 BUFFER_BYTES = 2**30
+# Scripts whose defaults take minutes. A shorter run only gives compiling a larger share.
+SHORTENED = {
+    "drqv2_gpu": "--total-timesteps 6000",
+    "maddpg_swarm_gpu": "--total-timesteps 32000",
+    "mappo_gpu": "--total-timesteps 500000",
+    "ppo_explore_gpu": "--total-timesteps 500000",
+    "ppo_pixels_gpu": "--total-timesteps 40000",
+    "qmix_gpu": "--total-timesteps 128000",
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,9 @@ class Suite:
     comparisons: list[Comparison]
     plotted: bool = False
     """Whether to plot time against the cases' `agents`."""
+    threads: int | None = None
+    repeats: int | None = None
+    """These two, if set, take the place of the command's flags."""
 
 
 def _label(agents: int) -> str:
@@ -81,12 +95,16 @@ def _targets(ratio: float, *agents: int) -> dict[str, float]:
 
 
 def _execution_modes(plan: Plan, worker: str) -> list[Contender]:
-    modes = ("eager", "compile", "graph") if plan.cuda else ("eager", "compile")
-    return [Contender(f"GatherRL {mode}", worker, {"device": plan.device, "execution": mode}) for mode in modes]
+    """On a CPU the last has no flag, and is named for no mode."""
+    modes = ("eager", "compile", "graph") if plan.cuda else ("eager", "auto")
+    return [
+        Contender(f"GatherRL {mode}".removesuffix(" auto"), worker, {"device": plan.device, "execution": mode})
+        for mode in modes
+    ]
 
 
 def _against(ours: list[Contender], other: str, targets: dict[str, float]) -> list[Comparison]:
-    """Targets are for the last of our modes, which is what `--execution auto` picks for a long run."""
+    """Targets are for the last of our modes, which is what a run with no flag gets."""
     return [Comparison(contender.name, other, targets if contender is ours[-1] else {}) for contender in ours]
 
 
@@ -99,13 +117,13 @@ def training(plan: Plan) -> Suite:
     ours = _execution_modes(plan, ".training:ours")
 
     def length(agents: int) -> dict[str, Any]:
-        return {"rounds": max(5, 120 // agents) * (4 if plan.cuda else 1), "repeats": plan.repeats}
+        return {"rounds": max(5, 120 // agents) * (4 if plan.cuda else 1)}
 
     return Suite(
         "a round of MADDPG in float32: 100 environment steps and one update of every agent",
         _by_agents(plan, (3, 12, 48) if plan.cuda else (3, 6, 12), length),
         [*ours, Contender("BenchMARL", ".training:benchmarl", peer=peers.BENCHMARL)],
-        [*_against(ours, "BenchMARL", _targets(2.5, 3) | _targets(2, 6, 12)), *_over_eager(ours)],
+        [*_against(ours, "BenchMARL", _targets(5, 3) | _targets(4, 6, 12)), *_over_eager(ours)],
         plotted=True,
     )
 
@@ -158,16 +176,44 @@ def ppo(plan: Plan) -> Suite:
     return Suite(
         "10,000 steps of PPO on CartPole in float32, updates included",
         [
-            Case(wide, {"num_envs": 256, "num_steps": 32, "rollouts": 16, "repeats": plan.repeats}),
-            Case(narrow, {"num_envs": 4, "num_steps": 128, "rollouts": 48, "repeats": plan.repeats}),
+            Case(wide, {"num_envs": 256, "num_steps": 32, "rollouts": 16}),
+            Case(narrow, {"num_envs": 4, "num_steps": 128, "rollouts": 48}),
         ],
         [
             *ours,
             Contender("rejax", ".ppo:rejax", peer=peers.REJAX),
             Contender("Stable-Baselines3", ".ppo:stable_baselines3", peer=peers.SB3),
         ],
-        [*_against(ours, "rejax", {wide: 1}), *_against(ours, "Stable-Baselines3", {narrow: 8}), *_over_eager(ours)],
+        [
+            *_against(ours, "rejax", {wide: 1.3, narrow: 1.3}),
+            *_against(ours, "Stable-Baselines3", {narrow: 8}),
+            *_over_eager(ours),
+        ],
     )
+
+
+def cores(plan: Plan) -> Suite:
+    """The same, with both sides on two cores."""
+    suite = ppo(plan)
+    ours, theirs = suite.contenders[-3:-1]
+    comparisons = _against([ours], theirs.name, {case.label: 1 for case in suite.cases})
+    return replace(suite, contenders=[ours, theirs], comparisons=comparisons, threads=2)
+
+
+def defaults(plan: Plan) -> Suite:
+    """Each script as it is shipped, from the start of its process, with every core."""
+    ours = _execution_modes(plan, ".script:whole_run")
+    ours = [ours[0], replace(ours[-1], name="GatherRL", arguments=ours[-1].arguments | {"execution": "auto"})]
+    cases = [
+        Case(
+            f"{name} {SHORTENED.get(name, '')}".strip(),
+            {"script": name, "flags": f"--no-progress {SHORTENED.get(name, '')}"},
+        )
+        for name in shipped_scripts()
+    ]
+    comparisons = _against(ours[1:], ours[0].name, {case.label: 1 for case in cases} | {"maddpg_gpu": 2.5})
+    unit = "a whole run, start-up with empty caches, evaluations and export included"
+    return Suite(unit, cases, ours, comparisons, threads=usable_cores(), repeats=1)
 
 
 def scaling(plan: Plan) -> Suite:
@@ -177,7 +223,7 @@ def scaling(plan: Plan) -> Suite:
     def size(count: int) -> dict[str, Any]:
         return {"num_envs": count, "num_minibatches": count // 250, "rollouts": max(1, 8000 // count)}
 
-    fixed = {"num_steps": 8, "repeats": plan.repeats, "with_memory": True}
+    fixed = {"num_steps": 8, "with_memory": True}
     return Suite(
         "10,000 steps of PPO on CartPole, with the process's peak memory",
         [Case(f"{count:,} environments", size(count) | fixed) for count in (1_000, 10_000, 100_000)],
@@ -187,21 +233,21 @@ def scaling(plan: Plan) -> Suite:
 
 
 def ippo(plan: Plan) -> Suite:
-    """JaxMARL's IPPO is not in its package. It ran at 0.28 times rejax's CartPole speed, so rejax stands in."""
+    """JaxMARL's IPPO is not in its package. It runs at 0.28 times rejax's CartPole speed, so rejax stands in."""
     ours, label = _execution_modes(plan, ".teams:ippo"), "16 environments × 128 steps"
     yardstick = Contender("rejax on CartPole", ".ppo:rejax", {"num_envs": 256, "num_steps": 32}, peers.REJAX)
     return Suite(
         "10,000 environment steps in float32, updates included",
-        [Case(label, {"rollouts": 16, "repeats": plan.repeats})],
+        [Case(label, {"rollouts": 16})],
         [*ours, yardstick],
-        _against(ours, yardstick.name, {label: 0.6 * 0.28}),
+        _against(ours, yardstick.name, {label: 1.3 * 0.28}),
     )
 
 
 def swarm(plan: Plan) -> Suite:
     """How the swarm script's update grows with the agents."""
     many, few = (Contender(_label(n), ".teams:swarm_update", {"agents": n}) for n in (48, 12))
-    case = Case("Eager", {"repeats": plan.repeats, "device": plan.device})
+    case = Case("No flags", {"device": plan.device})
     return Suite("an update of the swarm script", [case], [many, few], _against([many], few.name, {case.label: 1 / 5}))
 
 
@@ -221,37 +267,42 @@ def population(plan: Plan) -> Suite:
     single, label = _execution_modes(plan, ".ppo:ours"), "4 environments × 128 steps"
     many = [
         replace(
-            each, name=f"32 members {each.name.split()[1]}", arguments=each.arguments | {"members": 32, "rollouts": 8}
+            each,
+            name=each.name.replace("GatherRL", "32 members"),
+            arguments=each.arguments | {"members": 32, "rollouts": 8},
         )
         for each in single
     ]
     return Suite(
         "10,000 steps of PPO on CartPole in float32, summed over members, updates included",
-        [Case(label, {"num_envs": 4, "num_steps": 128, "rollouts": 48, "repeats": plan.repeats})],
+        [Case(label, {"num_envs": 4, "num_steps": 128, "rollouts": 48})],
         [*many, *single],
         [*_against(many, single[0].name, {label: 10}), *_against(many, single[-1].name, {label: 2})],
     )
 
 
-def _off_policy_cases(plan: Plan) -> list[Case]:
-    return [Case(name.upper(), {"algorithm": name, "repeats": plan.repeats}) for name in ("dqn", "td3", "sac")]
+def _off_policy_cases(**arguments: Any) -> list[Case]:
+    return [Case(name.upper(), {"algorithm": name, **arguments}) for name in ("dqn", "td3", "sac")]
 
 
 def updates(plan: Plan) -> Suite:
     """DQN's, TD3's and SAC's update."""
-    ours, cases = _execution_modes(plan, ".off_policy:our_update"), _off_policy_cases(plan)
+    ours, cases = _execution_modes(plan, ".off_policy:our_update"), _off_policy_cases()
     theirs = Contender("Stable-Baselines3", ".off_policy:their_update", peer=peers.SB3)
     return Suite(
         "an update of 256×256 networks on 256 transitions, in float32",
         cases,
         [*ours, theirs],
-        _against(ours, theirs.name, {case.label: 1.5 for case in cases}),
+        _against(ours, theirs.name, {case.label: 4 for case in cases}),
     )
 
 
 def solving(plan: Plan) -> Suite:
     """From the first step to a good policy, each side with its own tuned settings."""
-    ours, cases = Contender("GatherRL", ".off_policy:ours_to_score", {"device": plan.device}), _off_policy_cases(plan)
+    ours, cases = (
+        Contender("GatherRL", ".off_policy:ours_to_score", {"device": plan.device}),
+        _off_policy_cases(repeats=plan.repeats),
+    )
     theirs = Contender("Stable-Baselines3", ".off_policy:theirs_to_score", peer=peers.SB3)
     return Suite(
         "training until the score is first reached, evaluation left out",
@@ -310,7 +361,7 @@ def atari(plan: Plan) -> Suite:
     """PPO from Pong's pixels."""
     ours = Contender("GatherRL", ".atari:ours", {"device": plan.device})
     theirs = Contender("Stable-Baselines3", ".atari:stable_baselines3", peer=peers.SB3_ATARI)
-    case = Case("8 environments × 128 steps", {"repeats": plan.repeats})
+    case = Case("8 environments × 128 steps", {})
     unit = "1,000 steps of PPO on Pong in float32, updates included"
     return Suite(unit, [case], [ours, theirs], _against([ours], theirs.name, {}))
 
@@ -334,6 +385,8 @@ SUITES: dict[str, Callable[[Plan], Suite]] = {
         ranks,
         asynchrony,
         atari,
+        cores,
+        defaults,
     )
 }
 

@@ -1,19 +1,19 @@
 """Workers that train MADDPG on simple_spread with the original's settings.
 
-A round is one step of 100 environments, then one update of every agent. Each worker makes one run, and its repeats
-are that run's last intervals of `rounds` rounds.
+A round is one step of 100 environments, then one update of every agent. Each worker makes one run, and a repeat is
+`rounds` of its rounds.
 """
 
 import math
 import os
 import tempfile
-import time
+import threading
 from collections.abc import Callable
 
 from .sampling import BATCH_SIZE
-from .script import time_script
+from .script import mode_flags, time_script
 from .stepping import EPISODE_STEPS
-from .timing import Trial, from_progress
+from .timing import Trial, seconds_of
 
 ROUND_STEPS = 100
 BUFFER_SIZE = 30_000
@@ -21,24 +21,19 @@ FILL_ROUNDS = math.ceil(BATCH_SIZE / ROUND_STEPS)
 WARM_UP_ROUNDS = 10
 
 
-def total_rounds(rounds: int, repeats: int) -> int:
-    """The length of a run whose last `repeats` intervals come after the buffer holds a batch and the code is warm."""
-    return rounds * (math.ceil((FILL_ROUNDS + WARM_UP_ROUNDS) / rounds) + repeats)
-
-
-def script_flags(agents: int, rounds: int, repeats: int, device: str, execution: str) -> list[str]:
+def script_flags(agents: int, rounds: int, device: str, execution: str) -> list[str]:
     """The flags of `maddpg_gpu.py` for one measurement."""
     return (
-        f"--preset original --env-kwargs N={agents} --total-timesteps {total_rounds(rounds, repeats) * ROUND_STEPS} "
+        f"--preset original --env-kwargs N={agents} "
         f"--learning-starts {FILL_ROUNDS * ROUND_STEPS} --buffer-size {BUFFER_SIZE} "
-        f"--log-interval {rounds * ROUND_STEPS} --eval-interval 0 --eval-episodes 2 --checkpoint-seconds 0 "
-        f"--execution {execution} --precision fp32 --device {device}"
+        f"--log-interval {rounds * ROUND_STEPS} --eval-interval 0 --eval-episodes 2 "
+        f"{mode_flags(execution)} --precision fp32 --device {device}"
     ).split()
 
 
-def ours(agents: int, rounds: int, repeats: int, device: str, execution: str) -> Trial:
-    flags = script_flags(agents, rounds, repeats, device, execution)
-    return time_script("maddpg_gpu", flags, ROUND_STEPS, repeats, device, execution)
+def ours(agents: int, rounds: int, device: str, execution: str) -> Trial:
+    flags = script_flags(agents, rounds, device, execution)
+    return time_script("maddpg_gpu", flags, ROUND_STEPS, device, execution)
 
 
 class _NoLogger:
@@ -48,9 +43,8 @@ class _NoLogger:
         return lambda *args, **kwargs: None
 
 
-def benchmarl(agents: int, rounds: int, repeats: int) -> Trial:
+def benchmarl(agents: int, rounds: int) -> Trial:
     """BenchMARL's MADDPG on VMAS with no shared parameters, logging, evaluation or checkpoints."""
-    started = time.perf_counter()
     os.environ["TQDM_DISABLE"] = "1"
     from benchmarl.algorithms import MaddpgConfig
     from benchmarl.environments import VmasTask
@@ -58,11 +52,18 @@ def benchmarl(agents: int, rounds: int, repeats: int) -> Trial:
     from benchmarl.models import MlpConfig
     from torch import nn
 
-    clock: list[float] = []
+    may_start, finished = threading.Semaphore(0), threading.Semaphore(0)
 
-    class Stopwatch(Callback):
+    class Turnstile(Callback):
         def on_train_end(self, training_td: object, group: str) -> None:
-            clock.append(time.perf_counter())
+            finished.release()
+            may_start.acquire()
+
+    def play_round() -> None:
+        may_start.release()
+        while not finished.acquire(timeout=1):
+            if not thread.is_alive():
+                raise RuntimeError("BenchMARL's run ended")
 
     task = VmasTask.SIMPLE_SPREAD.get_from_yaml()
     task.config.update(n_agents=agents, max_steps=EPISODE_STEPS)
@@ -78,7 +79,7 @@ def benchmarl(agents: int, rounds: int, repeats: int) -> Trial:
         polyak_tau=0.01,
         clip_grad_val=0.5,
         # Unlike ours it updates from the first round, so it needs no rounds to fill the buffer.
-        max_n_iters=WARM_UP_ROUNDS + rounds * repeats,
+        max_n_iters=10**6,
         max_n_frames=None,
         off_policy_collected_frames_per_batch=ROUND_STEPS,
         off_policy_n_envs_per_worker=ROUND_STEPS,
@@ -90,10 +91,13 @@ def benchmarl(agents: int, rounds: int, repeats: int) -> Trial:
         loggers=[],
         create_json=False,
     )
-    with tempfile.TemporaryDirectory() as config.save_folder:
-        experiment = Experiment(task, algorithm, network, seed=1, config=config)
-        # The constructor pickles its callbacks, which a local class does not survive.
-        experiment.callbacks.append(Stopwatch())
-        experiment.logger = _NoLogger()
-        experiment.run()
-    return from_progress(list(enumerate(clock))[WARM_UP_ROUNDS - 1 :: rounds], repeats, clock[0] - started)
+    config.save_folder = tempfile.mkdtemp()  # in the command's scratch folder
+    experiment = Experiment(task, algorithm, network, seed=1, config=config)
+    # The constructor pickles its callbacks, which a local class does not survive.
+    experiment.callbacks.append(Turnstile())
+    experiment.logger = _NoLogger()
+    thread = threading.Thread(target=experiment.run, daemon=True)
+    thread.start()
+    finished.acquire()
+    seconds_of(play_round, WARM_UP_ROUNDS)
+    return Trial(lambda: seconds_of(play_round, math.ceil(rounds / 4)))  # about as long as one of ours

@@ -40,10 +40,7 @@ class Ranks:
         if self.count == 1:
             return tensors
         flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
-        if flat.is_cpu and self.count <= FEW_RANKS:
-            flat = self.join(flat[None]).sum(0)
-        else:
-            flat = add_over_ranks(flat)
+        flat = self.join(flat[None]).sum(0) if flat.is_cpu and self.count <= FEW_RANKS else add_over_ranks(flat)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

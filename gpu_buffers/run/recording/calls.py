@@ -18,6 +18,7 @@ FUNCTIONS = ARITHMETIC | set(
     "eq ne lt le gt ge bitwise_and bitwise_or bitwise_not logical_and logical_or mm bmm addmm baddbmm cat stack "
     "index_select gather sum mean amax amin argmax cumsum".split()
 )
+WITHOUT_OUT = (torch.ops.aten.sum.default, torch.ops.aten.mean.default)
 METHODS = {f"{name}_" for name in FUNCTIONS | {"copy", "fill", "masked_fill", "index_copy", "relu", "zero"}}
 
 
@@ -25,26 +26,19 @@ def bind(op: Operation, tensor: Callable[[View], Tensor]) -> Callable[[], object
     args, kwargs = replace(View, tensor, (op.args, op.kwargs))
     results = [tensor(view) for view in leaves(View, op.results)]
     name = op.function._opname if op.function.namespace == "aten" else ""
-    if name.rstrip("_") in ARITHMETIC and isinstance(args[0], Tensor) and type(args[1]) in (int, float):
-        if args[0].dtype in (torch.float32, torch.float64):  # torch would make this tensor at every call
-            args = (args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:])
+    by_number = name.rstrip("_") in ARITHMETIC and isinstance(args[0], Tensor) and type(args[1]) in (int, float)
+    if by_number and args[0].dtype in (torch.float32, torch.float64):  # torch would make this tensor at every call
+        args = (args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:])
     if all(view in op.written for view in leaves(View, op.results)):
-        return functools.partial(
-            getattr(Tensor, name) if name in METHODS and not kwargs else op.function._op, *args, **kwargs
-        )
+        function = getattr(Tensor, name) if name in METHODS and not kwargs else op.function._op
+        return functools.partial(function, *args, **kwargs)
     if name in ("clone", "_to_copy"):
         return functools.partial(results[0].copy_, args[0])
     if is_plain_draw(op):
         return filler(op, results[0])
-    if isinstance(op.results, View) and (name in FUNCTIONS or torch.Tag.pointwise in op.function.tags):
-        if to_out := out_form(op.function):
-            takes_them = (
-                name in FUNCTIONS and isinstance(args[0], Tensor | list) and len(args) <= 2 + (name not in ARITHMETIC)
-            )
-            takes_them &= name not in ("sum", "mean") or len(args) > 1
-            return functools.partial(
-                getattr(torch, name) if takes_them else to_out._op, *args, **kwargs, out=results[0]
-            )
+    if (name in FUNCTIONS or torch.Tag.pointwise in op.function.tags) and (to_out := out_form(op.function)):
+        as_they_are = name in FUNCTIONS and isinstance(args[0], Tensor | list) and op.function not in WITHOUT_OUT
+        return functools.partial(getattr(torch, name) if as_they_are else to_out._op, *args, **kwargs, out=results[0])
     call = functools.partial(op.function._op, *args, **kwargs)
     return lambda: store(op, results, call())
 

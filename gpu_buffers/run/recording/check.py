@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operations import MOVES
 from .program import Program
 from .trace import Operation, Problem, Trace, View, leaves, replace
 
 WHOLE_BYTES = 2**20
 TOLERANCE, FLOOR = 1e-5, 1e-6
 JITTER, JITTERED_RUNS, MARGIN = 1e-5, 16, 4
+# These round nothing.
+MOVES = set(
+    "where masked_fill clone copy _to_copy cat stack repeat constant_pad_nd index index_select gather embedding "
+    "index_copy index_put scatter fill zeros_like ones_like full_like empty_like rand_like randn_like new_zeros "
+    "new_ones new_full new_empty".split()
+)
 
 
 class Region(NamedTuple):

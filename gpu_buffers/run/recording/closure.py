@@ -9,7 +9,8 @@ from .check import Changes, check
 from .compiler import Compiler
 from .guards import Guards, source_file
 from .program import Program
-from .trace import Problem, Recorder, Trace
+from .recorder import Recorder
+from .trace import Problem, Trace
 
 T = TypeVar("T")
 # Calls 1 and 2 are recorded, and then each that is this many times as late as the last.

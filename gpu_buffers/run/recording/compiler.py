@@ -19,7 +19,7 @@ FLAGS = (
     "-std=gnu11 -shared -fPIC -pthread -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv "
     f"-fno-strict-aliasing -pipe {'-mcpu' if platform.machine() in ('arm64', 'aarch64') else '-march'}=native"
 ).split()
-# gcc vectorises the loops that ask for it at -O1, in half the time of -O2. Threading jumps would split every clamp in two.
+# gcc vectorises the loops that ask for it at -O1, in half the time of -O2. Threading jumps would split every clamp.
 KERNEL_FLAGS = {"gcc": ["-O1", "-fno-thread-jumps"], "clang": ["-O2"]}
 RUNTIME_FLAGS = {
     "gcc": ["-O2", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0"],

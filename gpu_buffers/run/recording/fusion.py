@@ -111,9 +111,9 @@ def joined(first: Loop, second: Loop) -> Loop | None:
         return None
     if first.product and second.has("reduce"):
         return None
-    if size >= SMALL and first.is_scalar != second.is_scalar:
-        if (second if first.is_scalar else first).mentions(COSTLY) or first.product:
-            return None
+    others = second if first.is_scalar else first
+    if size >= SMALL and first.is_scalar != second.is_scalar and (first.product or others.mentions(COSTLY)):
+        return None
     cuts = sorted({size, *inner_sizes(first.shape), *inner_sizes(second.shape)}, reverse=True)
     if any(outer % inner for outer, inner in itertools.pairwise(cuts)):
         return None
@@ -126,9 +126,9 @@ def joined(first: Loop, second: Loop) -> Loop | None:
     for access in loop.accesses():
         by_buffer.setdefault(access[0].buffer, []).append(access)
     for uses in by_buffer.values():
-        if len(uses) > 1 and any(written for _, written, _ in uses):
-            if not all(own and view == uses[0][0] for view, _, own in uses):
-                return None
+        in_step = len(uses) == 1 or all(own and view == uses[0][0] for view, _, own in uses)
+        if not in_step and any(written for _, written, _ in uses):
+            return None
     return loop
 
 

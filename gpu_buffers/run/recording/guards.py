@@ -5,7 +5,7 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
-from operator import getitem, is_
+from operator import getitem, is_, setitem
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -35,7 +35,7 @@ class Guards:
         self.names -= {"__dict__", "__class__"}
         # For each way of reading, parallel lists of arguments, the values found, and names for messages.
         self.reads: dict[Any, list[tuple[tuple[Any, ...], Any, str]]] = {getattr: [], getitem: []}
-        self.measures: dict[Any, list[tuple[Any, Any, str]]] = {len: [], Tensor.data_ptr: [], bytes: []}
+        self.measures: dict[Any, list[tuple[Any, Any, str]]] = {len: [], Tensor.data_ptr: [], np.ndarray.tobytes: []}
         self.seen: dict[int, Any] = {}
         self.problem: Problem | None = None
         self.enter(function, "")
@@ -50,7 +50,7 @@ class Guards:
             for name in ("requires_grad", "grad") if isinstance(tensor, nn.Parameter) else ():
                 self.reads[getattr].append(((tensor, name), getattr(tensor, name), f"a parameter's {name}"))
         self.modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-        self.quick_reads = [
+        self.quick_reads: list[Any] = [
             (read, *zip(*[(*arguments, value) for arguments, value, _ in rows], strict=True))
             for read, rows in self.reads.items()
             if rows
@@ -89,10 +89,11 @@ class Guards:
                     yield name
 
     def put_back(self) -> None:
-        for read, write in ((getattr, setattr), (getitem, lambda owner, key, value: owner.__setitem__(key, value))):
-            for arguments, value, _ in self.reads[read]:
-                if read(*arguments) is not value:  # type: ignore[operator]
-                    write(*arguments, value)  # type: ignore[operator]
+        writes: dict[Any, Any] = {getattr: setattr, getitem: setitem}
+        for read, rows in self.reads.items():
+            for arguments, value, _ in rows:
+                if read(*arguments) is not value:
+                    writes[read](*arguments, value)
 
     def line_of(self, name: str) -> Line:
         return line_naming(name, self.codes, self.file)
@@ -128,9 +129,7 @@ class Guards:
             for item in value:
                 self.enter(item, name)
         elif isinstance(value, np.ndarray):
-            self.measure(bytes if value.size <= MOST_ITEMS and value.dtype != object else len, value, name) if (
-                value.ndim
-            ) else self.measure(bytes, value[None], name)
+            self.measure(np.ndarray.tobytes if value.size <= MOST_ITEMS else len, value, name)
         elif isinstance(value, dict | list | deque | set):
             self.measure(len, value, name)
             if len(value) <= MOST_ITEMS and not isinstance(value, set):
@@ -170,6 +169,6 @@ def source_file(value: Any) -> str:
     if not isinstance(value, FunctionType | MethodType | ModuleType | type) and not inspect.isbuiltin(value):
         return ""
     try:
-        return inspect.getfile(inspect.unwrap(value))
+        return inspect.getfile(inspect.unwrap(value) if callable(value) else value)
     except (TypeError, OSError):
         return "" if getattr(value, "__module__", "") == "__main__" else "<frozen>"

@@ -163,7 +163,9 @@ class Program:
         @functools.cache
         def all_fills(repeats: int) -> list[Callable[[], object]]:
             if uniform:
-                return [torch.empty(0, dtype=torch.float32).set_(self.pool, 0, (repeats * row_bytes // 4,)).uniform_]
+                return [
+                    torch.empty(0, dtype=torch.float32).set_(self.pool, 0, (repeats * row_bytes // 4,), (1,)).uniform_
+                ]
             return [fill for repeat in range(repeats) for fill in fills(repeat)]
 
         self.all_fills = all_fills

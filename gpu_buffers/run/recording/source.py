@@ -15,6 +15,7 @@ SHORT_AXIS = 8
 CACHED_BYTES, ROWS_AHEAD = 2**19, 16
 # As in runtime.c: the floats in a tile, and multiples of its block of registers on every processor.
 TILE, BLOCK_ROWS, BLOCK_COLUMNS = 16384, 6, 32
+TILE_SIDE = 256
 # The least work that repays handing it to another thread, about 10 µs: multiplications, and values loaded or stored.
 SHARED_PRODUCT, SHARED_LOOP = 2**18, 2**15
 
@@ -37,21 +38,27 @@ def loaded(loop: Loop) -> set[Buffer]:
     return buffers
 
 
-def tiling(batch: int, rows: int, columns: int, depth: int, threads: int) -> tuple[int, int]:
-    """Tall tiles repay packing the right factor. They shrink until every thread has a few."""
-    row_step = min(rows, 240)
-    column_step = min(-(-columns // BLOCK_COLUMNS), TILE // row_step // BLOCK_COLUMNS, 8) * BLOCK_COLUMNS
-    while threads > 1 and row_step * column_step * depth >= 2 * SHARED_PRODUCT:
-        if (tasks := batch * -(-rows // row_step) * -(-columns // column_step)) >= 4 * threads or not tasks % threads:
-            if rows % row_step == 0 or tasks >= 4 * threads:
-                break
-        if row_step > max(column_step, 96) or (column_step == BLOCK_COLUMNS and row_step >= 32):
-            row_step = -(-rows // (-(-rows // row_step) + 1)) if row_step == 240 else -(-row_step // 2)
-        elif column_step > BLOCK_COLUMNS:
-            column_step = -(-column_step // 2 // BLOCK_COLUMNS) * BLOCK_COLUMNS
+def share(whole: int, parts: int, multiple: int = 1) -> int:
+    """The least multiple of which that many cover the whole."""
+    return -(-whole // (parts * multiple)) * multiple
+
+
+def tiling(batch: int, rows: int, columns: int, depth: int, threads: int) -> tuple[int, int, int]:
+    """A tile's rows and columns, and the tiles. Tall ones repay packing the right factor, but all threads need work."""
+    down = 1 if rows <= TILE_SIDE else share(rows, TILE_SIDE - BLOCK_ROWS)
+    widest = min(TILE // min(rows, TILE_SIDE), TILE_SIDE) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    across = share(columns, widest)
+    while True:
+        height, width = min(rows, share(rows, down, BLOCK_ROWS)), share(columns, across, BLOCK_COLUMNS)
+        tasks = batch * share(rows, height) * share(columns, width)
+        if tasks % threads == 0 or tasks >= 4 * threads or height * width * depth < 2 * SHARED_PRODUCT:
+            return height, width, tasks
+        if width > BLOCK_COLUMNS and 2 * width >= height:
+            across += 1
+        elif height > 2 * BLOCK_ROWS:
+            down += 1
         else:
-            break
-    return row_step, column_step
+            return height, width, tasks
 
 
 class Writer:
@@ -83,20 +90,12 @@ class Writer:
         for view, value in self.stores.items():
             if view.buffer in self.wanted:
                 self.inside.append(f"{self.element(view)} = {value};")
-        pragma = [f"#pragma omp simd {' '.join(dict.fromkeys(self.clauses))}"] * self.is_worth_vectorising()
-        if (
-            not pragma
-            and 1 < self.shape[self.inner] < SHORT_AXIS
-            and math.prod(self.shape) >= 256
-            and len(self.inside) <= 12
-        ):
-            pragma = [f"#pragma GCC unroll {SHORT_AXIS}"]
         lines = [
             *(f"{TYPES[view.dtype]} *p{number} = (void *)p[{number}];" for number, view in enumerate(self.pointers)),
             "int failed = 0;",
             *loops[:-1],
             *self.before,
-            *pragma,
+            self.pragma(),
             loops[-1],
             *self.inside,
             "}",
@@ -106,10 +105,15 @@ class Writer:
         ]
         return Kernel("\n".join(lines), self.pointers, numbers, self.loop)
 
-    def is_worth_vectorising(self) -> bool:
-        strides = [view.strides[self.inner] for view in self.pointers[2 * bool(self.loop.product) :] if view.strides]
+    def pragma(self) -> str:
+        """For the innermost loop. Vectors that are filled lane by lane repay only costly arithmetic."""
+        if self.shape[self.inner] < SHORT_AXIS:
+            return f"#pragma GCC unroll {SHORT_AXIS}" * (math.prod(self.shape) >= 256 and len(self.inside) <= 12)
+        strides = [view.strides[self.inner] for view in self.pointers[2 * bool(self.loop.product) :]]
         contiguous = 2 * sum(stride > 1 for stride in strides) <= sum(stride == 1 for stride in strides)
-        return self.vectorises and self.shape[self.inner] >= SHORT_AXIS and (contiguous or self.loop.mentions(COSTLY))
+        if self.vectorises and (contiguous or self.loop.mentions(COSTLY)):
+            return f"#pragma omp simd {' '.join(dict.fromkeys(self.clauses))}"
+        return ""
 
     def plan_loop(self) -> tuple[list[tuple[object, object]], list[int]]:
         loop, shape = self.loop, self.shape
@@ -124,8 +128,8 @@ class Writer:
         if tasks < 2 or loop.has("scatter", "scan") or any(not each.target.strides[0] for each in loop.statements):
             return bounds, [0, 1, 1, 1, 1, 1, *[0] * 8]
         bounds[0], multiple = ("row", "row_end"), 32 if self.order[-1] == 0 else 1
-        step = -(-shape[0] // tasks // multiple) * multiple
-        return bounds, [1, -(-shape[0] // step), shape[0], step, 1, 1, *[0] * 8]
+        step = share(shape[0], tasks, multiple)
+        return bounds, [1, share(shape[0], step), shape[0], step, 1, 1, *[0] * 8]
 
     def plan_product(self, product: Statement) -> tuple[list[tuple[object, object]], list[int]]:
         left, right = product.sources
@@ -133,8 +137,7 @@ class Writer:
         if right.shape[2] < min(SHORT_AXIS, left.shape[1]):
             left, right, self.order = permuted(right, (0, 2, 1)), permuted(left, (0, 2, 1)), [0, 2, 1]
         (batch, rows, depth), columns = left.shape, right.shape[2]
-        row_step, column_step = tiling(batch, rows, columns, depth, self.threads)
-        tasks = batch * -(-rows // row_step) * -(-columns // column_step)
+        row_step, column_step, tasks = tiling(batch, rows, columns, depth, self.threads)
         _, down, across = self.order
         bounds: dict[int, tuple[object, object]] = {0: ("batch", "batch + 1"), down: ("row", "row_end")}
         if columns <= column_step:
