@@ -327,7 +327,9 @@ def learner(size):
 
 
 @pytest.mark.parametrize("size", [10, 100_000], ids=["kept whole", "kept by rows"])
-def test_checks_leave_no_trace_whenever_they_fall(size, compiler, monkeypatch):
+@pytest.mark.parametrize("kept_bytes", [0, 2**24], ids=["large", "small"])
+def test_checks_leave_no_trace_whenever_they_fall(size, kept_bytes, compiler, monkeypatch):
+    monkeypatch.setattr("gpu_buffers.run.recording.program.KEPT_BYTES", kept_bytes)
     seen = []
     for growth, calls in ((16, 1), (2, 8), (1, 5)):
         monkeypatch.setattr(closure, "INTERVAL_GROWTH", growth)

@@ -1,7 +1,6 @@
 """A script as a program: settings for the whole process, and refusals without a traceback."""
 
 import contextlib
-import ctypes
 import gc
 import re
 import sys
@@ -13,8 +12,8 @@ import psutil
 import torch
 
 from .flags import ArgsT, Presets, parse_args
+from .recording.heap import keep_freed_memory
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _started: float | None = None
 
 
@@ -64,9 +63,4 @@ def tune_process() -> None:
     torch.set_flush_denormal(True)
     # The objects of the imports never die, so the garbage collector need not walk them again and again.
     gc.freeze()
-    if sys.platform == "linux":
-        # glibc hands large freed blocks back to the kernel, and the next tensor then faults in every page again.
-        with contextlib.suppress(AttributeError):  # musl has no mallopt
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(M_MMAP_THRESHOLD, 2**30)
-            mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    keep_freed_memory()

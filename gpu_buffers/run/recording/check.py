@@ -11,7 +11,7 @@ from .program import Program
 from .trace import Operation, Problem, Trace, View, leaves, replace
 
 WHOLE_BYTES = 2**20
-TOLERANCE, FLOOR = 1e-5, 1e-6
+TOLERANCE = 1e-5
 JITTER, JITTERED_RUNS, MARGIN = 1e-5, 16, 4
 # These round nothing.
 MOVES = set(
@@ -90,7 +90,7 @@ def excess(value: Tensor, wanted: Tensor, before: Tensor | None = None) -> float
     if not (value.is_floating_point() or value.is_complex()):
         return max(1.0, (value[differs].double() - wanted[differs].double()).abs().max().item())
     moved = wanted if before is None else wanted[(wanted != before) | differs]  # the rest may be uninitialised
-    allowed = TOLERANCE * wanted[differs].abs() + FLOOR * moved.abs().nan_to_num(0, 0, 0).max()
+    allowed = TOLERANCE * moved.abs().nan_to_num_(0, 0, 0).max()
     return max(0.0, ((value[differs] - wanted[differs]).abs() - allowed).nan_to_num(torch.inf).max().item())
 
 
@@ -108,8 +108,14 @@ class Jittered(Program):
     def jitter(self, view: View) -> Tensor:
         if not view.dtype.is_floating_point:
             return self.tensor(view)
-        noise = torch.rand(view.shape, generator=self.generator, dtype=view.dtype).sub_(0.5)
-        return self.tensor(view).addcmul(self.tensor(view), noise, value=4 * max(JITTER, torch.finfo(view.dtype).eps))
+        x, size = self.tensor(view), 4 * max(JITTER, torch.finfo(view.dtype).eps)
+        x = x.clone() if view.buffer.tensor is not None or 0 in view.strides else x
+        shapes = [x.shape]
+        if x.nbytes > WHOLE_BYTES:  # noise along each axis in turn takes next to no memory
+            shapes = [torch.Size([n] + [1] * later) for later, n in enumerate(reversed(x.shape))]
+        for shape in shapes:
+            x.mul_(torch.rand(shape, generator=self.generator, dtype=x.dtype).sub_(0.5).mul_(size).add_(1))
+        return x
 
     def torch_step(self, op: Operation) -> Callable[[], object]:
         def step() -> None:
@@ -143,9 +149,12 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
     before, recorded, random_state = changes.before(), changes.read(), torch.get_rng_state()
     wanted = [*recorded, *leaves(Tensor, outputs)]
 
+    program.trim()
+
     def attempt(candidate: Program) -> tuple[Any, list[Tensor], list[float]]:
         changes.write(before)
         results = candidate.run(answers=trace.answers)
+        candidate.trim()
         state = changes.read()
         pairs = zip([*state, *leaves(Tensor, results)], wanted, strict=True)
         return results, state, [excess(*pair, *before[index : index + 1]) for index, pair in enumerate(pairs)]

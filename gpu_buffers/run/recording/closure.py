@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from .check import Changes, check
 from .compiler import Compiler
 from .guards import Guards, source_file
+from .heap import returning_large_blocks
 from .program import Program
 from .recorder import Recorder
 from .trace import Problem, Trace
@@ -50,7 +51,7 @@ class RecordedClosure(Generic[T]):
             if self.eager:
                 count, outputs = 1, self.function()
             elif (changed := self.program and self.guards.changed()) or self.made >= self.next_recording:
-                with self.starting() if self.recordings < 2 else contextlib.nullcontext():
+                with self.starting() if self.recordings < 2 else contextlib.nullcontext(), returning_large_blocks():
                     count, outputs = 1, self.record(changed or None)
             else:
                 assert self.program
@@ -64,6 +65,8 @@ class RecordedClosure(Generic[T]):
             code = getattr(inspect.unwrap(self.function), "__code__", None)
             known = self.program.trace if self.program else Trace(codes={code: {}} if code else {})
             self.guards = Guards(self.function, known)
+        if self.program:
+            self.program.trim()
         earlier, changes = self.guards, Changes()
         recorder = Recorder(source_file(self.function), changes)
         outputs, trace = recorder.record(self.function), recorder.trace
@@ -73,9 +76,11 @@ class RecordedClosure(Generic[T]):
         if not problem:
             self.guards = Guards(self.function, trace)
             problem = self.guards.problem or self.staleness(trace, earlier, changed)
-        if not problem:
-            if not self.program or trace.left_tensors or self.may_differ:
-                self.program = Program(trace, self.compiler)
+        if not problem and (not self.program or trace.left_tensors or self.may_differ):
+            self.program = Program(trace, self.compiler)
+        # Comparing takes copies of all that changes, so a large program that has passed twice is taken on trust.
+        trusted = self.program and self.program.is_large and self.recordings >= 2 and not trace.answers
+        if self.program and not (problem or trusted):
             outputs, problem = check(self.program, trace, changes, outputs)
         # A first call may set up what later ones use, so the two after it must then agree.
         self.recordings, self.last_recorded = self.recordings + 1, self.made
@@ -86,10 +91,12 @@ class RecordedClosure(Generic[T]):
             self.eager, self.program = True, None
             if not silent:
                 self.give_up(problem)
-        if not trace.stood_in:
+        if not (trace.stood_in or (trusted and self.program)):
             return outputs
         changes.write(changes.before())
+        del outputs, changes, recorder
         if self.program:
+            self.program.trim()
             return self.program.run()
         earlier.put_back()
         return self.function()

@@ -13,6 +13,7 @@ from torch import Tensor
 from .calls import bind, filler, is_plain_draw, store
 from .compiler import HERE, Compiler
 from .fusion import fuse
+from .heap import return_freed_memory
 from .operations import lower
 from .source import Kernel, Writer, loaded, translation_unit
 from .statements import Statement
@@ -37,6 +38,7 @@ class Program:
         if compiler and not compiler.failed:
             self.generate(compiler)
         self.starts, self.nbytes = self.lay_out()
+        self.is_large = self.nbytes > KEPT_BYTES
         self.arena.resize_(self.nbytes)
         self.tensor = functools.cache(self.make_tensor)
         self.tables: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -51,7 +53,7 @@ class Program:
 
     def run(self, calls: int = 1, answers: Sequence[tuple[Any, Tensor]] = ()) -> Any:
         """Returns copies of the last call's outputs. With `answers`, nothing is called on the host."""
-        if self.nbytes > KEPT_BYTES:
+        if self.is_large:
             self.arena.resize_(self.nbytes)
         if self.address != self.arena.data_ptr():
             self.address = self.arena.data_ptr()
@@ -73,8 +75,13 @@ class Program:
             self.release()
 
     def release(self) -> None:
-        if self.nbytes > KEPT_BYTES:
+        if self.is_large:
             self.arena.resize_(0)
+
+    def trim(self) -> None:
+        """A large arena and a recorded call do not fit in each other's gaps, so the pages of those are given back."""
+        if self.is_large:
+            return_freed_memory()
 
     def generate(self, compiler: Compiler) -> None:
         """Replace each stretch of operations that have rows by kernels."""

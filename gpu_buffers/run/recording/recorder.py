@@ -1,7 +1,7 @@
 """Lets a call of a closure run, and writes its trace."""
 
-import functools
 import contextlib
+import functools
 import gc
 import itertools
 import random

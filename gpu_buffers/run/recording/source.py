@@ -51,9 +51,10 @@ def tiling(batch: int, rows: int, columns: int, depth: int, threads: int) -> tup
     while True:
         height, width = min(rows, share(rows, down, BLOCK_ROWS)), share(columns, across, BLOCK_COLUMNS)
         tasks = batch * share(rows, height) * share(columns, width)
-        if tasks % threads == 0 or tasks >= 4 * threads or height * width * depth < 2 * SHARED_PRODUCT:
+        even = tasks % threads == 0 and (threads == 1 or columns <= width or columns % width == 0)
+        if even or tasks >= 4 * threads or height * width * depth < 2 * SHARED_PRODUCT:
             return height, width, tasks
-        if width > BLOCK_COLUMNS and 2 * width >= height:
+        if width > BLOCK_COLUMNS and 2 * width >= height and columns % (2 * BLOCK_COLUMNS) == 0:
             across += 1
         elif height > 2 * BLOCK_ROWS:
             down += 1
