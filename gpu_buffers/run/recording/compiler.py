@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# Compilers use half of an AVX-512 register unless they are asked for all of it.
+THIS_CPU = {"x86_64": ["-mprefer-vector-width=512", "-march=native"]}.get(platform.machine(), ["-mcpu=native"])
 # No contraction: a * b + c rounds twice, as it does in torch. Neither of the other -f options changes a value.
 FLAGS = (
     "-std=gnu11 -shared -fPIC -pthread -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv "
-    f"-fno-strict-aliasing -pipe {'-mcpu' if platform.machine() in ('arm64', 'aarch64') else '-march'}=native"
-).split()
+    "-fno-strict-aliasing -pipe"
+).split() + THIS_CPU
 # gcc vectorises the loops that ask for it at -O1, in half the time of -O2. Threading jumps would split every clamp.
 KERNEL_FLAGS = {"gcc": ["-O1", "-fno-thread-jumps"], "clang": ["-O2"]}
 RUNTIME_FLAGS = {

@@ -6,29 +6,34 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#define TWOS(i) i, i + 2, i + 4, i + 6
 #if defined(__AVX512F__)
 enum { LANES = 16, VECTORS = 2 };
+#define EVERY_OTHER(i) TWOS(i), TWOS(i + 8), TWOS(i + 16), TWOS(i + 24)
 #elif defined(__AVX__)
 enum { LANES = 8, VECTORS = 2 };
+#define EVERY_OTHER(i) TWOS(i), TWOS(i + 8)
 #elif defined(__aarch64__)
 enum { LANES = 4, VECTORS = 4 };
+#define EVERY_OTHER TWOS
 #else
 enum { LANES = 4, VECTORS = 2 };
+#define EVERY_OTHER TWOS
 #endif
 // A block of ROWS x WIDTH results stays in registers, and a panel of DEPTH x WIDTH of the right factor in the L1 cache.
-enum { ROWS = 6, WIDTH = LANES * VECTORS, DEPTH = 256, TILE = 16384, SPINS = 1000, MOST_THREADS = 64 };
+enum { ROWS = 6, FEW_ROWS = 5, WIDTH = LANES * VECTORS, DEPTH = 256, TILE = 16384, SPINS = 1000, MOST_THREADS = 64 };
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float four __attribute__((vector_size(16), aligned(4)));
 #if defined(__clang__) || __GNUC__ >= 12
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
 #endif
 #ifdef __clang__
 #define UNROLLED _Pragma("unroll")
 #else
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
@@ -96,10 +101,33 @@ static void pack(float *panel, const float *b, long b_row, long b_column, long d
         for (long k = 0; k < depth; k++) panel[k * WIDTH + j] = b[k * b_row + j * b_column];
 }
 
-// Each result is summed in the order of k, in stretches of DEPTH, however the product is cut into tiles.
+// For a few rows, where both factors lie along k. Each result is summed in lanes, and then across them in pairs.
+__attribute__((noinline)) static void dots(float *c, const float *a, const float *b, long b_column, long columns, long depth) {
+    for (long j = 0; j < columns; j += LANES) {
+        vector sums[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) sums[i] = (vector){0};
+        for (long k = 0; k < depth; k += LANES) {
+            const float *y = b + j * b_column + k;
+            UNROLLED for (int i = 0; i < LANES; i++, y += b_column) sums[i] += *(const vector *)(a + k) * *(const vector *)y;
+        }
+        // The sum of pair i takes the place of i, whose own pair is done, and pairs of those sums come next.
+        UNROLLED for (int i = 0; i < LANES - 1; i++) {
+            vector x = sums[2 * i % LANES], y = sums[(2 * i + 1) % LANES];
+            sums[i] = SHUFFLE(x, y, EVERY_OTHER(0)) + SHUFFLE(x, y, EVERY_OTHER(1));
+        }
+        *(vector *)(c + j) = sums[LANES - 2];
+    }
+}
+
+// The order of each sum is the same however the product is cut into tiles, and no stretch of it is longer than DEPTH.
 static void product(float *tile, const Call *call, const float *a, const float *b, long rows, long columns) {
     float panel[DEPTH * WIDTH] __attribute__((aligned(64)));
     const long a_row = call->left.row, a_column = call->left.column, c_row = call->tile_width;
+    int in_lanes = call->depth % LANES == 0 && call->columns % LANES == 0 && a_column == 1 && call->right.row == 1;
+    if (in_lanes && call->rows <= FEW_ROWS && call->depth <= LANES * DEPTH) {
+        for (long i = 0; i < rows; i++) dots(tile + i * c_row, a + i * a_row, b, call->right.column, columns, call->depth);
+        return;
+    }
     for (long k = 0; k < call->depth; k += DEPTH)
         for (long j = 0; j < columns; j += WIDTH) {
             long depth = MIN(DEPTH, call->depth - k), width = MIN(WIDTH, columns - j), b_row = call->right.row;
