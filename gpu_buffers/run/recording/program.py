@@ -43,8 +43,7 @@ class Program:
         self.tensor = functools.cache(self.make_tensor)
         self.tables: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.steps = [self.kernel_step(step) if isinstance(step, list) else self.step(step) for step in self.plan]
-        self.results = replace(View, self.tensor, trace.outputs)
-        self.is_flat = type(self.results) is dict and all(isinstance(x, Tensor) for x in self.results.values())
+        self.copy_outputs = self.output_copier()
         self.loops_in_c = len(self.plan) == 1 and isinstance(self.plan[0], list)
         self.prepare_draws()
         self.address, self.repeats = 0, 1
@@ -68,11 +67,21 @@ class Program:
                     self.draw(self.repeats)
                 for step in self.steps:
                     step()
-            if self.is_flat:
-                return dict(zip(self.results, map(Tensor.clone, self.results.values()), strict=True))
-            return replace(Tensor, Tensor.clone, self.results)
+            return self.copy_outputs()
         finally:
             self.release()
+
+    def output_copier(self) -> Callable[[], Any]:
+        """The usual outputs, a dict of losses, are copied in one gather."""
+        outputs = self.trace.outputs
+        views = list(outputs.values()) if type(outputs) is dict else []
+        if views and all(
+            isinstance(x, View) and (x.dtype, x.shape) == (torch.float32, ()) and x.buffer.tensor is None for x in views
+        ):
+            floats = torch.empty(0, dtype=torch.float32).set_(self.arena, 0, (self.nbytes // 4,), (1,))
+            places = torch.tensor([self.starts[x.buffer] // 4 + x.offset for x in views])
+            return lambda: dict(zip(outputs, floats.index_select(0, places).unbind(), strict=True))
+        return functools.partial(replace, Tensor, Tensor.clone, replace(View, self.tensor, outputs))
 
     def release(self) -> None:
         if self.is_large:

@@ -8,7 +8,7 @@
 
 #define TWOS(i) i, i + 2, i + 4, i + 6
 #if defined(__AVX512F__)
-enum { LANES = 16, VECTORS = 2 };
+enum { LANES = 16, VECTORS = 4 };
 #define EVERY_OTHER(i) TWOS(i), TWOS(i + 8), TWOS(i + 16), TWOS(i + 24)
 #elif defined(__AVX__)
 enum { LANES = 8, VECTORS = 2 };
@@ -21,7 +21,8 @@ enum { LANES = 4, VECTORS = 2 };
 #define EVERY_OTHER TWOS
 #endif
 // A block of ROWS x WIDTH results stays in registers, and a panel of DEPTH x WIDTH of the right factor in the L1 cache.
-enum { ROWS = 6, FEW_ROWS = 5, WIDTH = LANES * VECTORS, DEPTH = 256, TILE = 16384, SPINS = 1000, MOST_THREADS = 64 };
+enum { ROWS = 6, FEW_ROWS = 5, WIDTH = LANES * VECTORS, DEPTH = WIDTH > 32 ? 128 : 256 };
+enum { TILE = 16384, SPINS = 1000, MOST_THREADS = 64 };
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float four __attribute__((vector_size(16), aligned(4)));
@@ -64,7 +65,8 @@ typedef struct {
         return rows - rows % height; \
     }
 #define EACH(height, vectors) UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
-BLOCKS(narrow_blocks, ROWS, VECTORS / 2)
+BLOCKS(blocks_1_wide, ROWS, 1)
+BLOCKS(blocks_2_wide, ROWS, 2)
 BLOCKS(full_blocks, ROWS, VECTORS)
 BLOCKS(blocks_of_4, 4, VECTORS)
 BLOCKS(blocks_of_2, 2, VECTORS)
@@ -139,7 +141,8 @@ static void product(float *tile, const Call *call, const float *a, const float *
 #define MAKE(blocks, count) \
     i += blocks(tile + i * c_row + j, c_row, a + i * a_row + k * a_column, a_row, a_column, from, b_row, count, depth, !k)
             long i = 0;
-            if (width <= WIDTH / 2) MAKE(narrow_blocks, rows);
+            if (width <= LANES) MAKE(blocks_1_wide, rows);
+            else if (VECTORS > 2 && width <= 2 * LANES) MAKE(blocks_2_wide, rows);
             if (rows - i >= ROWS) MAKE(full_blocks, rows % ROWS == 2 ? rows - 8 : rows);  // 4 + 4 is faster than 6 + 2
             if (rows - i >= 4) MAKE(blocks_of_4, rows - i);
             if (rows - i >= 2) MAKE(blocks_of_2, rows - i);

@@ -14,7 +14,7 @@ PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, lon
 SHORT_AXIS = 8
 CACHED_BYTES, ROWS_AHEAD = 2**19, 16
 # As in runtime.c: the floats in a tile, and multiples of its block of registers on every processor.
-TILE, BLOCK_ROWS, BLOCK_COLUMNS = 16384, 6, 32
+TILE, BLOCK_ROWS, BLOCK_COLUMNS = 16384, 6, 64
 TILE_SIDE = 256
 # The least work that repays handing it to another thread, about 10 µs: multiplications, and values loaded or stored.
 SHARED_PRODUCT, SHARED_LOOP = 2**18, 2**15
