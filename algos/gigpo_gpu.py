@@ -260,7 +260,7 @@ def main(args: Args) -> dict[str, Any]:
     run.restore(env, obs, info=masks, policy=policy, optimizer=optimizer)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable)
-    prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
+    prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
@@ -282,8 +282,7 @@ def main(args: Args) -> dict[str, Any]:
             run.log(prepare_fast())
             for _ in range(args.update_epochs):
                 rollout.shuffle()
-                for _ in range(args.num_minibatches):
-                    run.log(update_fast())
+                epoch_fast()
             run.end_iteration(evaluate)
         return run.finish(evaluate)
 

@@ -298,7 +298,7 @@ def main(args: Args) -> dict[str, Any]:
     run.restore(env, obs, info=masks, episode={"returns": returns, "hidden": hidden}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
-    prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
+    prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
@@ -312,8 +312,7 @@ def main(args: Args) -> dict[str, Any]:
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()
-                for _ in range(args.num_minibatches):
-                    run.log(update_fast())
+                epoch_fast()
             run.end_iteration(evaluate)
         return run.finish(evaluate)
 

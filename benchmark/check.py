@@ -14,6 +14,7 @@ import gpu_buffers.run
 from gpu_buffers.run import Run, RunError, parse_args
 from gpu_buffers.run.checkpoint import gather_state, name_parts
 from gpu_buffers.run.execution import WARM_UP_CALLS, name_of, repeated, tell_of_capture
+from gpu_buffers.run.metrics import History
 from gpu_buffers.run.recording import Compiler, RecordedClosure
 
 from .capture import CaptureError, call_on_meta, identical, replayed
@@ -119,6 +120,9 @@ class Probe(Run):
                 self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
 
     watch = log
+
+    def _log_history(self, history: History) -> None:
+        self.log(dict(zip(history.names, history.rows().unbind(1), strict=True)))
 
     def end_iteration(self, evaluate: Callable[[], Any]) -> None:
         self._iteration_began = self.step

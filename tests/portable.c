@@ -4,7 +4,7 @@
 #include "maths.h"
 #include <stdio.h>
 
-enum { M = 23, K = 300, N = 45, TILE_WIDTH = 64 };
+enum { M = 23, K = 304, N = 48, TILE_WIDTH = 64 };
 static float a[M][K], b[N][K], out[M][N];
 
 __attribute__((noinline)) int activate(char **p, const float *tile, long batch, long row, long row_end, long column, long column_end) {
@@ -14,19 +14,23 @@ __attribute__((noinline)) int activate(char **p, const float *tile, long batch, 
     return 0;
 }
 
+static long wrong_results(long rows, long columns, long depth) {
+    char *pointers[] = {(char *)a, (char *)b};
+    Call call = {activate, pointers, 1, (rows + 13) / 14, rows, 14, columns, TILE_WIDTH, depth, TILE_WIDTH, {0, K, 1}, {0, 1, K}};
+    long wrong = run(&call, 1, 1, 0, 0, 0, 2);
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++) {
+            double sum = 0;
+            for (int k = 0; k < depth; k++) sum += a[i][k] * b[j][k];
+            wrong += !(__builtin_fabs(out[i][j] - __builtin_tanh(sum)) < 1e-6);
+        }
+    return wrong;
+}
+
 int main(void) {
     for (int k = 0; k < K; k++) {
         for (int i = 0; i < M; i++) a[i][k] = (i * 7 + k * 3) % 11 / 16.0f - 0.3125f;
         for (int j = 0; j < N; j++) b[j][k] = (j * 5 + k * k) % 13 / 16.0f - 0.375f;
     }
-    char *pointers[] = {(char *)a, (char *)b};
-    Call call = {activate, pointers, 1, 2, M, 14, N, TILE_WIDTH, K, TILE_WIDTH, {0, K, 1}, {0, 1, K}};
-    long wrong = run(&call, 1, 1, 0, 0, 0, 2);
-    for (int i = 0; i < M; i++)
-        for (int j = 0; j < N; j++) {
-            double sum = 0;
-            for (int k = 0; k < K; k++) sum += a[i][k] * b[j][k];
-            wrong += !(__builtin_fabs(out[i][j] - __builtin_tanh(sum)) < 1e-6);
-        }
-    printf("%ld wrong\n", wrong);
+    printf("%ld wrong\n", wrong_results(M, 45, 300) + wrong_results(3, N, K));  // in blocks, and as dot products
 }

@@ -113,6 +113,9 @@ def set_up(script, flags=""):
         def accelerate(self, function, capturable=True, calls=1):
             found[function.__name__] = function
 
+        def accelerate_and_log(self, function, calls):
+            self.accelerate(function)
+
         def __enter__(self):
             raise Ready
 

@@ -15,6 +15,7 @@ import torch
 from hypothesis import strategies as st
 from support import ROOT, shell
 
+from gpu_buffers.run.hardware import cpu_info
 from gpu_buffers.run.recording import Compiler, operations
 from gpu_buffers.run.recording.check import Changes
 from gpu_buffers.run.recording.compiler import HERE
@@ -112,6 +113,8 @@ LAYOUTS = st.sampled_from(["dense", "transposed", "stepped", "shared"])
 
 
 @hypothesis.settings(max_examples=60, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.example(2, 5, 48, 528, "dense", "transposed", 2)  # these two are made as dot products
+@hypothesis.example(3, 320, 64, 1, "dense", "transposed", 1)
 @hypothesis.given(st.integers(1, 3), SIDES, SIDES, SIDES, LAYOUTS, LAYOUTS, st.integers(1, 3))
 def test_products_with_bias_and_activation(compiler, threads, batch, rows, depth, columns, left, right, count):
     threads(count)
@@ -234,7 +237,7 @@ def test_temporaries_share_memory_and_a_large_arena_is_handed_back(compiler):
     ("command", "instruction", "launcher"),
     [
         ("gcc -march=x86-64", "mulps", []),
-        ("gcc -march=haswell", "vfmadd231ps.*ymm", None),
+        ("gcc -march=haswell", "vfmadd231ps.*ymm", [] if "avx2" in cpu_info() else None),
         ("gcc -march=skylake-avx512 -mprefer-vector-width=512", "vfmadd231ps.*zmm", None),
         ("clang -march=skylake-avx512 -mprefer-vector-width=512", "vfmadd231ps.*zmm", None),
         ("aarch64-linux-gnu-gcc -static", r"fmla.*\.4s", ["qemu-aarch64"]),

@@ -29,7 +29,7 @@ torch.set_num_threads(2)
 compiler = Compiler(random_programs.fail)
 assert sum(random_programs.compare(seed, compiler) for seed in range(10)) > 3
 
-sizes = [(1, 7, 33), (250, 300, 17), (14, 5, 290), (64, 520, 3), (8, 64, 64)]
+sizes = [(1, 7, 33), (250, 300, 17), (14, 5, 290), (64, 520, 3), (8, 64, 64), (3, 48, 80), (96, 32, 2)]
 factors = [(torch.randn(m, k), torch.randn(n, k), torch.randn(k, n)) for m, k, n in sizes]
 run(lambda: [((a @ b.T).tanh(), a @ c, (a.T @ (a @ c)).sum(0)) for a, b, c in factors])
 table, rows = torch.randn(9000, 20), torch.tensor([8999, 0] * 20)

@@ -19,7 +19,8 @@ def ours(
     with_memory: bool = False,
     members: int | None = None,
 ) -> Trial:
-    interval = num_envs * num_steps * rollouts
+    # An eager run is many times slower, so its repeats are shorter.
+    interval = num_envs * num_steps * (max(1, rollouts // 8) if execution == "eager" else rollouts)
     flags = (
         f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
         f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward "

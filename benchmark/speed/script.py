@@ -16,7 +16,7 @@ from typing import Any
 from . import machine
 from .timing import Trial
 
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.1  # this process shares the script's core
 
 
 def run_script(

@@ -1,11 +1,12 @@
 """Numbers on their way from the device to metrics.jsonl."""
 
+import functools
 import itertools
 import json
 import math
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .errors import RunError
 from .folder import replacing
 
 MAX_WAITING = 300
+MOST_NAMES = 1024
 
 
 class Diverged(RunError):
@@ -29,6 +31,36 @@ class Waiting(NamedTuple):
     logged: bool
     numbers: Tensor | list[float]
     """One for each name, step after step."""
+
+
+class History:
+    """The means of a closure's outputs in each of its last `calls` calls, which the closure itself writes down."""
+
+    def __init__(self, calls: int, device: torch.device) -> None:
+        self.names: tuple[str, ...] = ()
+        self.table = torch.zeros(calls * MOST_NAMES, dtype=torch.float32, device=device)
+        self.calls, self.position = calls, torch.zeros(1, dtype=torch.int64, device=device)
+
+    def rows(self) -> Tensor:
+        return self.table[: self.calls * len(self.names)].view(self.calls, len(self.names))
+
+    def keeping(self, function: Callable[[], Mapping[str, Tensor | float]]) -> Callable[[], object]:
+        @functools.wraps(function)
+        def call_and_keep() -> dict[str, Tensor]:
+            values = function()
+            if torch.compiler.is_compiling() or not self.names:  # torch would compile again once there are names
+                self.names = tuple(values)
+            if tuple(values) != self.names or not 0 < len(values) <= MOST_NAMES:
+                raise RunError(f"A logged closure must return the same 1 to {MOST_NAMES:,} names, in the same order.")
+            means = [
+                x.detach().mean(dtype=torch.float32) if isinstance(x, Tensor) else self.table.new_full((), x)
+                for x in values.values()
+            ]
+            self.rows().index_copy_(0, self.position, torch.stack(means)[None])
+            self.position.add_(1).remainder_(self.calls)
+            return dict(zip(self.names, means, strict=True))  # so that each is held to eager on its own scale
+
+        return call_and_keep
 
 
 class Readings:
@@ -59,6 +91,10 @@ class Readings:
         sums = [value.detach().reshape(len(steps), -1).sum(1, dtype=torch.float32) for value in values.values()]
         self._wait(Waiting(tuple(values), steps, False, torch.stack(sums, dim=1).flatten()))
 
+    def add_rows(self, names: tuple[str, ...], rows: Tensor, step: int) -> None:
+        """Numbers to log, [calls, names]."""
+        self._wait(Waiting(names, [step] * len(rows), True, rows.clone().view(-1)))
+
     def _wait(self, entry: Waiting) -> None:
         self.waiting.append(entry)
         if len(self.waiting) >= MAX_WAITING:
@@ -73,7 +109,7 @@ class Readings:
             if not all(map(math.isfinite, numbers)):
                 first = [*map(math.isfinite, numbers)].index(False)
                 raise Diverged(names[first % len(names)], steps[first // len(names)], numbers[first])
-            for name, number in zip(names, numbers, strict=True) if logged else ():
+            for name, number in zip(names * len(steps), numbers, strict=True) if logged else ():
                 total, count = self.totals.get(name, (0.0, 0))
                 self.totals[name] = (total + number, count + 1)
 

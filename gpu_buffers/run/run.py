@@ -21,7 +21,7 @@ from .export import export_policy, save_policy
 from .flags import check_flags
 from .link import Link
 from .members import Members
-from .metrics import Diverged, MetricsFile, Readings, mean_of, weighted_mean_of
+from .metrics import Diverged, History, MetricsFile, Readings, mean_of, weighted_mean_of
 from .process import peak_bytes, start_time
 from .ranks import Ranks
 from .recording import note_host_value
@@ -168,6 +168,19 @@ class Run:
 
         return call
 
+    def accelerate_and_log(
+        self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
+    ) -> Callable[[], None]:
+        """As `log(accelerate(function)())` in a loop of `calls`, but with no Python between the calls."""
+        history = History(calls, self.device)
+        fast = self.accelerate(history.keeping(function), calls=calls)
+
+        def call() -> None:
+            fast()
+            self._log_history(history)
+
+        return call
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Matrix products inside it use `--precision`."""
         if self.precision == "fp32" or self.device.type == "meta":
@@ -247,6 +260,11 @@ class Run:
             self._result = self._link.from_first(lambda: self._write_result(evaluate))
         self._link.close_at_exit()
         return self._result
+
+    def _log_history(self, history: History) -> None:
+        if self._members:
+            raise TypeError("A population has a value for each member: use log(), not accelerate_and_log().")
+        self._readings.add_rows(history.names, history.rows(), self.step)
 
     def _tell(self, message: str) -> None:
         if self.ranks.first:
