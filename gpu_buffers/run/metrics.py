@@ -79,9 +79,7 @@ class Readings:
             for name, value in values.items()
             if isinstance(value, Tensor)
         }
-        if tensors and self.device.type == "cpu":  # where reading waits for nothing, and is quicker than stacking
-            self._wait(Waiting(tuple(tensors), [step], logged, [*map(Tensor.item, tensors.values())]))
-        elif tensors:
+        if tensors:
             self._wait(Waiting(tuple(tensors), [step], logged, torch.stack(list(tensors.values())).detach()))
         if floats := {name: float(value) for name, value in values.items() if name not in tensors}:
             self._wait(Waiting(tuple(floats), [step], logged, list(floats.values())))
