@@ -388,7 +388,7 @@ def main(args: Args) -> dict[str, Any]:
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
-            "losses/entropy": entropy.detach(),
+            "losses/entropy": entropy.detach().mean(),
             "losses/approx_kl": ratio - 1 - ratio.clamp(min=1e-20).log(),
             "losses/values": value.detach(),
             "losses/grad_norm": norm,

@@ -5,6 +5,7 @@ import tempfile
 
 # Tests run side by side, one to a core, and reach no network.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same files
 # The kernels that tests compile stay out of the user's cache. Workers inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="gatherrl-tests-")
@@ -19,8 +20,16 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+# A test that every script gets runs on these at once, and on their siblings with the slow tests.
+FIRST_SCRIPTS = ("ppo_gpu", "maddpg_gpu", "qmix_gpu", "sac_gpu")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        script = item.callspec.params.get("script", "") if hasattr(item, "callspec") else ""
+        if item.path.stem in ("test_scripts", "test_resume", "test_shipping") and script not in ("", *FIRST_SCRIPTS):
+            item.add_marker(pytest.mark.slow)
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("compiles") and torch.__version__ < "2.13":
