@@ -31,13 +31,16 @@ class FrameReplayBuffer:
             raise BufferSizeError(f"These stacks need a capacity (--buffer-size) of at least {least:,}.")
         stored = {name: value for name, value in example.items() if name not in ("obs", "next_obs")}
         stored["frame"] = example["obs"][:, 0]
-        require_memory(capacity, RowLayout(stored).row_bytes + 8, self.device, "lower the capacity (--buffer-size)")
+        require_memory(capacity, RowLayout(stored).row_bytes + 16, self.device, "lower the capacity (--buffer-size)")
         slots = (self._length, self._num_envs)
         self._frames = torch.zeros(*slots, *frame, dtype=stored.pop("frame").dtype, device=device)
         self._fields = {name: x.new_zeros(*slots, *x.shape[1:], device=device) for name, x in stored.items()}
         self._age = torch.zeros(slots, dtype=torch.int64, device=device)  # steps since the episode's first frame
         self._envs = torch.arange(self._num_envs, device=device)
         self._written, self._fresh = torch.zeros_like(self._envs), torch.ones_like(self._envs, dtype=torch.bool)
+        # Steps are numbered as they come. Each is at a slot, counted past the ring's end, and they go stale in order.
+        self._slot_of, self._steps = torch.zeros_like(self._age), self._envs.new_zeros(1)
+        self._oldest = torch.zeros_like(self._envs)
 
     def add(self, **fields: Tensor) -> None:
         """One step of every environment. `obs` must be the last `next_obs`, unless that step was `done`."""
@@ -51,21 +54,27 @@ class FrameReplayBuffer:
             storage[after] = fields[name].detach()
         self._written.copy_(written + 1)
         self._fresh.copy_(fields["done"])
+        self._slot_of.index_copy_(0, self._steps % self._length, written[None])
+        self._steps.add_(1)
+        # At most two frames were overwritten, and a frame is in the stacks of at most stack + 1 steps.
+        oldest = self._oldest + torch.arange(2 * self._stack + 2, device=self.device)[:, None]
+        stale = ~self._is_whole(self._slot_of[oldest % self._length, self._envs]) & (oldest < self._steps)
+        self._oldest.add_(stale.sum(0))
 
     def sample_n_step(self, batch_size: int, steps: int, gamma: float) -> dict[str, Tensor]:
         """Uniform transitions that span up to `steps` steps, as `ReplayBuffer.sample_n_step` gives them."""
         if steps < 1:
             raise ValueError(f"A transition spans at least 1 step, not {steps}.")
-        newer = (self._written - 1 - torch.arange(self._length, device=self.device)[:, None]) % self._length
-        whole = (self._age > 0) & (newer + self._age.clamp(max=self._stack) < self._length)
-        counts = whole.flatten().cumsum(0)
+        counts = (self._steps - self._oldest).cumsum(0)
         torch._assert_async(counts[-1] > 0, "The replay buffer is empty: add transitions before sampling.")
-        drawn = torch.searchsorted(counts, torch.randint(2**62, (batch_size,), device=self.device) % counts[-1] + 1)
-        slot, env = drawn // self._num_envs, drawn % self._num_envs
+        drawn = torch.randint(2**62, (batch_size,), device=self.device) % counts[-1]
+        env = torch.searchsorted(counts, drawn + 1)
+        slot = self._slot_of[(self._steps - counts[env] + drawn) % self._length, env]
+        slot, newer = slot % self._length, self._written[env] - 1 - slot
 
         ahead = torch.arange(steps, device=self.device)
         window = ((slot[:, None] + ahead) % self._length, env[:, None])
-        spanned = ((ahead <= newer[slot, env][:, None]) & (self._age[window] > 0)).long().cumprod(1).bool()
+        spanned = ((ahead <= newer[:, None]) & (self._age[window] > 0)).long().cumprod(1).bool()
         last = (slot + spanned.sum(1) - 1) % self._length
         at_last = ("terminated", "done")
         return {
@@ -91,6 +100,16 @@ class FrameReplayBuffer:
         self._written.copy_(state["written"])
         for name, own in self.state_dict().items():
             own.copy_(state[name])
+        slots = self._written + torch.arange(-self._length, 0, device=self.device)[:, None]
+        whole = self._is_whole(slots) & (self._age[slots % self._length, self._envs] > 0)
+        self._slot_of.copy_(torch.where(whole, slots, -1).sort(0).values)
+        self._steps.fill_(self._length)
+        self._oldest.copy_(self._length - whole.sum(0))
+
+    def _is_whole(self, slots: Tensor) -> Tensor:
+        """Whether the steps at these slots, [count, environments], still have all their frames."""
+        age = self._age[slots % self._length, self._envs]
+        return slots - age.clamp(max=self._stack) >= self._written - self._length
 
     def _stack_at(self, slot: Tensor, env: Tensor, age: Tensor) -> Tensor:
         back = torch.minimum(torch.arange(self._stack - 1, -1, -1, device=self.device), age[:, None])

@@ -57,11 +57,15 @@ def test_frame_replay_gives_the_stacks_and_returns_that_a_list_would(ends, data)
     replay, numbers = FrameReplayBuffer(2 * slots, example(2, stack, 1)), iter(range(256))
     frames = [[next(numbers)] for _ in range(2)]
     obs, steps = [own * stack for own in frames], [[], []]
-    for row in ends:
+    copy, saved_at = FrameReplayBuffer(2 * slots, example(2, stack, 1)), data.draw(st.integers(0, len(ends) - 1))
+    for step, row in enumerate(ends):
         following = [[*own[1:], next(numbers)] for own in obs]
         as_bytes = [torch.tensor(x, dtype=torch.uint8)[..., None] for x in (obs, following)]
         end, reward = torch.tensor(row), as_bytes[1][:, -1, 0].float()
-        replay.add(obs=as_bytes[0], next_obs=as_bytes[1], reward=reward, terminated=end == 2, done=end > 0)
+        for buffer in (replay, copy) if step > saved_at else (replay,):
+            buffer.add(obs=as_bytes[0], next_obs=as_bytes[1], reward=reward, terminated=end == 2, done=end > 0)
+        if step == saved_at:
+            copy.load_state_dict(replay.state_dict())
         for env in range(2):
             frames[env] += obs[env][-1:] * (obs[env][-1] not in frames[env]) + following[env][-1:]
             steps[env].append((obs[env], following[env], row[env]))
@@ -74,11 +78,12 @@ def test_frame_replay_gives_the_stacks_and_returns_that_a_list_would(ends, data)
             span = span[: next((i + 1 for i, step in enumerate(span) if step[2]), n)]
             reward = sum(step[1][-1] * 0.5**i for i, step in enumerate(span))
             wanted.add((*span[0][0], *span[-1][1], reward, 0.5 ** len(span), span[-1][2] == 2))
-    copy = FrameReplayBuffer(2 * slots, example(2, stack, 1))
-    copy.load_state_dict(replay.state_dict())
-    batch = copy.sample_n_step(600, n, 0.5)
-    columns = [batch[name].reshape(600, -1).float() for name in ("obs", "next_obs", "reward", "discount", "terminated")]
-    assert set(map(tuple, torch.cat(columns, dim=1).tolist())) == wanted
+    drawn = []
+    for buffer in (replay, copy):
+        torch.manual_seed(0)
+        batch, names = buffer.sample_n_step(600, n, 0.5), ("obs", "next_obs", "reward", "discount", "terminated")
+        drawn.append(torch.cat([batch[name].reshape(600, -1).float() for name in names], dim=1).tolist())
+    assert set(map(tuple, drawn[0])) == wanted and drawn[0] == drawn[1]
 
 
 def test_frame_replay_refuses_what_it_would_get_wrong():
