@@ -2,11 +2,9 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 import gpu_envs
 from gpu_buffers.run import RunError, folder
@@ -44,7 +42,7 @@ def evaluate(
         video_episodes: episodes in the video
         trust: allow a run from the Hub, and whatever code it brings
     """
-    path = local_run(run, trust)
+    path = local_run(run, trust, checkpoint=False)
     config = folder.read_config(path)
     folder.require_one_policy(path, config)
     episodes = config["args"]["eval_episodes"] if episodes is None else episodes
@@ -52,7 +50,8 @@ def evaluate(
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     env_id = env_id or config["args"]["env_id"]
     kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
-    policy = policy_for(path, config, env_id, kwargs)
+    require_fit(config, env_id, kwargs)
+    policy = load_program(path, lambda: local_run(run, trust)).module()
     if video:
         write_video(video, policy, env_id, kwargs, video_episodes, seed)
 
@@ -82,10 +81,8 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if name in known}
 
 
-def policy_for(
-    run: Path, config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]
-) -> Callable[[Tensor], Tensor]:
-    """The run's policy, once it is known to fit the environment."""
+def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:
+    """Refuse an environment whose spaces are not those of training."""
     with contextlib.closing(gpu_envs.make(env_id, **kwargs)) as env:
         if env_id == config["args"]["env_id"] and env.source_file:
             digest = hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
@@ -95,4 +92,3 @@ def policy_for(
     for name, here in outline.items():
         if (trained := config["spaces"][name]) != here:
             raise RunError(f"The policy was trained for {name} of {trained}, and {env_id} has {here}.")
-    return load_program(run).module()

@@ -13,8 +13,11 @@ def is_remote(run: str) -> bool:
     return run.startswith("hf:/")
 
 
-def local_run(run: str, trust: bool) -> Path:
-    """A path as it is. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache, if trusted."""
+def local_run(run: str, trust: bool, checkpoint: bool = True) -> Path:
+    """A path as it is. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache, if trusted.
+
+    The `checkpoint` may hold gigabytes of replay.
+    """
     if not is_remote(run):
         return Path(run)
     address = ADDRESS.fullmatch(run)
@@ -26,7 +29,8 @@ def local_run(run: str, trust: bool) -> Path:
             "If you trust them, add --trust."
         )
     hub = import_extra("huggingface_hub", "huggingface_hub", "hf://")
-    files = [Path(*parts, name).as_posix() for name in (folder.CONFIG, folder.SCRIPT, folder.POLICY, folder.CHECKPOINT)]
+    names = (folder.CONFIG, folder.SCRIPT, folder.POLICY, *[folder.CHECKPOINT] * checkpoint)
+    files = [Path(*parts, name).as_posix() for name in names]
     try:
         cached = hub.snapshot_download(address["repo"], revision=address["revision"], allow_patterns=files)
     except Exception as error:  # the client's own, its HTTP library's, and the system's

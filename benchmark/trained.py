@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -67,8 +68,11 @@ def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
     )
 
 
-def load_program(run: Path) -> Any:
-    """policy.pt2 where there is one that this torch opens, and else the policy of the last checkpoint."""
+def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None) -> Any:
+    """policy.pt2 where there is one that this torch opens, and else the policy of the last checkpoint.
+
+    `with_checkpoint` gives the whole folder, if `run` has only what was fetched of it.
+    """
     path = run / folder.POLICY
     if path.exists():
         try:
@@ -77,6 +81,6 @@ def load_program(run: Path) -> Any:
                 return torch.export.load(file)
         except Exception as error:
             notify(f"{path} is damaged or from another torch ({str(error).splitlines()[0]}). It was left as it is.")
-    rebuilt = rebuild(run)
+    rebuilt = rebuild(with_checkpoint() if with_checkpoint else run)
     notify(f"Using the checkpoint from step {rebuilt.step:,}.")
     return rebuilt.program

@@ -3,7 +3,9 @@
 import contextlib
 import sys
 from pathlib import Path
+from unittest import mock
 
+import envpool
 import gymnasium
 import numpy as np
 import pytest
@@ -71,6 +73,26 @@ def test_an_imposed_time_limit_and_staggering(name, kwargs):
     assert cuts.any(1).all() and (cuts[:4].sum(0) == 1).all() and torch.equal(cuts[:4], cuts[4:])
     for obs, _, terminated, truncated, info in steps:
         assert not terminated.any() and (obs[truncated] == 0).all() and (info["final_obs"] > 0).all()
+
+
+@pytest.mark.parametrize("make", [gpu_envs.make, gpu_envs.make_async])
+@pytest.mark.parametrize(
+    ("variables", "kwargs", "threads"),
+    [
+        ({}, {}, 3),
+        ({"OMP_NUM_THREADS": "2"}, {}, 2),
+        ({"SLURM_CPUS_PER_TASK": "1"}, {}, 1),
+        ({}, {"num_threads": 5}, 5),
+    ],
+)
+def test_envpool_takes_the_runs_share_of_the_cores(make, variables, kwargs, threads, monkeypatch):
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2}, raising=False)
+    with mock.patch.object(envpool, "make_gymnasium", wraps=envpool.make_gymnasium) as made:
+        env = make("envpool:CartPole-v1", 8, **kwargs)
+        env.reset(seed=1)
+        env.close()
+    assert made.call_args.kwargs["num_threads"] == threads
 
 
 def test_envpool_resets_in_the_same_step():

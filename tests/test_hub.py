@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -41,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         for header in {
             "Content-Length": len(body),
-            "ETag": hashlib.sha1(body).hexdigest(),
+            "ETag": hashlib.sha1(path.encode() + body).hexdigest(),
             "X-Repo-Commit": COMMIT,
         }.items():
             self.send_header(*header)
@@ -53,19 +54,23 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_eval_and_export_fetch_a_run_through_the_client(tmp_path):
     result = train("ppo_gpu", "--run-dir repo/seed-1")
+    shutil.copytree("repo/seed-1", "repo/whole")
+    shutil.copytree("repo/seed-1", "repo/unfinished", ignore=shutil.ignore_patterns("policy.pt2"))
     Path("repo/other.bin").write_text("not needed")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.served = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {n: v for n, v in os.environ.items() if not n.startswith("HF_") and "proxy" not in n.lower()}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
-        commands = ["eval hf://me/policy/seed-1", "export hf://me/policy@main/seed-1/", "eval hf://me/nothing"]
+        commands = [f"eval hf://me/policy/{name}" for name in ("whole", "unfinished")]
+        commands += ["export hf://me/policy@main/seed-1/", "eval hf://me/nothing"]
         code = f"from gpu_benchmark.cli import main\nfor each in {commands}: main([*each.split(), '--trust'])"
         done = shell([sys.executable, "-c", code], env={**variables, "HF_HUB_DISABLE_TELEMETRY": "1"})
         server.shutdown()
-    assert f"return: {result['eval_return']:.2f} " in done.stdout, done.stderr
+    assert done.stdout.count(f"return: {result['eval_return']:.2f} ") == 2, done.stderr
     assert "Error: Cannot fetch hf://me/nothing" in done.stderr and "Traceback" not in done.stderr
-    assert server.served == {f"seed-1/{name}" for name in ("config.json", "script.py", "policy.pt2", "checkpoint.pt")}
+    assert {"seed-1/checkpoint.pt", "unfinished/checkpoint.pt"} <= server.served
+    assert not {"whole/checkpoint.pt", "whole/metrics.jsonl", "other.bin"} & server.served
     ours, theirs = (torch.export.load(path).state_dict for path in ("policy.pt2", "repo/seed-1/policy.pt2"))
     torch.testing.assert_close(ours, theirs)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from on_two_ranks import UPDATES, gradients_of
@@ -107,6 +108,31 @@ def test_a_dead_or_frozen_rank_ends_the_other(fate):
             rank.wait()
     assert ranks[0].returncode == 1 and "Rank 0 lost contact" in message and "Traceback" not in message
     assert Path(f"run/rank-1.{torch.load('run/checkpoint.pt')['step']}.pt").exists()
+
+
+@pytest.mark.slow
+def test_sigusr1_saves_under_the_launch_line_of_the_docs():
+    """Sent to every process, as `scancel --full` does. Left to itself, torchrun dies of it."""
+    assert "trap '' USR1; exec torchrun" in (ROOT / "docs" / "devices.md").read_text()
+    script = command("ppo_gpu", "--total-timesteps 1e9 --checkpoint-seconds 0 --run-dir run")[1:]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    line = ["bash", "-c", "trap '' USR1; exec \"$@\"", "-", *torchrun, f"--master-port={free_port()}", *script]
+    with subprocess.Popen(line, env=LOOPBACK) as launcher:
+
+        def wait_for(condition):
+            while not condition():
+                assert launcher.poll() is None
+                time.sleep(0.05)
+
+        try:
+            wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size)
+            for process in (parent := psutil.Process(launcher.pid), *parent.children()):
+                process.send_signal(signal.SIGUSR1)
+            wait_for(Path("run/checkpoint.pt").exists)
+            size = Path("run/metrics.jsonl").stat().st_size
+            wait_for(lambda: Path("run/metrics.jsonl").stat().st_size > size)
+        finally:
+            launcher.terminate()
 
 
 def test_what_cannot_be_shared_out_is_refused(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.sweep import command, job, plan
+from gpu_benchmark.sweep import command, job, plan, slurm
 from gpu_benchmark.sweep.file import read_sweep
 from gpu_buffers.run import parse_args
 
@@ -261,6 +262,31 @@ def test_slurm_gets_an_array_and_a_preempted_run_saves_and_is_requeued(monkeypat
     Path("queue").write_text("")
     gatherrl(["sweep", "study.toml", "--slurm"])
     assert "Submitted 1 runs" in capsys.readouterr().out
+
+
+def test_workers_limits_the_whole_sweep_and_not_each_array(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:/usr/bin:/bin")
+    monkeypatch.setattr(slurm, "ARRAY_SIZE", 2)
+    sbatch = (
+        'n=$(ls | grep -c batch); cp "$1" batch$n; printf "1${n}_0 1${n}_1 " >> queue; echo Submitted batch job 1$n'
+    )
+    for name, code in {"sbatch": sbatch, "srun": "", "squeue": "cat queue"}.items():
+        write(f"#!/bin/sh\n{code}\n", f"bin/{name}").chmod(0o755)
+    for seeds, flags in ((4, ["--workers", "3"]), (6, ["--workers", "3"]), (10, [])):
+        fake_sweep(list(range(seeds)))
+        gatherrl(["sweep", "study.toml", "--slurm", *flags])
+    waits = [re.findall("--dependency=(.*)", Path(f"batch{number}").read_text()) for number in range(5)]
+    assert waits == [[], ["afterany:10"], ["afterany:10:11"], [], []]
+
+
+def test_a_run_that_is_slow_to_stop_is_killed_in_time_to_be_requeued(monkeypatch):
+    assert slurm.SAVING_SECONDS < slurm.WARNING_SECONDS
+    monkeypatch.setattr(slurm, "SAVING_SECONDS", 0.2)
+    task = slurm.Task(fake_sweep([1])[0], 1)
+    with subprocess.Popen(["sh", "-c", "trap '' TERM; echo; exec sleep 60"], stdout=subprocess.PIPE) as task.process:
+        task.process.stdout.readline()
+        assert task.checkpoint().function.job == task.job
+    assert task.process.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "benchmark" / "sweeps").glob("*.toml")), ids=lambda path: path.stem)

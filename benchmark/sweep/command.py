@@ -57,7 +57,8 @@ def sweep(
         queued = f", {len(unfinished) - len(jobs)} in Slurm's queue" * (len(jobs) < len(unfinished))
         print(f"{len(plan.jobs)} runs in {plan.out}: {len(plan.jobs) - len(unfinished)} finished{queued}.", flush=True)
         if slurm and jobs:
-            on_slurm(plan, jobs, workers, slug(file.stem))
+            submitted = {job.folder for job in jobs}
+            on_slurm(plan, jobs, workers, slug(file.stem), [job for job in unfinished if job.folder not in submitted])
         elif jobs:
             here(plan, jobs, workers, threads)
     except subprocess.CalledProcessError as error:
@@ -67,11 +68,11 @@ def sweep(
     print(f"For the figures: gatherrl report {shlex.quote(str(out or Path('runs', file.stem)))}")
 
 
-def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str) -> None:
+def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str, queued: list[Job]) -> None:
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     try:
-        arrays = submit(jobs, plan.out / "slurm", plan.slurm, workers, name)
+        arrays = submit(jobs, plan.out / "slurm", plan.slurm, workers, name, queued)
     except (FailedJobError, FailedSubmissionError) as error:
         raise RunError(f"Slurm refused the jobs: {str(error).strip()}") from None
     print(f"Submitted {len(jobs)} runs as job {', '.join(arrays)}.")

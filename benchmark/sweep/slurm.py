@@ -1,5 +1,6 @@
 """Runs a sweep's jobs as a Slurm array, through submitit."""
 
+import math
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from .job import STOPPED, Job
 ARRAY_SIZE = 1000  # Slurm's default limit
 MOST_TIMEOUTS = 100
 WARNING_SECONDS = 120
+SAVING_SECONDS = 90  # leaves time to requeue
 
 
 class Task:
@@ -39,8 +41,9 @@ class Task:
         if not self.job.finished:
             raise RuntimeError(self.job.failure.read_text("utf-8"))
 
-    def wait(self) -> int | None:
-        while self.process and self.process.returncode is None:
+    def wait(self, seconds: float = math.inf) -> int | None:
+        deadline = time.monotonic() + seconds
+        while self.process and self.process.returncode is None and time.monotonic() < deadline:
             time.sleep(0.1)
         return self.process.returncode if self.process else None
 
@@ -49,7 +52,8 @@ class Task:
 
         if self.process:
             self.process.terminate()  # the script saves and exits
-            self.wait()
+            if self.wait(SAVING_SECONDS) is None:
+                self.process.kill()  # the checkpoint before this one stands
         return DelayedSubmission(Task(self.job, self.threads))
 
 
@@ -63,12 +67,15 @@ def not_in_queue(jobs: Sequence[Job]) -> list[Job]:
     return [job for job, note in zip(jobs, notes, strict=True) if not note.exists() or note.read_text() not in queued]
 
 
-def submit(jobs: Sequence[Job], logs: Path, options: Mapping[str, Any], workers: int | None, name: str) -> list[str]:
-    """Returns the arrays' ids."""
+def submit(
+    jobs: Sequence[Job], logs: Path, options: Mapping[str, Any], workers: int | None, name: str, queued: Sequence[Job]
+) -> list[str]:
+    """Returns the arrays' ids. Slurm limits `workers` in each array, so an array waits for those before it."""
     import submitit
 
     own = {"minutes": 60, "cpus": 1, "gpus": 0, **options}
-    cpus, arrays = own.pop("cpus"), []
+    cpus = own.pop("cpus")
+    arrays: list[str] = []
     executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(
         job_name=name,
@@ -80,8 +87,11 @@ def submit(jobs: Sequence[Job], logs: Path, options: Mapping[str, Any], workers:
         additional_parameters={"requeue": True},
         **own,
     )
+    earlier = sorted({job.folder.with_suffix(".job").read_text().partition("_")[0] for job in queued})
     for start in range(0, len(jobs), ARRAY_SIZE):
         part = jobs[start : start + ARRAY_SIZE]
+        if workers and (before := [*earlier, *arrays]):
+            executor.update_parameters(dependency=":".join(["afterany", *before]))
         for job in part:
             job.folder.parent.mkdir(parents=True, exist_ok=True)
             job.failure.unlink(missing_ok=True)

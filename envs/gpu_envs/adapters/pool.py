@@ -1,5 +1,6 @@
 """envpool's simulators, written in C++ and stepped by its threads."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ def pool_arguments(task: str) -> tuple[str, ...]:
     return envpool.make_spec(task).config._fields
 
 
+def own_cores() -> int:
+    """The run's share of the machine. Left to itself, envpool starts a thread for every core of the node."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
+    return min([allowed, *(int(limit) for limit in limits if limit.isdecimal() and int(limit))])
+
+
 class Pool(Simulators):
     def __init__(self, task: str, count: int, kwargs: Mapping[str, Any]) -> None:
         known = pool_arguments(task)
@@ -43,7 +51,7 @@ class Pool(Simulators):
             raise EnvError(f"envpool:{task} needs other types of values than {dict(kwargs)}.") from None
         if spec.config.max_num_players != 1:
             raise EnvError(f"envpool:{task} has several players, which this adapter does not support.")
-        self.task, self.count, self.kwargs = task, count, kwargs
+        self.task, self.count, self.kwargs = task, count, {"num_threads": min(count, own_cores()), **kwargs}
         self.observations = Observations(spec.gymnasium_observation_space)
         limit = spec.config.max_episode_steps
         action_space = action_space_for(spec.gymnasium_action_space)

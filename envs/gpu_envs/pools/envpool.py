@@ -1,6 +1,5 @@
 """envpool's asynchronous mode, with resets in the same step."""
 
-import os
 import queue
 import threading
 import time
@@ -46,8 +45,7 @@ class EnvpoolPool(AsyncEnv):
             raise EnvError("envpool's asynchronous mode cannot end an episode early, so it cannot stagger them.")
         self.close()  # a pool takes seeds only when it is made
         sizes = {"num_envs": self.num_envs, "batch_size": 1, "env_seed": seeds}
-        options = {"num_threads": min(self.num_envs, os.cpu_count() or 1), **self.kwargs}
-        self._pool = self.about.envpool.make_gymnasium(self.about.task, **sizes, **options)
+        self._pool = self.about.envpool.make_gymnasium(self.about.task, **sizes, **self.about.kwargs)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
         self._records[:], self._resetting[:], self._sent[:] = 0, False, time.perf_counter()
