@@ -71,7 +71,7 @@ class Args(RunArgs):
     hidden_size: int = 128
     """width of their two hidden layers"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the encoder; auto is bf16 where the hardware has it"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""

@@ -65,7 +65,7 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the network's matrix products; auto is bf16 where the hardware has it"""
 
     def __post_init__(self) -> None:
@@ -275,10 +275,9 @@ def main(args: Args) -> dict[str, Any]:
                 if env.capturable or playing.any():
                     collect_fast()
                     run.step += args.num_envs
-                    run.watch({"observation": obs})
                 else:
                     rollout.add(**padding)
-            run.watch({"reward": rollout["reward"]}, steps=num_steps)
+            run.watch({"observation": rollout["obs"], "reward": rollout["reward"]}, steps=num_steps)
             run.log(prepare_fast())
             for _ in range(args.update_epochs):
                 rollout.shuffle()

@@ -81,7 +81,7 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the critic's hidden layers; auto is bf16 where the hardware has it"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""

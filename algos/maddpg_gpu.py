@@ -67,7 +67,7 @@ class Args(RunArgs):
     buffer_on_cpu: bool = False
     """keep replay in main memory while learning on a GPU"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the matrix products in updates; auto is bf16 where the hardware has it"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""

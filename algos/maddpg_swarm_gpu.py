@@ -65,7 +65,7 @@ class Args(RunArgs):
     logit_penalty: float = 1e-3
     """weight of the mean squared logit in the actor's loss"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the matrix products in updates; auto is bf16 where the hardware has it"""
     eval_interval: int = 128_000
     """environment steps between evaluations; 0 evaluates only at the end"""

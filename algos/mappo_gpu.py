@@ -64,7 +64,7 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers of every actor and critic"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the matrix products in critics; auto is bf16 where the hardware has it"""
     eval_episodes: int = 500
     """episodes in each evaluation"""

@@ -70,7 +70,7 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers of every network"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the critic's hidden layers; auto is bf16 where the hardware has it"""
 
     def __post_init__(self) -> None:

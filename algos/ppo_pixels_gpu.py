@@ -72,7 +72,7 @@ class Args(RunArgs):
     hidden_size: int = 128
     """width of the layer after them"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the encoder; auto is bf16 where the hardware has it"""
     eval_episodes: int = 50
     """episodes in each evaluation"""

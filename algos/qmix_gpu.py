@@ -67,7 +67,7 @@ class Args(RunArgs):
     max_grad_norm: float = 10.0
     """largest norm of the whole gradient; 0 turns clipping off"""
 
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the matrix products in the mixer; auto is bf16 where the hardware has it"""
     eval_interval: int = 200_000
     """environment steps between evaluations; 0 evaluates only at the end"""

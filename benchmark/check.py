@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError, parse_args
 from gpu_buffers.run.checkpoint import gather_state, name_parts
-from gpu_buffers.run.execution import WARM_UP_CALLS, name_of, repeated, tell_of_capture
+from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.run.execution import name_of, repeated, tell_of_capture
 from gpu_buffers.run.metrics import History
 from gpu_buffers.run.recording import Compiler, RecordedClosure
 

@@ -232,6 +232,14 @@ def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
     assert rows("untracked", timeless=True) == rows("run", timeless=True)[: len(rows("untracked"))]
 
 
+@pytest.mark.slow
+def test_wandb_is_told_that_a_terminated_run_was_preempted():
+    stop_at("ppo_gpu", 200, "--track --run-dir run")
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    ends = [record for record in wandb_records(file) if record.HasField("preempting") or record.HasField("exit")]
+    assert ends[0].HasField("preempting") and ends[1].exit.exit_code != 0  # with 0, wandb would call it finished
+
+
 @pytest.mark.parametrize(("logged_in", "reason"), [(False, "no login"), (True, "no route")])
 def test_without_a_login_or_a_network_wandb_logs_offline(logged_in, reason, capsys):
     real_init, online = wandb.init, []

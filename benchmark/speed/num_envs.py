@@ -17,7 +17,8 @@ import torch
 import gpu_buffers.run
 from gpu_buffers.memory import free_bytes
 from gpu_buffers.run import Run, RunError, parse_args
-from gpu_buffers.run.execution import RECORDED, WARM_UP_CALLS
+from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.run.execution import RECORDED
 from gpu_buffers.run.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 

@@ -18,6 +18,7 @@ from .statistics import summarise_returns
 
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
+STEPS_BETWEEN_WAITS = 16
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class Episodes:
         self.seen: dict[str, Tensor] = {}
         self.scores: dict[str, Tensor] = {}
         self.advance = accelerate(self.step)
+        # Asking a GPU whether all have ended makes the host wait, and steps after the last end change no score.
+        self.ask_every = STEPS_BETWEEN_WAITS if env.capturable and env.device.type != "cpu" else 1
 
     def start(self) -> None:
         obs, info = self.env.reset(seed=self.seed)
@@ -152,7 +155,7 @@ class Episodes:
     def play(self) -> Evaluation:
         self.start()
         steps = 0
-        while self.playing.any():
+        while (steps % self.ask_every and steps != self.env.max_episode_steps) or self.playing.any():
             if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:
                 warnings.warn(
                     f"Evaluation cut {int(self.playing.sum())} episodes of {self.env_id} at {steps - 1:,} steps. "

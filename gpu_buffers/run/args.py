@@ -11,8 +11,8 @@ class RunArgs:
     device: str = "auto"
     """auto, cpu, cuda or cuda:N"""
     execution: Literal["auto", "eager", "capture", "graph", "compile"] = "auto"
-    """graph records each closure and compiles it, capture only records, compile is torch.compile; auto is graph"""
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """graph records and compiles closures, capture only records, compile is torch.compile; auto takes the fastest"""
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the networks' hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None
     """the run folder, by default a new one under runs/; a run already in it is resumed"""

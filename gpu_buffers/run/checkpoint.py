@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..memory import free_bytes
 from .errors import RunError
 from .folder import FORMAT, replacing, require_intact_archive
 
@@ -35,6 +36,23 @@ def name_parts(
 def gather_state(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors as they are, and the `state_dict` of everything else. Nothing is copied."""
     return {name: part if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}
+
+
+def require_host_memory(parts: Mapping[str, Any], total_steps: int, ranks_here: int) -> None:
+    """Saving copies a GPU's tensors to the host one at a time. Refuse now a run whose largest will not fit."""
+
+    def bytes_at_the_end(tensor: Tensor) -> int:
+        """A buffer gives a view of its filled rows. A step fills two at most: its start and its successor."""
+        ring = 2 * total_steps * tensor.stride(0) * tensor.itemsize if tensor.dim() else 0
+        return max(tensor.nbytes, min(ring, tensor.untyped_storage().nbytes()))
+
+    leaves = [leaf for leaf in tree_leaves(gather_state(parts)) if isinstance(leaf, Tensor) and not leaf.is_cpu]
+    needed = ranks_here * max(map(bytes_at_the_end, leaves), default=0)
+    if needed > (free := free_bytes(torch.device("cpu"))):
+        raise RunError(
+            f"A checkpoint passes through main memory, up to {needed / 1e9:,.1f} GB at once, but {free / 1e9:,.1f} GB "
+            "is free. Lower --buffer-size, or give the job more memory."
+        )
 
 
 def first_non_finite(state: Mapping[str, Any], modules: Mapping[str, torch.nn.Module]) -> str | None:

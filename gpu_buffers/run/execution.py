@@ -4,17 +4,18 @@ import os
 import warnings
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from .census import Census
+from .cuda_graphs import CudaGraph, Starting, after_a_trial
 from .errors import RunError, notify
 from .hardware import missing_compiler
 from .recording import Compiler, Problem, RecordedClosure
 from .threads import stop_idle_spinning
 
 T = TypeVar("T")
-WARM_UP_CALLS = 3
 RECORDED = ("capture", "graph")
 
 
@@ -69,9 +70,7 @@ class CpuClosures:
         self.eager: dict[int, str] = {}
         """Why, by the closure's number. A checkpoint keeps this, so that a resumed run rounds as it did before."""
 
-    def wrap(
-        self, function: Callable[[], T], capturable: bool, calls: int, starting: Callable[[], Any]
-    ) -> Callable[[], T]:
+    def wrap(self, function: Callable[[], T], capturable: bool, calls: int, starting: Starting) -> Callable[[], T]:
         number, self.count = self.count, self.count + 1
 
         def give_up(problem: Problem) -> None:
@@ -94,6 +93,62 @@ class CpuClosures:
         return RecordedClosure(function, calls, self.compiler if long else None, give_up)
 
 
+class CudaClosures:
+    """A run's closures in capture or graph mode on CUDA."""
+
+    def __init__(self, device: torch.device, tell: Callable[[str], None]) -> None:
+        self.device, self.tell = device, tell
+        self.training: list[CudaGraph[Any]] = []
+        self.evaluation: list[CudaGraph[Any]] = []
+
+    def wrap(
+        self, function: Callable[[], T], calls: int, starting: Starting, compiled: bool, with_exchanges: bool
+    ) -> Callable[[], T]:
+        """Capturing exchanges between GPUs works only with some versions of NCCL, so it must be asked for."""
+        fast = repeated(compile_whole(function, self.device) if compiled else function, calls)
+        self.training.append(graph := CudaGraph(fast, starting))
+        if with_exchanges:
+            return graph
+        uncaptured = starting_once(fast, starting)
+        return after_a_trial(repeated(function, calls), self.device, lambda did: uncaptured if did.exchanges else graph)
+
+    def wrap_evaluation(self, function: Callable[[], T], calls: int) -> Callable[[], T]:
+        function = repeated(function, calls)
+
+        def choose(did: Census) -> Callable[[], T]:
+            if did.waits:
+                self.tell("Evaluation runs eagerly, which is slower, because the policy or its step waits for the GPU.")
+                return function
+            self.evaluation.append(graph := CudaGraph(function))
+            return graph
+
+        return after_a_trial(function, self.device, choose)
+
+    def end_evaluation(self) -> None:
+        """The next one captures anew, and so sees whatever Python has changed by then."""
+        for graph in self.evaluation:
+            graph.release()
+
+    def release(self) -> None:
+        for graph in self.training:
+            graph.release()
+
+
+def starting_once(function: Callable[[], T], starting: Starting) -> Callable[[], T]:
+    """The first call, which compiles, is made in the context `starting()`."""
+    started = False
+
+    def call() -> T:
+        nonlocal started
+        if started:
+            return function()
+        started = True
+        with starting():
+            return function()
+
+    return call
+
+
 def repeated(function: Callable[[], T], calls: int) -> Callable[[], T]:
     def call_repeatedly() -> T:
         for _ in range(calls - 1):
@@ -114,9 +169,16 @@ def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[
     # closure again, and deletes the in-place updates of that tensor whose result goes unused.
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"
     torch._dynamo.config.specialize_float = True
-    options: dict[str, Any] = {"size_asserts": False}
+    options: dict[str, Any] = {
+        "size_asserts": False,
+        # Eager's random numbers, so that the two can be compared. On a CPU they are four times faster too.
+        "fallback_random": True,
+        # It moves a read of a ring past the write to it, and the whole ring is then copied at every step.
+        "reorder_for_locality": False,
+        # To time a kernel twice, it stages each tensor that the kernel changes in host memory: a whole replay buffer.
+        "triton.autotune_pointwise": False,
+    }
     if device.type == "cpu":
-        options["fallback_random"] = True  # the generated generator is scalar, and four times slower than torch's own
         options["cpp.enable_loop_tail_vec"] = False  # on short axes, masked vector loads are slower than scalar ones
 
     def entry() -> T:
@@ -126,28 +188,3 @@ def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[
     # enters through a copy of its own.
     own_entry = FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
     return torch.compile(own_entry, dynamic=False, options=options)
-
-
-class CudaGraph(Generic[T]):
-    """Runs a few real calls, captures the next, and replays it from then on. Each replay overwrites the outputs."""
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self.function = function
-        self.calls = 0
-        self.stream = torch.cuda.Stream()
-        self.graph = torch.cuda.CUDAGraph()
-
-    def __call__(self) -> T:
-        self.calls += 1
-        if self.calls <= WARM_UP_CALLS:
-            # Libraries set up their workspaces per stream, so warm up on the one that will capture.
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                outputs = self.function()
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return outputs
-        if self.calls == WARM_UP_CALLS + 1:
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self.outputs = self.function()
-        self.graph.replay()  # capturing only records, so that call is replayed too
-        return self.outputs

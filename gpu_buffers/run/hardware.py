@@ -8,6 +8,7 @@ import platform
 import re
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ import torch
 from .errors import RunError, notify
 
 LARGE_PRODUCT = 2**22
+# Compiling for CUDA takes a minute or two. It is taken to pay from this many steps or updates of a batch, or in all.
+LONG_RUN_BATCHES, LONG_RUN_STEPS = 10**5, 10**9
+FIRST_WITH_TRITON, FIRST_WITH_TF32 = (7, 0), (8, 0)
 
 
 def choose_device(flag: str) -> torch.device:
-    if flag == "auto":
+    if automatic := flag == "auto":
         flag = "cuda" if torch.cuda.is_available() else "cpu"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d*))?", flag):
         raise RunError(f"--device must be auto, cpu, cuda or cuda:N, not {flag!r}.")
@@ -31,20 +35,42 @@ def choose_device(flag: str) -> torch.device:
     if index >= torch.cuda.device_count():
         raise RunError(f"There is no {flag}: the GPUs here are numbered 0 to {torch.cuda.device_count() - 1}.")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    if has_kernels(device := torch.device("cuda", index)):
+        return device
+    cause = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
+    if not automatic:
+        raise RunError(f"{cause}: install a build that has, or use --device cpu.")
+    notify(f"{cause}, so this run is on the CPU.")
+    return torch.device("cpu")
 
 
-def choose_execution(flag: str, device: torch.device, auto_on_cpu: str = "graph") -> str:
+def has_kernels(device: torch.device) -> bool:
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
+
+
+def mode_for_length(args: Any) -> str:
+    """What `auto` is on CUDA."""
+    batch = min(args.num_envs, getattr(args, "steps_per_update", None) or math.inf)
+    return "graph" if args.total_timesteps >= min(LONG_RUN_BATCHES * batch, LONG_RUN_STEPS) else "capture"
+
+
+def choose_execution(flag: str, device: torch.device, auto_on_cpu: str = "graph", auto_on_cuda: str = "graph") -> str:
     if flag not in ("auto", "eager", "capture", "graph", "compile"):
         raise RunError(f"--execution must be auto, eager, capture, graph or compile, not {flag!r}.")
     if flag == "auto":
-        flag = "graph" if device.type == "cuda" else auto_on_cpu
+        flag = auto_on_cuda if device.type == "cuda" else auto_on_cpu
     if (flag == "compile" or (flag == "graph" and device.type == "cuda")) and (missing := missing_compiler(device)):
         if flag == "graph":
             notify(f"Found no {missing}, so CUDA graphs are captured without compiling.")
-        else:
-            notify(f"Found no {missing}, so this run is eager.")
-            return "eager"
+            return "capture"
+        notify(f"Found no {missing}, so this run is eager.")
+        return "eager"
     return flag
 
 
@@ -55,20 +81,42 @@ def missing_compiler(device: torch.device) -> str | None:
         return f"C++ compiler ({compiler}; CXX names another)"
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "Triton"
+    if device.type == "cuda" and torch.cuda.is_available() and capability(device) < FIRST_WITH_TRITON:
+        return f"support in Triton for the {torch.cuda.get_device_name(device)}"
+    if not any(Path(folder, "Python.h").exists() for folder in include_folders()):
+        return "Python.h (on Debian and Ubuntu it is in python3-dev)"
     # Older ones can move an in-place write ahead of a read of the old value (pytorch/pytorch#177631).
     if device.type == "cpu" and torch.__version__ < "2.13":
         return f"reliable CPU compiler in torch {torch.__version__} (2.13 has one)"
     return None
 
 
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def include_folders() -> list[str]:
+    return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
+
+
 def choose_precision(flag: str, device: torch.device) -> str:
-    if flag not in ("auto", "fp32", "bf16"):
-        raise RunError(f"--precision must be fp32, bf16 or auto, not {flag!r}.")
+    if flag not in ("auto", "fp32", "tf32", "bf16"):
+        raise RunError(f"--precision must be fp32, tf32, bf16 or auto, not {flag!r}.")
+    if flag == "tf32" and capability(device) < FIRST_WITH_TF32:
+        notify("TF32 needs a GPU from Ampere on, so this run is in fp32.")
+        return "fp32"
     if flag != "auto":
         return flag
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     return "bf16" if re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info()) else "fp32"
+
+
+def choose_convolutions(device: torch.device, precision: str) -> None:
+    """Left to itself, cuDNN rounds float32 to TF32, and does not time its algorithms for our fixed shapes."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = precision != "fp32"
 
 
 def choose_products(device: torch.device, size: float = math.inf) -> None:

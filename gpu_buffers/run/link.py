@@ -24,6 +24,8 @@ class Link:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.alone = ranks, ranks.count == 1
+        self.count_here = 1 if self.alone else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        """The ranks on this machine."""
 
     def own_device(self, flag: str) -> str:
         """The --device of this rank: on CUDA, the GPU with its number on this machine."""

@@ -1,6 +1,7 @@
 """The bookkeeping around a script's loop. The script calls it; it never calls the script's loop."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import signal
@@ -26,6 +27,7 @@ from .process import peak_bytes, start_time
 from .ranks import Ranks
 from .recording import note_host_value
 from .signals import Signals
+from .tf32 import tf32_products
 from .trackers import Trackers, require_installed
 
 T = TypeVar("T")
@@ -72,17 +74,15 @@ class Run:
             raise RunError(f"{Path(script).name} is one process: torchrun is for ppo_gpu, mappo_gpu and maddpg_gpu.")
         self.device = hardware.choose_device(link.own_device(args.device))
         link.connect(self.device)
-        # Capturing exchanges between GPUs works only with some versions of NCCL, so it must be asked for.
-        uncaptured = args.execution == "auto" and self.device.type == "cuda" and not link.alone
-        # A script with flat `Args` may rely on its closures' Python running at every call.
-        auto_on_cpu = "graph" if isinstance(args, RunArgs) else "compile" if compile_pays else "eager"
-        self.execution = hardware.choose_execution(
-            "compile" if uncaptured else args.execution, self.device, auto_on_cpu
-        )
+        on_cpu, on_cuda = "graph", hardware.mode_for_length(args)
+        if not isinstance(args, RunArgs):  # such a script may rely on its closures' Python running at every call
+            on_cpu, on_cuda = "compile" if compile_pays else "eager", "graph" if link.alone else "compile"
+        self.execution = hardware.choose_execution(args.execution, self.device, on_cpu, on_cuda)
         self.precision = hardware.choose_precision(args.precision, self.device)
         hardware.choose_products(self.device, product_size)
         self._step = 0
         self._closures: execution.CpuClosures | None = None
+        self._graphs = execution.CudaClosures(self.device, self._tell)
         self._eager_closures: dict[int, str] = {}
         self._evaluating = self._owns_folder = False
         self._args, self._script = args, Path(script)
@@ -132,9 +132,12 @@ class Run:
         self._modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
+            if self.device.type != "cpu":
+                checkpoint.require_host_memory(self._parts, self._args.total_timesteps, self._link.count_here)
             self._link.copy_first(self._modules)
             agreed = self._link.from_first(lambda: self._open_folder(cleanup))
             self._result, self._saved_step, self.execution, self.precision = agreed
+            hardware.choose_convolutions(self.device, self.precision)
             if self._result:
                 self.step = self._result["env_steps"]
             elif self._saved_step is not None and not self.ranks.first:
@@ -146,27 +149,22 @@ class Run:
 
         On a CPU the work around that simulator is still recorded.
         """
+        starting = functools.partial(self._clock.charging, "startup")
         if self.device.type == "cpu" and self.execution in execution.RECORDED:
             closures = self._cpu_closures()
             if not self._evaluating:
-                return closures.wrap(function, capturable, calls, lambda: self._clock.charging("startup"))
+                return closures.wrap(function, capturable, calls, starting)
             evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
             long = evaluations * (self._env.max_episode_steps or 0) >= LONG_EVALUATION
             return closures.wrap_evaluation(function, calls, long)
-        if self.execution == "eager" or not capturable or self._evaluating:
-            return execution.repeated(function, calls)
-        fast = execution.accelerate(function, self.execution, self.device, calls)
-        compiled = False
-
-        def call() -> T:
-            nonlocal compiled
-            if compiled:
-                return fast()
-            compiled = True
-            with self._clock.charging("startup"):
-                return fast()
-
-        return call
+        if self.execution in execution.RECORDED and capturable:
+            if self._evaluating:
+                return self._graphs.wrap_evaluation(function, calls)
+            with_exchanges = self._link.alone or self._args.execution != "auto"
+            return self._graphs.wrap(function, calls, starting, self.execution == "graph", with_exchanges)
+        if self.execution == "compile" and capturable and not self._evaluating:
+            return execution.starting_once(execution.accelerate(function, "compile", self.device, calls), starting)
+        return execution.repeated(function, calls)
 
     def accelerate_and_log(
         self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
@@ -185,11 +183,14 @@ class Run:
         """Matrix products inside it use `--precision`."""
         if self.precision == "fp32" or self.device.type == "meta":
             return contextlib.nullcontext()
+        if self.precision == "tf32":
+            return tf32_products()
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def __enter__(self) -> Self:
         self._signals.install()
         self._cleanup.callback(self._signals.uninstall)
+        self._cleanup.callback(self._graphs.release)  # closing the process group can hang while a graph holds it
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._args.total_timesteps
         self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
@@ -240,6 +241,8 @@ class Run:
         save, stop = self._link.largest((due, self._signals.stop or 0))
         if save or stop:
             self._signals.save = False
+            if stop == signal.SIGTERM and self.ranks.first:
+                self._trackers.mark_preempted()  # first, since saving may outlast the warning
             self._save()
             if stop:
                 self._tell(
@@ -374,6 +377,7 @@ class Run:
             self._evaluating = True
             scores = [each.summary() for each in (evaluate() if self._members else [evaluate()])]
             self._evaluating = False
+            self._graphs.end_evaluation()
         self._readings.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
         self._readings.read()
         return scores

@@ -55,6 +55,10 @@ class Wandb:
         assert self.run is not None
         self.run.log({"global_step": step, **values})
 
+    def mark_preempted(self) -> None:
+        assert self.run is not None
+        self.run.mark_preempting()
+
     def close(self, result: Mapping[str, Any] | None) -> None:
         assert self.run is not None
         self.run.summary.update(dict(result or {}))
@@ -71,6 +75,9 @@ class TensorBoard:
     def write(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
+
+    def mark_preempted(self) -> None:
+        self.writer.flush()
 
     def close(self, result: Mapping[str, Any] | None) -> None:
         self.writer.close()
@@ -93,6 +100,9 @@ class Trackers:
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._each("write", row["step"], {name: value for name, value in row.items() if name != "step"})
+
+    def mark_preempted(self) -> None:
+        self._each("mark_preempted")
 
     def close(self, result: Mapping[str, Any] | None) -> None:
         self._each("close", result)

@@ -14,6 +14,7 @@ from ..base import Agents, Env, Goals, Step
 from ..errors import EnvError
 from ..on_host import on_host
 from .conversion import Space
+from .upload import upload
 
 Arrays = dict[str, np.ndarray]
 WITH_FINAL_TWIN = ("obs", "state", "alive", "action_mask")
@@ -110,7 +111,8 @@ class HostEnv(Env):
         if stagger:
             self._steps_left = 1 + self._random.integers(self.max_episode_steps or 1, size=self.num_envs)
         self._statistics.reset(count_first_episodes=not stagger)
-        seen = self._tensors(self.simulators.reset(seeds))
+        # A script keeps these, and writes to them. So each has memory of its own.
+        seen = {name: value.clone() for name, value in self._tensors(self.simulators.reset(seeds)).items()}
         info = seen | {f"final_{name}": value.clone() for name, value in seen.items() if name in WITH_FINAL_TWIN}
         obs = info.pop("obs")
         self._note_info(info)
@@ -146,8 +148,4 @@ class HostEnv(Env):
             self._steps_left[row] = 1
 
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {
-            name: torch.from_numpy(array).to(self.device)
-            for name, array in arrays.items()
-            if name not in self._left_out
-        }
+        return upload({name: array for name, array in arrays.items() if name not in self._left_out}, self.device)
