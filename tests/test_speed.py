@@ -187,6 +187,8 @@ def test_peers_get_our_release_of_torch():
 def test_the_cuda_plan():
     plan = Plan(device="cuda:1")
     assert all(contender.peer is None for name in SUITES for contender in build(name, plan).contenders)
+    for suite in (build(name, plan) for name in plan.suites()):
+        assert all((a.arguments | b.arguments)["device"] == "cuda:1" for a in suite.cases for b in suite.contenders)
     assert next(iter(SUITES)) == "training"
     suite = build("training", plan)
     runs = [
@@ -194,9 +196,10 @@ def test_the_cuda_plan():
         for case in suite.cases
         for contender in suite.contenders
     ]
-    wanted = [(agents, mode) for agents in (3, 12, 48) for mode in ("eager", "compile", "graph")]
+    wanted = [(agents, mode) for agents in (3, 12, 48) for mode in ("eager", "capture", "graph")]
     for flags, (agents, mode) in zip(runs, wanted, strict=True):
-        for flag in ("--preset original", f"N={agents} ", "--buffer-size 30000", f"--execution {mode}", "cuda:1"):
+        size = f"--buffer-size {143_183 if agents == 48 else 10**6} "
+        for flag in ("--preset original", f"N={agents} ", size, f"--execution {mode}", "cuda:1"):
             assert flag in flags
 
 
@@ -204,8 +207,9 @@ def test_a_cuda_run_out_of_time_reports_it_in_tables_of_its_own(tmp_path, monkey
     assert command.CUDA_SECONDS < 8 * 60
     monkeypatch.setattr(machine, "describe", lambda device: "A GPU")
     monkeypatch.setattr(command, "CUDA_SECONDS", 0)
-    speed(device="cuda", out=tmp_path)
-    assert list(json.loads((tmp_path / "speed.json").read_text())) == [f"{name}-cuda" for name in SUITES]
+    with pytest.raises(SystemExit, match=r"time was up.*--only training ppo"):
+        speed(device="cuda", out=tmp_path)
+    assert list(json.loads((tmp_path / "speed.json").read_text())) == [f"{n}-cuda" for n in Plan("cuda").suites()]
     assert f"- GatherRL graph (3 agents, 12 agents, 48 agents): {OUT_OF_TIME}" in (tmp_path / "report.md").read_text()
 
 
@@ -235,7 +239,7 @@ def test_a_failure_of_ours_is_written_down_and_fails_the_command(tmp_path, monke
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_docs_have_a_place_for_every_suite(device):
     page = (Path(__file__).parents[1] / "docs" / "speed.md").read_text(encoding="utf-8")
-    for name in SUITES:
+    for name in Plan(device).suites():
         assert r"C:\1" in docs.replace_block(page, Plan(device).key(name), r"C:\1")
 
 
@@ -243,6 +247,7 @@ def test_the_docs_have_a_place_for_every_suite(device):
     ("flags", "message"),
     [
         ({"device": "gpu"}, "no device 'gpu'"),
+        ({"device": "cuda", "only": ("ranks",)}, "ranks measures only a CPU"),
         ({"device": "cuda:99"}, "GPU"),
         ({"only": ("trainig",)}, "training ppo updates sampling"),
         ({"agents": (3, 0)}, "--agents has 0"),

@@ -82,13 +82,14 @@ def speed(
         threads = machine.usable_cores() if plan.cuda else 1
     _check_flags(plan, only, threads)
     processor = machine.describe(device)
-    suites = {plan.key(name): build(name, plan) for name in SUITES if name in (only or SUITES)}
+    suites = {plan.key(name): build(name, plan) for name in plan.suites() if name in (only or SUITES)}
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if docs:
         _check_docs(docs, record, suites, can_plot)
     out = _make_folder(out)
 
-    sections, broken = [], False
+    sections: list[str] = []
+    unfinished, broken = [], False
     with tempfile.TemporaryDirectory(prefix="gatherrl-speed-", ignore_cleanup_errors=True) as scratch:
         conditions = Conditions(Path(scratch), out / "logs", threads, started + CUDA_SECONDS if plan.cuda else math.inf)
         conditions.prepare()
@@ -99,7 +100,9 @@ def speed(
             measurements = measure(
                 key, suite, count, replace(conditions, threads=cores), peer_cache.expanduser().resolve()
             )
-            broken |= _ours_failed(suite, measurements)
+            failures = _our_failures(suite, measurements)
+            broken |= bool(failures - {OUT_OF_TIME})
+            unfinished += [key.removesuffix("-cuda")] * (OUT_OF_TIME in failures)
             text = tables(suite, measurements, setting)
             print(f"\n## {key}\n\n{text}\n", flush=True)
 
@@ -119,6 +122,8 @@ def speed(
     print(f"Results are in {out}." + ("" if can_plot else f" There is no plot without matplotlib: {PLOT_REMEDY}."))
     if broken:
         _refuse("some of GatherRL's own measurements failed", f"Their logs are in {out / 'logs'}")
+    if unfinished:
+        _refuse("the time was up before all was measured", f"Go on with --only {' '.join(unfinished)}")
 
 
 def _refuse(cause: str, remedy: str) -> NoReturn:
@@ -133,6 +138,8 @@ def _check_flags(plan: Plan, only: tuple[str, ...], threads: int) -> None:
     for name in only:
         if name not in SUITES:
             _refuse(f"there is no suite {name!r}", f"Give --only any of: {' '.join(SUITES)}")
+        if name not in plan.suites():
+            _refuse(f"the suite {name} measures only a CPU", "Use --device cpu")
     if any(count < 1 for count in plan.agents):
         _refuse(f"--agents has {min(plan.agents)}", "Give counts of 1 or more")
     if plan.repeats < 1:
@@ -166,9 +173,9 @@ def _make_folder(out: Path | None) -> Path:
     return out
 
 
-def _ours_failed(suite: Suite, measurements: Measurements) -> bool:
+def _our_failures(suite: Suite, measurements: Measurements) -> set[str | None]:
     ours = [contender.name for contender in suite.contenders if contender.peer is None]
-    return any(results[name].failure not in (None, OUT_OF_TIME) for results in measurements.values() for name in ours)
+    return {results[name].failure for results in measurements.values() for name in ours} - {None}
 
 
 def _raw(suite: Suite, measurements: Measurements, setting: str) -> dict[str, object]:

@@ -9,6 +9,14 @@ UNIT_STEPS = 10_000
 EPOCHS, MINIBATCHES, LEARNING_RATE = 4, 4, 2.5e-4
 
 
+def script_flags(num_envs: int, num_steps: int, num_minibatches: int = MINIBATCHES) -> str:
+    """The work that the peers do."""
+    return (
+        f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
+        f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
+    )
+
+
 def ours(
     num_envs: int,
     num_steps: int,
@@ -22,8 +30,7 @@ def ours(
     # An eager run is many times slower, so its repeats are shorter.
     interval = num_envs * num_steps * (max(1, rollouts // 8) if execution == "eager" else rollouts)
     flags = (
-        f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
-        f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward "
+        f"{script_flags(num_envs, num_steps, num_minibatches)} "
         f"--log-interval {interval} --eval-interval 0 --eval-episodes 2 "
         f"{mode_flags(execution)} --precision fp32 --device {device}"
     )

@@ -8,6 +8,7 @@ from typing import Any
 from .timing import Trial, repeated, torch_wait
 
 BATCH_SIZE = 1024
+BUFFER_BYTES = 2**30
 
 
 def fields(agents: int) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -25,6 +26,11 @@ def fields(agents: int) -> dict[str, tuple[tuple[int, ...], str]]:
 def transition_bytes(agents: int) -> int:
     """The size of one joint transition."""
     return sum(math.prod(shape) * (1 if dtype == "bool" else 4) for shape, dtype in fields(agents).values())
+
+
+def full_capacity(agents: int) -> int:
+    """Larger than a processor's caches."""
+    return min(10**6, BUFFER_BYTES // transition_bytes(agents) + BATCH_SIZE)
 
 
 def _chunks(agents: int, capacity: int) -> Iterator[dict[str, Any]]:

@@ -7,9 +7,10 @@ from typing import Any
 from ..scripts import shipped_scripts
 from . import peers
 from .machine import usable_cores
-from .sampling import transition_bytes
+from .sampling import full_capacity
 
-BUFFER_BYTES = 2**30
+# These measure a CPU, whatever the device.
+CPU_ONLY = ("compat", "ranks", "asynchrony", "cores")
 # Scripts whose defaults take minutes. A shorter run only gives compiling a larger share.
 SHORTENED = {
     "drqv2_gpu": "--total-timesteps 6000",
@@ -33,6 +34,9 @@ class Plan:
     @property
     def cuda(self) -> bool:
         return self.device.startswith("cuda")
+
+    def suites(self) -> list[str]:
+        return [name for name in SUITES if not (self.cuda and name in CPU_ONLY)]
 
     def key(self, suite: str) -> str:
         """The name of a suite's results, so that a GPU run never replaces the CPU's tables."""
@@ -96,7 +100,7 @@ def _targets(ratio: float, *agents: int) -> dict[str, float]:
 
 def _execution_modes(plan: Plan, worker: str) -> list[Contender]:
     """On a CPU the last has no flag, and is named for no mode."""
-    modes = ("eager", "compile", "graph") if plan.cuda else ("eager", "auto")
+    modes = ("eager", "capture", "graph") if plan.cuda else ("eager", "auto")
     return [
         Contender(f"GatherRL {mode}".removesuffix(" auto"), worker, {"device": plan.device, "execution": mode})
         for mode in modes
@@ -140,7 +144,7 @@ def sampling(plan: Plan) -> Suite:
     }
     return Suite(
         "sampling 1,024 joint transitions",
-        _by_agents(plan, (3, 12, 48), lambda n: {"capacity": min(10**6, BUFFER_BYTES // transition_bytes(n) + 1024)}),
+        _by_agents(plan, (3, 12, 48), lambda n: {"capacity": full_capacity(n)}),
         [
             reused,
             fresh,
@@ -324,7 +328,7 @@ def priorities(plan: Plan) -> Suite:
 
 
 def ranks(plan: Plan) -> Suite:
-    """The same run on two single-thread CPU ranks and on one, whatever the device."""
+    """The same run on two single-thread CPU ranks and on one."""
     two = Contender("Two ranks", ".two_cores:train", {"ranks": 2, "cores": 2})
     one = Contender("One rank", ".two_cores:train", {"cores": 1})
     runs = {

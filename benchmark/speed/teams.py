@@ -21,7 +21,7 @@ def ippo(rollouts: int, device: str, execution: str) -> Trial:
 def swarm_update(agents: int, device: str) -> Trial:
     """Each step of 64 environments is followed by 64 updates, so that its own time is a few percent at most."""
     flags = (
-        f"--env-kwargs N={agents} --num-envs 64 --steps-per-update 1 --learning-starts 0 --buffer-size 10000 "
+        f"--env-kwargs N={agents} --num-envs 64 --steps-per-update 1 --learning-starts 0 "
         f"--log-interval 128 {QUIET} --device {device}"
     )
     return time_script("maddpg_swarm_gpu", flags.split(), 1, device, "auto")

@@ -10,22 +10,27 @@ import tempfile
 import threading
 from collections.abc import Callable
 
-from .sampling import BATCH_SIZE
+from .sampling import BATCH_SIZE, transition_bytes
 from .script import mode_flags, time_script
 from .stepping import EPISODE_STEPS
 from .timing import Trial, seconds_of
 
 ROUND_STEPS = 100
-BUFFER_SIZE = 30_000
+MOST_BUFFER_BYTES = 16 * 10**9
 FILL_ROUNDS = math.ceil(BATCH_SIZE / ROUND_STEPS)
 WARM_UP_ROUNDS = 10
+
+
+def buffer_size(agents: int) -> int:
+    """The script's default, up to 24 agents. A small buffer would hide any cost that grows with it."""
+    return min(10**6, MOST_BUFFER_BYTES // transition_bytes(agents))
 
 
 def script_flags(agents: int, rounds: int, device: str, execution: str) -> list[str]:
     """The flags of `maddpg_gpu.py` for one measurement."""
     return (
         f"--preset original --env-kwargs N={agents} "
-        f"--learning-starts {FILL_ROUNDS * ROUND_STEPS} --buffer-size {BUFFER_SIZE} "
+        f"--learning-starts {FILL_ROUNDS * ROUND_STEPS} --buffer-size {buffer_size(agents)} "
         f"--log-interval {rounds * ROUND_STEPS} --eval-interval 0 --eval-episodes 2 "
         f"{mode_flags(execution)} --precision fp32 --device {device}"
     ).split()
@@ -85,7 +90,7 @@ def benchmarl(agents: int, rounds: int) -> Trial:
         off_policy_n_envs_per_worker=ROUND_STEPS,
         off_policy_n_optimizer_steps=1,
         off_policy_train_batch_size=BATCH_SIZE,
-        off_policy_memory_size=BUFFER_SIZE,
+        off_policy_memory_size=buffer_size(agents),
         evaluation=False,
         render=False,
         loggers=[],
