@@ -15,6 +15,7 @@ COMMANDS = {
     "export": ("export", "export", "rebuild a run's policy.pt2, and write ONNX"),
     "sweep": ("sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
     "report": ("report.command", "report", "draw figures and tables from runs"),
+    "doctor": ("doctor.command", "doctor", "prove and time every script on this machine's GPU or CPU"),
     "speed": ("speed.command", "speed", "time GatherRL beside its peers"),
 }
 

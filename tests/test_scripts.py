@@ -140,6 +140,14 @@ def assert_same_but_for_rounding(folder, other):
             torch.testing.assert_close(value, second[name], rtol=1e-3, atol=atol, msg=f"{keystr(name)}: {{}}".format)
 
 
+def assert_the_exported_policy_scores_as_recorded(run):
+    """From other first states, as a GPU's are."""
+    folder = single_run(run)
+    config, policy = read_json(folder / "config.json"), torch.export.load(folder / "policy.pt2").module()
+    scores = gpu_envs.evaluate(policy, config["args"]["env_id"], 500, env_kwargs=config["env_kwargs"], seed=5).summary()
+    assert scores["episodic_return"] == pytest.approx(read_json(folder / "result.json")["eval_return"], rel=0.2)
+
+
 def test_imports_are_public_and_permitted(script):
     allowed = {"torch", "gymnasium", "numpy", *sys.stdlib_module_names}
     for node in ast.walk(tree_of(script)):
@@ -391,11 +399,18 @@ def test_schedules_count_every_period_that_a_step_crosses(script):
     assert events == 64
 
 
+ON_A_GPU = [pytest.param("cuda", mode, marks=pytest.mark.cuda) for mode in ("eager", "capture", "compile", "graph")]
+
+
+@pytest.mark.parametrize(
+    ("device", "execution"), [pytest.param("cpu", "eager", marks=pytest.mark.exhaustive), *ON_A_GPU]
+)
+def test_training_on_any_device_exports_a_cpu_policy(script, device, execution):
+    train(script, f"--device {device} --execution {execution} --eval-episodes 500 --run-dir run")
+    assert_the_exported_policy_scores_as_recorded("run")
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("execution", ["eager", "capture", "compile", "graph"])
-def test_training_on_a_gpu_exports_a_cpu_policy(script, execution):
-    result = train(script, f"--device cuda --execution {execution} --eval-episodes 500 --run-dir run")
-    config = read_json("run/config.json")
-    policy = torch.export.load("run/policy.pt2").module()
-    on_cpu = gpu_envs.evaluate(policy, config["args"]["env_id"], 500, env_kwargs=config["env_kwargs"])
-    assert on_cpu.summary()["episodic_return"] == pytest.approx(result["eval_return"], rel=0.2)
+def test_on_a_gpu_graphs_match_eager_and_learn(script):
+    gatherrl(f"doctor --device cuda --scripts {script} --only capture graph learns --minutes 30 --out .".split())
+    assert [check["status"] for check in read_json("doctor.json")["checks"].values()] == ["passed"] * 3

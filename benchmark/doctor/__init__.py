@@ -1,0 +1,1 @@
+"""`gatherrl doctor`: prove and time every script on one machine."""

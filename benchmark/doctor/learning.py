@@ -1,0 +1,65 @@
+"""Train a script with its defaults until it is clearly past chance, and score its exported policy on the CPU."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import gpu_envs
+from gpu_buffers.run import Run, folder
+from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+
+from ..trained import load_program
+from .watched import WatchedRun, watch
+from .worker import Failed, Job, Skipped
+
+EVALUATIONS = 40
+# With the environment's default arguments. Each comment has the return without learning, and after a whole run.
+THRESHOLDS = {
+    "CartPole-v1": 300,  # 22 at random; 500
+    "cartpole_no_velocity": 150,  # 44 with no memory; 499
+    "MountainCar-v0": -180,  # -200; -97
+    "Pendulum-v1": -700,  # -1,200 at random; -150
+    "simple_spread": -21,  # -24 standing still; -9 to -16
+}
+
+
+class Learner(WatchedRun):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._args.env_id not in THRESHOLDS or self._args.env_kwargs:
+            raise Skipped(f"No threshold is known for this set-up of {self._args.env_id}.")
+        self.threshold, self.best = THRESHOLDS[self._args.env_id], -math.inf
+        self._args.eval_interval = self._args.total_timesteps // EVALUATIONS
+
+    def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
+        scores = super()._evaluate(evaluate)
+        if self.all_called(WARM_UP_CALLS + 2):  # before that, no graph has done any of the learning
+            self.best = max(self.best, statistics.mean(each["episodic_return"] for each in scores))
+        return scores
+
+    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+        self.job.show_life()
+        super().end_iteration(evaluate)
+        if self.best >= self.threshold:
+            self._args.total_timesteps = self.step
+
+    finish = Run.finish
+
+
+def learn(job: Job, script: str) -> dict[str, Any]:
+    run = watch(job, script, "", Learner, repeatable=True)
+    if run.best < run.threshold:
+        raise Failed(f"Its best return in {run.step:,} steps was {run.best:.1f}, short of {run.threshold}.")
+    config = folder.read_config(run.folder)
+    one = run.folder / config.get("members", [""])[-1]
+    on_device, args = folder.read_json(one / folder.RESULT, ())["eval_return"], config["args"]
+    policy, episodes = load_program(one).module(), args["eval_episodes"]
+    scores = gpu_envs.evaluate(policy, args["env_id"], episodes, "cpu", config["env_kwargs"])
+    returns = scores.returns.reshape(episodes, -1).mean(1)
+    on_cpu, error = float(returns.mean()), float(returns.std(correction=0)) * math.sqrt(2 / episodes)
+    # A GPU draws other first states than a CPU does from the same seed.
+    if not abs(on_cpu - on_device) <= 4 * error + 0.02 * abs(on_device):
+        raise Failed(f"It scored {on_device:.1f} on {run.device}, and its exported policy {on_cpu:.1f} on the CPU.")
+    figures = {"return": run.best, "threshold": run.threshold, "steps": run.step, "exported_return": on_cpu}
+    return {"execution": run.execution, **figures}

@@ -1,0 +1,131 @@
+"""The checks that are timed. Each gets ready, and then waits until it has the machine to itself."""
+
+import contextlib
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gpu_buffers.run.census import Census
+from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.run.process import peak_bytes
+
+from ..speed import ppo, sampling
+from ..speed.timing import torch_wait
+from .watched import Enough, WatchedRun, watch
+from .worker import Job, Skipped
+
+SECONDS, MOST_COUNTED, REPEATS = 2.0, 20, 3
+
+
+class Lists(TorchFunctionMode):
+    """On a CPU `tolist` is no operation, but it is a read that a GPU would wait for."""
+
+    def __init__(self, census: Census) -> None:
+        super().__init__()
+        self.census = census
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.census.waits += func is torch.Tensor.tolist and self.census.device.type == "cpu"
+        return func(*args, **(kwargs or {}))
+
+
+class Timer(WatchedRun):
+    """Warms up, waits, times some iterations, and then counts what a few more ask of the device."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # `auto` has chosen for the script's own budget.
+        self._args.total_timesteps, self._args.eval_interval = 2**50, 0
+        self.figures: dict[str, Any] = {}
+        self.census, self.replays = Census(self.device), 0
+        self.counting = False
+        self.stages = self.measure()
+
+    def call_closure(self, fast: Callable[[], Any], capturable: bool) -> Any:
+        if not self.counting:
+            return fast()
+        self.replays += capturable
+        with _disable_current_modes() if capturable else contextlib.nullcontext(), torch._C.DisableTorchFunction():
+            return fast()
+
+    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+        super().end_iteration(evaluate)
+        next(self.stages)
+
+    def measure(self) -> Any:
+        """Each `yield` lets the script make an iteration."""
+        wait = torch_wait(str(self.device))
+        while not self.all_called(WARM_UP_CALLS + 1 if self.device.type == "cuda" else 2):
+            self.job.show_life()
+            yield
+        wait()
+        self.job.wait_until_alone()
+        yield  # not timed: a script's other threads have worked ahead
+        wait()
+        began, first_step, iterations = time.perf_counter(), self.step, 0
+        while time.perf_counter() - began < SECONDS:
+            iterations += 1
+            yield
+        wait()
+        self.figures = {
+            "execution": self.execution + ", partly eager" * bool(self._eager_closures),
+            "steps_per_second": (self.step - first_step) / (time.perf_counter() - began),
+            "startup_seconds": self._clock.spent["startup"],
+            "peak_bytes": peak_bytes(),
+            "peak_gpu_bytes": torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None,
+        }
+        self.counting, counted = True, min(iterations, MOST_COUNTED)
+        with self.census, Lists(self.census):
+            for _ in range(counted):
+                self.job.show_life()
+                yield
+        loose = self.census.operations
+        self.figures |= {
+            "launches": (self.replays + loose.total()) / counted,
+            "loose_operations": loose.total() / counted,
+            "host_syncs": self.census.waits / counted,
+            "loose_by_name": {name: count / counted for name, count in loose.most_common()},
+        }
+        raise Enough
+
+
+def script_speed(job: Job, script: str, flags: str) -> dict[str, Any]:
+    return watch(job, script, flags, Timer).figures
+
+
+def gather_speed(job: Job, agents: int) -> dict[str, Any]:
+    capacity = sampling.full_capacity(agents)
+    trials = sampling.ours(agents, capacity, job.device, True), sampling.plain_copy(agents, capacity, job.device)
+    job.wait_until_alone()
+    repeats = [[trial.repeat() for trial in trials] for _ in range(REPEATS)]
+    gigabytes = sampling.BATCH_SIZE * sampling.transition_bytes(agents) / 1e9
+    gather, copy = (gigabytes / statistics.median(seconds) for seconds in zip(*repeats, strict=True))
+    return {"gather_gigabytes_per_second": gather, "copy_gigabytes_per_second": copy}
+
+
+def rejax_speed(job: Job, num_envs: int, num_steps: int) -> dict[str, Any]:
+    if importlib.util.find_spec("rejax") is None:
+        raise Skipped("rejax is not installed.")
+    began, device = time.perf_counter(), torch.device(job.device)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    try:
+        import jax
+        import rejax  # noqa: F401
+
+        jax.config.update("jax_default_device", jax.devices(device.type)[device.index or 0])
+    except (ImportError, RuntimeError, AttributeError) as error:
+        raise Skipped(f"rejax does not run on {device}: {str(error).splitlines()[0]}") from None
+    jax.config.update("jax_default_matmul_precision", "highest")  # float32, as ours is
+    rollouts = max(1, (2**24 if device.type == "cuda" else 2**17) // (num_envs * num_steps))
+    trial = ppo.rejax(num_envs, num_steps, min(rollouts, 256))
+    startup = time.perf_counter() - began
+    job.wait_until_alone()
+    seconds = statistics.median(trial.repeat() for _ in range(REPEATS))
+    return {"steps_per_second": ppo.UNIT_STEPS / seconds, "startup_seconds": startup}
