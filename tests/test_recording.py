@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import random
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch import nn
 from gpu_benchmark.capture import identical
 from gpu_buffers.run import RunError, accelerate
 from gpu_buffers.run.recording import Compiler, RecordedClosure, closure, on_host, operations
+from gpu_buffers.run.recording.check import excess
 
 CPU = torch.device("cpu")
 SCALE = 1.0
@@ -401,3 +403,23 @@ def test_a_closure_declared_uncapturable_keeps_its_python(capsys):
     x = torch.zeros(())
     step = RecordedClosure(lambda: (print("ran"), x.add_(1))[1], 9, None, pytest.fail, needs_host_call=True)
     assert step() == 9 and capsys.readouterr().out.count("ran") == 9
+
+
+@pytest.mark.parametrize(
+    ("value", "wanted", "before", "beyond"),
+    [
+        (100.0005, 100, 0, 0),
+        (100.003, 100, 0, 0.002),
+        (math.nan, math.nan, 0, 0.001),
+        (math.inf, math.inf, math.inf, 0.001),
+        (math.nan, 1, 0, math.inf),
+        (-math.inf, math.inf, 0, math.inf),
+        (1e9, 1e9, 1e9, 0.001),  # neither wrote it, so it allows nothing
+        (1e9, 1e9, math.nan, 0),
+    ],
+)
+def test_a_difference_is_judged_on_the_scale_of_what_was_written(value, wanted, before, beyond):
+    """Far from the last entry, the first differs by 0.001."""
+    tensors = torch.zeros(3, 200_000, dtype=torch.float64)
+    tensors[0, 0], tensors[:, -1] = 0.001, torch.tensor([value, wanted, before], dtype=torch.float64)
+    assert excess(*tensors) == pytest.approx(beyond, abs=1e-9)

@@ -1,7 +1,8 @@
 """Take a recorded call back, run its program in its place, and compare the two."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from .program import Program
 from .trace import Operation, Problem, Trace, View, leaves, replace
 
 WHOLE_BYTES = 2**20
+COMPARED_AT_ONCE = 2**16
 TOLERANCE = 1e-5
 JITTER, JITTERED_RUNS, MARGIN = 1e-5, 16, 4
 # These round nothing.
@@ -31,7 +33,8 @@ class Region(NamedTuple):
 class Changes:
     """Enough of the memory from before a call to undo it: small tensors whole, and of large ones what gets written."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_indexed: bool = False) -> None:
+        self.only_indexed = only_indexed
         self.regions: list[Region] = []
         self.generators: dict[torch.Generator, Tensor] = {}
 
@@ -56,14 +59,15 @@ class Changes:
             elif name == "index_put_":
                 indices = replace(Tensor, torch.clone, args[1])
                 self.keep(x, bind(torch.ops.aten.index, x, indices), bind(torch.ops.aten.index_put_, x, indices))
-            else:
+            elif not self.only_indexed:
                 self.keep(x, x.clone, x.copy_)
 
     def keep(self, tensor: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> None:
         self.regions.append(Region(read, write, read(), tensor.untyped_storage().data_ptr()))
 
-    def read(self) -> list[Tensor]:
-        return [region.read() for region in self.regions] + [each.get_state() for each in self.generators]
+    def read(self) -> Iterator[Tensor]:
+        yield from (region.read() for region in self.regions)
+        yield from (each.get_state() for each in self.generators)
 
     def write(self, values: Sequence[Tensor]) -> None:
         for region, value in reversed(list(zip(self.regions, values, strict=False))):
@@ -84,14 +88,19 @@ def excess(value: Tensor, wanted: Tensor, before: Tensor | None = None) -> float
     """The largest difference beyond rounding. A NaN or an infinity where the other has none is infinitely far."""
     if torch.equal(as_bytes(value), as_bytes(wanted)):
         return 0.0
-    differs = (value != wanted) & ((value == value) | (wanted == wanted))
-    if not differs.any():
-        return 0.0
     if not (value.is_floating_point() or value.is_complex()):
-        return max(1.0, (value[differs].double() - wanted[differs].double()).abs().max().item())
-    moved = wanted if before is None else wanted[(wanted != before) | differs]  # the rest may be uninitialised
-    allowed = TOLERANCE * moved.abs().nan_to_num_(0, 0, 0).max()
-    return max(0.0, ((value[differs] - wanted[differs]).abs() - allowed).nan_to_num(torch.inf).max().item())
+        return max(1.0, (value.double() - wanted.double()).abs().max().item())
+    gap = largest = 0.0
+    tensors = (value, wanted) if before is None else (value, wanted, before)
+    for new, right, *old in zip(*(x.reshape(-1).split(COMPARED_AT_ONCE) for x in tensors), strict=True):
+        gaps, sizes = (new - right).abs(), right.abs().nan_to_num_(0, 0, 0)
+        if not gaps.max().isfinite():
+            same = (new == right) | (new.isnan() & right.isnan())
+            gaps = gaps.masked_fill_(same, 0).nan_to_num_(torch.inf, torch.inf)
+        if old:  # what neither has written may be uninitialised
+            sizes *= ((right - old[0]).abs() + gaps).nan_to_num_(1).sign_()
+        gap, largest = max(gap, gaps.max().item()), max(largest, sizes.max().item())
+    return max(0.0, gap - TOLERANCE * largest)
 
 
 class Jittered(Program):
@@ -102,7 +111,7 @@ class Jittered(Program):
     """
 
     def __init__(self, trace: Trace) -> None:
-        self.generator, self.changes = torch.Generator().manual_seed(0), Changes()
+        self.generator, self.changes = torch.Generator().manual_seed(0), Changes(only_indexed=True)
         super().__init__(trace)
 
     def jitter(self, view: View) -> Tensor:
@@ -146,27 +155,26 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
         assert buffer.tensor is not None
         whole = buffer.tensor.view(dtypes.get(buffer, torch.uint8))
         changes.regions.append(Region(whole.clone, whole.copy_, torch.zeros_like(whole), whole.data_ptr()))
-    before, recorded, random_state = changes.before(), changes.read(), torch.get_rng_state()
+    before, recorded, random_state = changes.before(), list(changes.read()), torch.get_rng_state()
     wanted = [*recorded, *leaves(Tensor, outputs)]
 
     program.trim()
 
-    def attempt(candidate: Program) -> tuple[Any, list[Tensor], list[float]]:
+    def attempt(candidate: Program) -> tuple[Any, list[float]]:
         changes.write(before)
         results = candidate.run(answers=trace.answers)
         candidate.trim()
-        state = changes.read()
-        pairs = zip([*state, *leaves(Tensor, results)], wanted, strict=True)
-        return results, state, [excess(*pair, *before[index : index + 1]) for index, pair in enumerate(pairs)]
+        pairs = zip(itertools.chain(changes.read(), leaves(Tensor, results)), wanted, strict=True)
+        return results, [excess(*pair, *before[index : index + 1]) for index, pair in enumerate(pairs)]
 
     try:
-        results, state, errors = attempt(program)
+        results, errors = attempt(program)
         if any(errors):
-            jittered = Jittered(trace)
+            state, jittered = list(changes.read()), Jittered(trace)
             for _ in range(JITTERED_RUNS):
-                spreads = attempt(jittered)[2]
+                spreads = attempt(jittered)[1]
                 jittered.changes.write(jittered.changes.before())
-                jittered.changes = Changes()
+                jittered.changes = Changes(only_indexed=True)
                 errors = [error * (error > MARGIN * spread) for error, spread in zip(errors, spreads, strict=True)]
                 errors = [error if error == error else 0.0 for error in errors]  # inf * False
                 if not any(errors):
