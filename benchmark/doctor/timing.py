@@ -17,6 +17,7 @@ from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
 from gpu_buffers.run.process import peak_bytes
 
 from ..speed import ppo, sampling
+from ..speed.peers import REJAX
 from ..speed.timing import torch_wait
 from .watched import Enough, WatchedRun, watch
 from .worker import Job, Skipped
@@ -115,16 +116,16 @@ def rejax_speed(job: Job, num_envs: int, num_steps: int) -> dict[str, Any]:
         raise Skipped("rejax is not installed.")
     began, device = time.perf_counter(), torch.device(job.device)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    rollouts = max(1, (2**24 if device.type == "cuda" else 2**17) // (num_envs * num_steps))
     try:
         import jax
-        import rejax  # noqa: F401
 
         jax.config.update("jax_default_device", jax.devices(device.type)[device.index or 0])
-    except (ImportError, RuntimeError, AttributeError) as error:
-        raise Skipped(f"rejax does not run on {device}: {str(error).splitlines()[0]}") from None
-    jax.config.update("jax_default_matmul_precision", "highest")  # float32, as ours is
-    rollouts = max(1, (2**24 if device.type == "cuda" else 2**17) // (num_envs * num_steps))
-    trial = ppo.rejax(num_envs, num_steps, min(rollouts, 256))
+        jax.config.update("jax_default_matmul_precision", "highest")  # float32, as ours is
+        trial = ppo.rejax(num_envs, num_steps, min(rollouts, 256))
+    except Exception as error:  # no fault of this machine's, or of ours
+        cause = str(error).partition("\n")[0][:200]
+        raise Skipped(f"rejax does not run here ({cause}). It does with {' '.join(REJAX.requirements)}.") from None
     startup = time.perf_counter() - began
     job.wait_until_alone()
     seconds = statistics.median(trial.repeat() for _ in range(REPEATS))
