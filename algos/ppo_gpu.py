@@ -13,14 +13,25 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Ranks, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    Categorical,
+    Normal,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    clip_gradients,
+    launch,
+)
 
 
 @dataclass
@@ -76,7 +87,7 @@ class Args(RunArgs):
     def __post_init__(self) -> None:
         check_flags(
             self,
-            positive="num_envs num_steps num_minibatches update_epochs clip_coef hidden_size",
+            positive="num_steps num_minibatches update_epochs clip_coef hidden_size",
             non_negative="learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
@@ -111,6 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_episodes": 1,
     },
 }
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -129,98 +141,29 @@ class RunningMoments(nn.Module):
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
 
-    def combine(self, ranks: Ranks) -> None:
-        """Become the moments of all ranks' rows. Each has seen equally many."""
-        means, variances = ranks.join(torch.stack([self.mean, self.variance])[None]).unbind(1)
-        self.mean.copy_(means.mean(0))
-        self.variance.copy_((variances + (means - self.mean).square()).mean(0))
-
     def scale(self, x: Tensor) -> Tensor:
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
-
-
-class Categorical(nn.Module):
-    """An independent choice for each entry of a Discrete or MultiDiscrete action. Actions are [batch, entries]."""
-
-    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
-        super().__init__()
-        choices = torch.tensor(np.int64(space.n if isinstance(space, spaces.Discrete) else space.nvec)).reshape(-1, 1)
-        self.padding = nn.Buffer(torch.where(torch.arange(int(choices.max())) < choices, 0.0, -1e9)[..., None])
-        self.start = nn.Buffer(torch.tensor(np.int64(space.start)))
-        self.size = self.padding.numel()
-
-    def logits(self, output: Tensor) -> Tensor:
-        """[entries, choices, batch]. Softmaxes over a short last axis are several times slower."""
-        return output.T.unflatten(0, self.padding.shape[:2]) + self.padding
-
-    def mode(self, output: Tensor) -> Tensor:
-        return self.logits(output).max(1).indices.T
-
-    def sample(self, output: Tensor) -> Tensor:
-        return self.mode(output - (-torch.rand_like(output).clamp(min=1e-20).log()).log())  # the Gumbel-max trick
-
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self.logits(output).log_softmax(1)
-        chosen = action.T[:, None] == torch.arange(log_probs.shape[1], device=action.device)[:, None]
-        return (log_probs * chosen).sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return action.reshape(-1, *self.start.shape) + self.start
-
-
-class Gaussian(nn.Module):
-    """Normal noise whose deviation is learned, and the same in every state. Actions are [batch, entries]."""
-
-    def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
-        super().__init__()
-        low, high = torch.tensor(space.low), torch.tensor(space.high)
-        bounded = high - low < 1e9  # some simulators write "no bound" as the largest float
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
-        self.centre = nn.Buffer(torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
-        self.reach = nn.Buffer(torch.where(bounded, (high - low) / 2, 1.0))
-        self.size = low.numel()
-        self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
-
-    def mode(self, output: Tensor) -> Tensor:
-        return output
-
-    def sample(self, output: Tensor) -> Tensor:
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_scale = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
-        distance = ((action - output) * (-self.log_std).exp()).square().sum(1)
-        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand_as(distance)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """Only the environment sees the clipped action: probabilities are those of the one that was drawn."""
-        action = action.reshape(-1, *self.low.shape).to(self.low.dtype)
-        return (self.centre + self.reach * action).clamp(self.low, self.high)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-            self.distribution: Gaussian | Categorical = Gaussian(space, args.initial_log_std)
-        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            self.distribution = Categorical(space)
-        else:
-            raise RunError(f"PPO needs Discrete, MultiDiscrete or floating-point Box actions, not {space}.")
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, self.distribution.size, output_gain=0.01)
+        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size, output_gain=0.01)
+        if not self.actions.discrete:
+            self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -231,23 +174,26 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
+        """Over actions [batch, entries], whose entries are independent."""
+        if self.actions.discrete:
+            return Categorical(self.actions.logits(self.actor(features), action_mask))
+        return Normal(self.actor(features), self.log_std.exp())
+
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.distribution.to_env(self.distribution.mode(self.actor(self.features(obs))))
+        return self.actions(self.distribution(self.features(obs), action_mask).mode)
 
 
 def gae(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """Generalised advantage estimates. Every tensor is [steps, environments]."""
+    """Generalised advantage estimates. Every tensor is [steps, environments, ...]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
     advantage = reward + gamma * torch.where(terminated, 0.0, next_value) - value
-    carry = gamma * gae_lambda * ~done
-    # advantage[t] += carry[t] * advantage[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, -(2**doubling), 2**doubling)
-        advantage = advantage + carry * nn.functional.pad(advantage, shift)
-        carry = carry * nn.functional.pad(carry, shift)
+    decay = gamma * gae_lambda * ~done
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
     return advantage
 
 
@@ -262,102 +208,82 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: floa
     return 0.5 * error.mean()
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
-
-
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
-    product_size = batch_size / args.num_minibatches * args.hidden_size**2
-    run = Run(args, __file__, product_size=product_size, distributed=True)
+    run = Run(args, __file__, product_size=batch_size / args.num_minibatches * args.hidden_size**2, distributed=True)
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    obs = env.reset(seed=ranks.seed, options={"stagger": args.stagger})[0]
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+    obs, info = env.reset(seed=ranks.seed, options={"stagger": args.stagger})
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
-    distribution = policy.distribution
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments(1).to(run.device)
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
+    masks = {name: info[name] for name in policy.extra_inputs}
 
-    features, number, flag = policy.features(obs), torch.zeros_like(returns), returns.bool()
-    action = distribution.mode(number.new_zeros(env.num_envs, distribution.size))
-    example = {"obs": features, "action": action, "log_prob": number}
-    example |= {"reward": number, "next_obs": features, "terminated": flag, "done": flag}
+    features = policy.features(obs)
+    example = {"obs": features, "action": policy.distribution(features).mode, "next_obs": features, **masks}
+    example |= {"log_prob": returns, "reward": returns, "terminated": returns.bool(), "done": returns.bool()}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
-
-    def apply(network: nn.Sequential, features: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded means and values would drown small ratios and advantages."""
-        with run.autocast():
-            hidden = network[:-1](features)
-        return network[-1](hidden.float())
 
     @torch.no_grad()
     def collect() -> None:
         features = policy.features(obs, learn_moments=True)
-        output = apply(policy.actor, features)
-        action = distribution.sample(output)
-        next_obs, reward, terminated, truncated, info = env.step(distribution.to_env(action))
-        reward, done = reward.float(), terminated | truncated
+        with run.autocast():
+            distribution = policy.distribution(features, **masks)
+        action = distribution.sample()
+        rollout_step = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        next_features, done = policy.features(info["final_obs"]), terminated | truncated
+        rollout.add(**rollout_step, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward))
             returns.masked_fill_(done, 0.0)
-        rollout.add(
-            obs=features,
-            action=action,
-            log_prob=distribution.log_prob_and_entropy(output, action)[0],
-            reward=reward,
-            next_obs=policy.features(info["final_obs"]),
-            terminated=terminated,
-            done=done,
-        )
         obs.copy_(next_obs)
+        for name, mask in masks.items():
+            mask.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
-        value, next_value = (apply(critic, rollout[name]).squeeze(2) for name in ("obs", "next_obs"))
+        with run.autocast():
+            value, next_value = critic(rollout["obs"]).squeeze(2), critic(rollout["next_obs"]).squeeze(2)
+        ends = rollout["terminated"], rollout["done"]
         values.copy_(value)
-        terminated, done = rollout["terminated"], rollout["done"]
-        advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
+        advantages.copy_(gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "action", "log_prob", value=values, advantage=advantages)
+        batch = rollout.minibatch("obs", "action", "log_prob", *masks, value=values, advantage=advantages)
         advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
         if args.norm_adv:
-            joined = ranks.join(advantage)
-            advantage = (advantage - joined.mean()) / (joined.std() + 1e-8)
-        log_prob, entropy = distribution.log_prob_and_entropy(apply(policy.actor, batch["obs"]), batch["action"])
-        log_ratio = log_prob - batch["log_prob"]
-        ratio, value = log_ratio.exp(), apply(critic, batch["obs"]).squeeze(1)
+            of_all_ranks = ranks.join(advantage)
+            advantage = (advantage - of_all_ranks.mean()) / (of_all_ranks.std() + 1e-8)
+        with run.autocast():
+            distribution = policy.distribution(batch["obs"], batch.get("action_mask"))
+            value = critic(batch["obs"]).squeeze(1)
+        log_ratio = distribution.log_prob(batch["action"]).sum(1) - batch["log_prob"]
+        ratio, entropy = log_ratio.exp(), distribution.entropy().sum(1).mean()
         actor_loss = policy_loss(ratio, advantage, args.clip_coef)
         critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
-        loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
+        loss = actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss
         gradients, norm = clip_gradients(ranks.average(optimizer.gradients(loss)), args.max_grad_norm)
         optimizer.step(gradients)
-        with torch.no_grad():
-            return {
-                "losses/value_loss": critic_loss.detach(),
-                "losses/policy_loss": actor_loss.detach(),
-                "losses/entropy": entropy.mean(),
-                "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-                "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
-                "losses/values": value.mean(),
-                "losses/grad_norm": norm,
-            }
+        return {
+            "losses/value_loss": critic_loss.detach(),
+            "losses/policy_loss": actor_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/approx_kl": (ratio - 1 - log_ratio).detach().mean(),
+            "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+            "losses/values": value.detach().mean(),
+            "losses/grad_norm": norm,
+        }
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
+    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
@@ -368,11 +294,8 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
             collect_fast()
             run.step += batch_size
-            seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
-            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
-            for moments in (return_moments, policy.obs_moments):
-                if moments and ranks.count > 1:
-                    moments.combine(ranks)
+            run.watch_rollout(rollout)
+            ranks.merge_moments(return_moments, policy.obs_moments)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

@@ -59,6 +59,9 @@ class RolloutBuffer:
         """A field's live storage, [steps, environments, ...]. The next rollout overwrites it."""
         return self._fields[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
     def add(self, **fields: Tensor) -> None:
         """Copy in one step of every environment."""
         self._layout.check(fields, self.num_envs)

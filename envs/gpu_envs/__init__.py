@@ -1,5 +1,6 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
+from .actions import ActionMap, mask_inputs
 from .base import Agents, BatchedEnv, Env, Goals, State
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator
@@ -8,6 +9,7 @@ from .registry import default_kwargs, make
 from .single import to_gymnasium, to_pettingzoo
 
 __all__ = [
+    "ActionMap",
     "Agents",
     "AsyncEnv",
     "BatchedEnv",
@@ -21,6 +23,7 @@ __all__ = [
     "evaluator",
     "make",
     "make_async",
+    "mask_inputs",
     "to_gymnasium",
     "to_pettingzoo",
 ]

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..memory import free_bytes
 from .errors import RunError
 from .folder import FORMAT, replacing, require_intact_archive
+from .migration import migrated
 
 
 def name_parts(
@@ -74,7 +75,7 @@ def scatter_state(parts: Mapping[str, Any], state: Mapping[str, Any], path: Path
             raise RunError(f"{path} has no {name!r}, which this script restores: use another --run-dir.")
         try:
             if not isinstance(part, Tensor):
-                part.load_state_dict(state[name])
+                part.load_state_dict(migrated(state[name], part))
             elif part.shape == state[name].shape:
                 part.detach().copy_(state[name])
             else:

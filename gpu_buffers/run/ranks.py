@@ -50,6 +50,13 @@ class Ranks:
             return rows
         return trade(torch.cat([rows.detach()] * self.count))
 
+    def merge_moments(self, *normalisers: Any) -> None:
+        """Give each the `mean` and `variance` of all ranks' rows, of which they saw equally many. None is skipped."""
+        for moments in filter(None, normalisers) if self.count > 1 else ():
+            means, variances = self.join(torch.stack([moments.mean, moments.variance])[None]).unbind(1)
+            moments.mean.copy_(means.mean(0))
+            moments.variance.copy_((variances + (means - moments.mean).square()).mean(0))
+
 
 def _add_over_ranks(flat: Tensor) -> Tensor:
     dist.all_reduce(flat)

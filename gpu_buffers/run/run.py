@@ -34,6 +34,13 @@ T = TypeVar("T")
 # Steps of all evaluations together, from which compiling them pays.
 LONG_EVALUATION = 10_000
 OBS_SAMPLE = 64
+WATCHED = {
+    "obs": "observation",
+    "action": "action",
+    "next_obs": "next observation",
+    "next_value": "value of the next observation",
+    "reward": "reward",
+}
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
@@ -222,6 +229,10 @@ class Run:
         else:
             stride = self._args.num_envs
             self._readings.add_rollout(values, range(self.step - (steps - 1) * stride, self.step + 1, stride))
+
+    def watch_rollout(self, rollout: Any) -> None:
+        """`watch` the observations, actions and rewards of a `RolloutBuffer` that has just been filled."""
+        self.watch({label: rollout[name] for name, label in WATCHED.items() if name in rollout}, rollout.num_steps)
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""
