@@ -12,15 +12,17 @@ defaults are sized for a CPU; `--preset original` has the paper's sizes, and no 
 import copy
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos.parts import DrQEncoder, Shift, as_images
 from gpu_buffers import FrameReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, soft_update
 
 
 @dataclass
@@ -71,8 +73,6 @@ class Args(RunArgs):
     hidden_size: int = 128
     """width of their two hidden layers"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the encoder; auto is bf16 where the hardware has it"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
@@ -106,34 +106,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size": 1024,
     },
 }
+SUPPORTS = Supports(actions=(spaces.Box,), images=True)
 BUILT_IN_PIXELS = {"pixels": True, "image_size": 32}
 
 
-def shift(images: Tensor) -> Tensor:
-    """Move each by up to 4 pixels in 84, repeating its edge."""
-    count, channels, height, width = images.shape
-    reach = max(1, round(min(height, width) / 21))
-    down, right = torch.randint(-reach, reach + 1, (2, count, 1), device=images.device)
-    rows = (torch.arange(height, device=images.device) + down).clamp(0, height - 1)
-    columns = (torch.arange(width, device=images.device) + right).clamp(0, width - 1)
-    source = (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1).expand(-1, channels, -1)
-    return images.flatten(2).gather(2, source).view_as(images)
-
-
-def stack_shape(env: gpu_envs.Env) -> tuple[int, int, int, int]:
-    """Frames, height, width and colours."""
-    space = env.single_observation_space
-    if space.dtype != "uint8" or len(shape := space.shape or ()) not in (3, 4) or min(shape[1:3]) < 16:
-        raise RunError(
-            "This script needs bytes of shape (frames, height, width) or (frames, height, width, colours), at least "
-            f"16 pixels a side, not {space}. CartPole-v1 and Pendulum-v1 take --env-kwargs pixels=True, and Gymnasium "
-            "has FrameStackObservation."
-        )
-    return shape[0], shape[1], shape[2], math.prod(shape[3:])
-
-
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
 
 
@@ -142,9 +120,9 @@ def trunk(inputs: int, outputs: int) -> nn.Sequential:
 
 
 def initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear | nn.Conv2d):
-        nn.init.orthogonal_(module.weight, 2**0.5 if isinstance(module, nn.Conv2d) else 1.0)  # type: ignore[arg-type]
-        nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+    if isinstance(module, nn.Linear):
+        nn.init.orthogonal_(module.weight)
+        nn.init.zeros_(module.bias)
 
 
 class Policy(nn.Module):
@@ -152,29 +130,15 @@ class Policy(nn.Module):
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space, self.shape = env.single_action_space, stack_shape(env)
-        if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
-            raise RunError(f"DrQ-v2 needs bounded Box actions, not {space}. For Discrete ones, use ppo_pixels_gpu.")
-        self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-        frames, height, width, colours = self.shape
-        layers = [nn.Conv2d(frames * colours, args.channels, 3, stride=2)]
-        layers += [nn.Conv2d(args.channels, args.channels, 3) for _ in range(3)]
-        self.encoder = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())), nn.Flatten())
-        self.encoding_size = self.encoder(torch.zeros(1, frames * colours, height, width)).numel()
-        head = mlp(args.feature_size, args.hidden_size, self.low.numel())
-        self.actor = nn.Sequential(trunk(self.encoding_size, args.feature_size), head)
-        self.apply(initialise)
-
-    def images(self, obs: Tensor) -> Tensor:
-        """Bytes as the environment gives them, to [batch, frames × colours, height, width] from −0.5 to 0.5."""
-        return obs.reshape(-1, *self.shape).permute(0, 1, 4, 2, 3).flatten(1, 2) / 255 - 0.5
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action.view(-1, *self.low.shape).to(self.low.dtype) + 1) / 2)
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
+        frames, height, width, *colours = env.single_observation_space.shape or ()
+        self.encoder = DrQEncoder((frames * math.prod(colours), height, width), args.channels, args.hidden_size)
+        head = mlp(args.feature_size, args.hidden_size, self.actions.size)
+        self.actor = nn.Sequential(trunk(self.encoder.size, args.feature_size), head).apply(initialise)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.actor(self.encoder(self.images(obs))).tanh())
+        return self.actions(self.actor(self.encoder(as_images(obs))).tanh())
 
 
 class Critics(nn.Module):
@@ -205,35 +169,29 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
     env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0]
-
-    policy = Policy(env, args).to(run.device)
+    SUPPORTS.check(env, args.env_id)
     if not obs.is_meta and not (obs == obs[:, :1]).all():
         raise RunError("Replay stores each frame once, so an episode's first stack must repeat its first frame.")
-    critics = Critics(policy.encoding_size, policy.low.numel(), args).to(run.device)
+
+    policy, shift = Policy(env, args).to(run.device), Shift()
+    critics = Critics(policy.encoder.size, policy.actions.size, args).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.actor.parameters(), args.learning_rate)
     critic_optimizer = Adam([*policy.encoder.parameters(), *critics.parameters()], args.learning_rate)
-    weights: list[Tensor] = list(critics.parameters())
-    target_weights: list[Tensor] = list(target_critics.parameters())
     noise, acts_randomly = torch.zeros((), device=run.device), torch.ones((), dtype=torch.bool, device=run.device)
 
     number = noise.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": noise.new_zeros(args.num_envs, policy.low.numel()), "reward": number}
+    example = {"obs": obs, "action": noise.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
     replay = FrameReplayBuffer(args.buffer_size, example, run.device)
 
-    def encode(images: Tensor) -> Tensor:
-        with run.autocast():
-            return policy.encoder(images.contiguous(memory_format=torch.channels_last)).float()
-
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = add_noise(policy.actor(encode(policy.images(obs))).tanh(), noise)
+        with run.autocast():
+            action = add_noise(policy.actor(policy.encoder(as_images(obs))).tanh(), noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"], **ends)
         obs.copy_(next_obs)
@@ -241,23 +199,24 @@ def main(args: Args) -> dict[str, Any]:
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
-        with torch.no_grad():
-            following = encode(shift(policy.images(batch["next_obs"])))
-            next_action = add_noise(policy.actor(following).tanh(), noise, args.noise_clip)
-            next_value = target_critics(following, next_action).amin(0)
+        with torch.no_grad(), run.autocast():
+            next_encoding = policy.encoder(shift(as_images(batch["next_obs"])))
+            next_action = add_noise(policy.actor(next_encoding).tanh(), noise, args.noise_clip)
+            next_value = target_critics(next_encoding, next_action).amin(0)
             target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
-        encoding = encode(shift(policy.images(batch["obs"])))
-        value = critics(encoding, batch["action"])
+        with run.autocast():
+            encoding = policy.encoder(shift(as_images(batch["obs"])))
+            value = critics(encoding, batch["action"])
         critic_losses = (value - target).square().mean(1)
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
-        logits = policy.actor(encoding.detach())
-        action = add_noise(logits.tanh(), noise, args.noise_clip)
+        with run.autocast():
+            logits = policy.actor(encoding.detach())
+            own_value = critics(encoding.detach(), add_noise(logits.tanh(), noise, args.noise_clip)).amin(0)
         # Without the penalty, an actor that early values push far into the tanh's flat ends may never come back.
-        actor_loss = args.logit_penalty * logits.square().mean() - critics(encoding.detach(), action).amin(0).mean()
+        actor_loss = args.logit_penalty * logits.square().mean() - own_value.mean()
         actor_optimizer.step(actor_optimizer.gradients(actor_loss))
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_critics, critics, args.tau)
         return {
             "losses/qf_loss": critic_losses.detach(),
             "losses/qf_values": value.detach(),
@@ -275,9 +234,8 @@ def main(args: Args) -> dict[str, Any]:
         while run.step < args.total_timesteps:
             progress = run.step / args.total_timesteps
             acts_randomly.fill_(run.step < args.learning_starts)
-            noise.fill_(
-                args.start_noise + min(1, progress / args.exploration_fraction) * (args.end_noise - args.start_noise)
-            )
+            decline = min(1, progress / args.exploration_fraction)
+            noise.fill_(args.start_noise + decline * (args.end_noise - args.start_noise))
             if args.anneal_lr:
                 learning_rate = args.learning_rate * (1 - progress)
                 actor_optimizer.learning_rate.fill_(learning_rate)

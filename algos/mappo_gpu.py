@@ -11,7 +11,7 @@ gives no state, a critic takes the mean embedding of each team, so that its cost
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
 @dataclass
@@ -53,26 +54,32 @@ class Args(RunArgs):
     """passes over each rollout"""
     clip_coef: float = 0.2
     """how far the probability ratio may leave 1 before its gradient is cut"""
+    clip_vloss: bool = False
+    """also cut the critic's gradient once a value has moved by --clip-coef"""
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     vf_coef: float = 0.5
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of each team's gradient; 0 turns clipping off"""
+    norm_adv: bool = True
+    """standardise each team's advantages in each minibatch"""
+    norm_obs: bool = False
+    """standardise each agent's observations by their running mean and deviation"""
     norm_reward: bool = True
     """divide each team's rewards by the running deviation of its discounted returns"""
     hidden_size: int = 64
     """width of the two hidden layers of every actor and critic"""
+    initial_log_std: float = -0.5
+    """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the matrix products in critics; auto is bf16 where the hardware has it"""
     eval_episodes: int = 500
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
         check_flags(
             self,
-            positive="num_envs num_steps num_minibatches update_epochs clip_coef hidden_size",
+            positive="num_steps num_minibatches update_epochs clip_coef hidden_size",
             non_negative="learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
@@ -99,24 +106,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_episodes": 32,
     },
 }
+SUPPORTS = Supports(agents="teams", actions=(spaces.MultiDiscrete, spaces.Box), masks=True)
 
 
-class Output(nn.Linear):
-    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), Output(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
 class Policy(nn.Module):
@@ -125,18 +144,27 @@ class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         assert env.agents is not None
-        agents, space, size = env.agents, env.single_action_space, max(env.agents.action_sizes)
+        agents, size = env.agents, max(env.agents.action_sizes)
         kinds = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
         self.teams = nn.Buffer(torch.tensor([[float(own == kind) for kind in dict.fromkeys(kinds)] for own in kinds]))
         self.order = nn.Buffer(self.teams.argmax(1).argsort(stable=True))
         self.place, self.counts = nn.Buffer(self.order.argsort()), self.teams.sum(0).long().tolist()
         self.actors = nn.ModuleList(mlp(max(agents.obs_sizes), args.hidden_size, size, 0.01) for _ in self.counts)
         self.real = nn.Buffer(torch.arange(size) < torch.tensor(agents.action_sizes)[:, None])
-        self.discrete = not isinstance(space, spaces.Box)
-        self.log_stds = nn.ParameterList(torch.full((size,), -0.5) for _ in self.counts if not self.discrete)
-        if isinstance(space, spaces.Box):
-            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-        self.extra_inputs = {"action_mask": self.real} if "action_mask" in env.info_shapes else {}
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
+        self.log_stds = nn.ParameterList()
+        if not self.actions.discrete:
+            self.log_stds.extend(args.initial_log_std * torch.ones(size) for _ in self.counts)
+        self.obs_moments = RunningMoments(len(agents), max(agents.obs_sizes)) if args.norm_obs else None
+        self.extra_inputs = gpu_envs.mask_inputs(env)
+
+    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        """Raw observations as the networks take them, [batch, agents, obs]."""
+        if self.obs_moments is None:
+            return obs.float()
+        if learn_moments:
+            self.obs_moments.update(obs)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
     def by_team(self, networks: nn.ModuleList, x: Tensor, *shared: Tensor) -> Tensor:
         """Each team's network on its own agents' part of [batch, agents, inputs]."""
@@ -149,41 +177,20 @@ class Policy(nn.Module):
         """[batch, agents] to [teams]."""
         return (x * weight).sum(0) @ self.teams / (weight.sum(0) @ self.teams).clamp(min=1)
 
-    def output(self, obs: Tensor, action_mask: Tensor | None) -> Tensor:
-        """Logits, far below zero where an action is not allowed; or the means of continuous actions."""
-        output = self.by_team(self.actors, obs)
-        if action_mask is not None:
-            output = output.masked_fill(~action_mask, -1e9)
-        return output.masked_fill(~self.real, -1e9 if self.discrete else 0.0)
+    def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
+        """Over actions [batch, agents, entries]. A discrete one has one entry, and a continuous one may be padded."""
+        output = self.by_team(self.actors, features)
+        if self.actions.discrete:
+            return Categorical(self.actions.logits(output.flatten(1), action_mask)[:, :, None])
+        return Normal(output * self.real, torch.stack(list(self.log_stds))[self.teams.argmax(1)].exp())
 
-    def log_std(self) -> Tensor:
-        return self.teams @ torch.stack(list(self.log_stds))
-
-    def sample(self, output: Tensor) -> Tensor:
-        if self.discrete:  # the Gumbel-max trick
-            return (output - (-torch.rand_like(output).clamp(min=1e-20).log()).log()).argmax(2)
-        return output + self.log_std().exp() * torch.randn_like(output)
-
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Each [batch, agents]."""
-        if self.discrete:
-            log_probs = output.flatten(0, 1).T.log_softmax(0)  # softmaxes over a short last axis are slow
-            chosen = action.flatten() == torch.arange(len(log_probs), device=action.device)[:, None]
-            return (log_probs * chosen).sum(0).view_as(action), -(log_probs.exp() * log_probs).sum(0).view_as(action)
-        log_scale = self.log_std() + 0.5 * math.log(2 * math.pi)
-        log_probs = -0.5 * ((action - output) * (-self.log_std()).exp()).square() - log_scale
-        return (log_probs * self.real).sum(2), ((log_scale + 0.5) * self.real).sum(1).expand(len(action), -1)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """A continuous action is clipped to −1 to 1, and that is stretched over its bounds."""
-        if self.discrete:
-            return action
-        return torch.lerp(self.low, self.high, (action.clamp(-1, 1).to(self.low.dtype) + 1) / 2)
+    def sum_entries(self, x: Tensor) -> Tensor:
+        """[batch, agents, entries] to [batch, agents], without the padding."""
+        return (x if self.actions.discrete else x * self.real).sum(2)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        output = self.output(obs.float(), action_mask)
-        return self.to_env(output.argmax(2) if self.discrete else output)
+        return self.actions(self.distribution(self.features(obs), action_mask).mode)
 
 
 class Critic(nn.Module):
@@ -192,7 +199,7 @@ class Critic(nn.Module):
     def __init__(self, obs_size: int, hidden: int, shares: Tensor, state_size: int, central: bool) -> None:
         super().__init__()
         self.own, self.shares = mlp(obs_size, hidden, 1, output_gain=1.0), nn.Buffer(shares)
-        self.embed = nn.Sequential(nn.Linear(state_size or obs_size, hidden), FastTanh()) if central else None
+        self.embed = nn.Sequential(nn.Linear(state_size or obs_size, hidden), nn.Tanh()) if central else None
         self.context = nn.Linear(hidden * (1 if state_size else len(shares)), hidden) if central else None
 
     def forward(self, obs: Tensor, world: Tensor) -> Tensor:
@@ -206,15 +213,12 @@ class Critic(nn.Module):
 def gae(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """Generalised advantage estimates. Every tensor is [steps, environments, agents or 1]."""
+    """Generalised advantage estimates. Every tensor is [steps, environments, ...]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
     advantage = reward + gamma * torch.where(terminated, 0.0, next_value) - value
-    carry = gamma * gae_lambda * ~done
-    # advantage[t] += carry[t] * advantage[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, 0, 0, -(2**doubling), 2**doubling)
-        advantage = advantage + carry * nn.functional.pad(advantage, shift)
-        carry = carry * nn.functional.pad(carry, shift)
+    decay = gamma * gae_lambda * ~done
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
     return advantage
 
 
@@ -222,29 +226,20 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
+def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip_coef is not None:
+        error = torch.maximum(error, (value.clamp(old_value - clip_coef, old_value + clip_coef) - target).square())
+    return 0.5 * error
 
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, distributed=True)
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
-    if env.agents is None:
-        raise RunError(f"MAPPO needs a multi-agent environment, and {args.env_id} has a single agent: use ppo_gpu.")
-    if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
-        raise RunError(f"MAPPO needs bounded actions, and {args.env_id} has {env.single_action_space}.")
     obs, info = env.reset(seed=ranks.seed, options={"stagger": True})
+    SUPPORTS.check(env, args.env_id)
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
-
-    def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
-        """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
-        seen = {name: info[prefix + name] for name in carried}
-        seen["obs"] = torch.where(seen["alive"][..., None], obs.float(), 0.0) if "alive" in seen else obs.float()
-        return seen
 
     policy = Policy(env, args).to(run.device)
     teams, state_size = policy.teams, math.prod(env.info_shapes.get("state", [0]))
@@ -256,28 +251,34 @@ def main(args: Args) -> dict[str, Any]:
     ]
     optimizer = Adam([weight for team in team_weights for weight in team], args.learning_rate, eps=1e-5)
     returns = torch.zeros(obs.shape[:2], device=run.device)  # discounted, of each episode so far
-    moments = torch.zeros(3, len(env.agents), dtype=torch.float64, device=run.device)  # their count, sum and squares
+    moments = torch.zeros(3, len(teams), dtype=torch.float64, device=run.device)  # their count, sum and squares
+
+    def view(features: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+        """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
+        seen = {name: info[prefix + name] for name in carried}
+        return seen | {"obs": torch.where(seen["alive"][..., None], features, 0.0) if "alive" in seen else features}
 
     def value_of(seen: dict[str, Tensor]) -> Tensor:
         world = seen["state"].float().flatten(1) if state_size else seen["obs"]
         with run.autocast():
             return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
-    seen, number, flag = view(obs, carried), torch.zeros_like(returns), returns[:, :1].bool()
-    example = {**seen, "action": policy.sample(policy.output(seen["obs"], None)).detach(), "log_prob": number}
+    seen, number, flag = view(policy.features(obs), carried), torch.zeros_like(returns), returns[:, :1].bool()
+    example = {**seen, "action": policy.distribution(seen["obs"]).mode, "log_prob": number}
     example |= {"reward": number, "next_value": number, "terminated": flag, "done": flag}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        seen = view(obs, carried)
-        output = policy.output(seen["obs"], seen.get("action_mask"))
-        action = policy.sample(output)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        seen = view(policy.features(obs, learn_moments=True), carried)
+        with run.autocast():
+            distribution = policy.distribution(seen["obs"], seen.get("action_mask"))
+        action = distribution.sample()
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated[:, None], "done": (terminated | truncated)[:, None]}
-        log_prob = policy.log_prob_and_entropy(output, action)[0]
-        next_value = value_of(view(info["final_obs"], info, "final_"))
+        log_prob = policy.sum_entries(distribution.log_prob(action))
+        next_value = value_of(view(policy.features(info["final_obs"]), info, "final_"))
         rollout.add(**seen, action=action, log_prob=log_prob, reward=reward.float(), next_value=next_value, **ends)
         so_far = returns.mul_(args.gamma).add_(reward).double()
         moments.add_(torch.stack([torch.ones_like(so_far), so_far, so_far * so_far]).sum(1))
@@ -302,17 +303,21 @@ def main(args: Args) -> dict[str, Any]:
         batch = rollout.minibatch(*seen, "action", "log_prob", value=values, advantage=advantages)
         everyone = torch.ones_like(batch["value"])
         acting = batch["alive"].float() if "alive" in batch else everyone
-        joined, all_acting = ranks.join(batch["advantage"]), ranks.join(acting)
-        centre = teams @ policy.team_mean(joined, all_acting)
-        variance = teams @ policy.team_mean((joined - centre).square(), all_acting)
-        advantage = (batch["advantage"] - centre) * (variance + 1e-12).rsqrt()
+        advantage, target, all_acting = batch["advantage"], batch["value"] + batch["advantage"], ranks.join(acting)
+        if args.norm_adv:
+            of_all_ranks = ranks.join(advantage)
+            centre = teams @ policy.team_mean(of_all_ranks, all_acting)
+            variance = teams @ policy.team_mean((of_all_ranks - centre).square(), all_acting)
+            advantage = (advantage - centre) * (variance + 1e-12).rsqrt()
 
-        output = policy.output(batch["obs"], batch.get("action_mask"))
-        log_prob, entropy = policy.log_prob_and_entropy(output, batch["action"])
-        log_ratio, value = (log_prob - batch["log_prob"]) * acting, value_of(batch)
-        actor_loss = -policy.team_mean(clipped_objective(log_ratio.exp(), advantage, args.clip_coef), acting)
-        critic_loss = 0.5 * policy.team_mean((value - batch["value"] - batch["advantage"]).square(), everyone)
-        entropy = policy.team_mean(entropy, acting)
+        with run.autocast():
+            distribution = policy.distribution(batch["obs"], batch.get("action_mask"))
+        log_ratio = (policy.sum_entries(distribution.log_prob(batch["action"])) - batch["log_prob"]) * acting
+        ratio, value = log_ratio.exp(), value_of(batch)
+        actor_loss = -policy.team_mean(clipped_objective(ratio, advantage, args.clip_coef), acting)
+        error = value_error(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
+        critic_loss = policy.team_mean(error, everyone)
+        entropy = policy.team_mean(policy.sum_entries(distribution.entropy()), acting)
 
         # A rank counts by the agents that it has alive.
         share = ranks.count * (acting.sum(0) @ teams) / (all_acting.sum(0) @ teams).clamp(min=1)
@@ -326,8 +331,8 @@ def main(args: Args) -> dict[str, Any]:
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
-            "losses/approx_kl": policy.team_mean(log_ratio.exp() - 1 - log_ratio, acting).detach(),
-            "losses/clipfrac": policy.team_mean(((log_ratio.exp() - 1).abs() > args.clip_coef).float(), acting),
+            "losses/approx_kl": policy.team_mean(ratio - 1 - log_ratio, acting).detach(),
+            "losses/clipfrac": policy.team_mean(((ratio - 1).abs() > args.clip_coef).float(), acting),
             "losses/values": value.detach(),
             "losses/grad_norm": torch.stack([norm for _, norm in clipped]),
         }
@@ -345,9 +350,8 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
             collect_fast()
             run.step += args.num_envs * args.num_steps
-            watched = {"observation": "obs", "action": "action", "value of the next observation": "next_value"}
-            watched["reward"] = "reward"
-            run.watch({label: rollout[name] for label, name in watched.items()}, steps=args.num_steps)
+            run.watch_rollout(rollout)
+            ranks.merge_moments(policy.obs_moments)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

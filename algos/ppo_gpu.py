@@ -19,19 +19,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import (
-    Adam,
-    Categorical,
-    Normal,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    clip_gradients,
-    launch,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
 @dataclass
@@ -235,10 +224,10 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             distribution = policy.distribution(features, **masks)
         action = distribution.sample()
-        rollout_step = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
+        choice = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         next_features, done = policy.features(info["final_obs"]), terminated | truncated
-        rollout.add(**rollout_step, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
+        rollout.add(**choice, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward))
             returns.masked_fill_(done, 0.0)

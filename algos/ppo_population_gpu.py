@@ -19,13 +19,14 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, StackedLinear, StackedOutputLinear
 
 
 @dataclass
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
-    """a single-agent environment with Discrete or bounded Box actions"""
+    """a single-agent environment"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -63,12 +64,16 @@ class Args(RunArgs):
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of a member's whole gradient; 0 turns clipping off"""
+    norm_adv: bool = True
+    """standardise each minibatch's advantages"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
     norm_reward: bool = True
     """divide rewards by the running deviation of the discounted return"""
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
+    initial_log_std: float = 0.0
+    """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -80,13 +85,14 @@ class Args(RunArgs):
             non_negative="learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
-        if self.num_envs * self.num_steps < 2 * self.num_minibatches:
-            raise RunError("One transition has no deviation: lower --num-minibatches.")
+        if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise RunError("One transition has no deviation: lower --num-minibatches, or add --no-norm-adv.")
         if self.num_seeds % max(1, len(self.learning_rates)) or not all(0 <= r < math.inf for r in self.learning_rates):
             raise RunError("--learning-rates must each be 0 or more, and their count must divide --num-seeds.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -110,21 +116,15 @@ class RunningMoments(nn.Module):
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
-class StackedLinear(nn.Module):
-    """A separate linear layer for each member: [members, inputs, batch] to [members, outputs, batch]."""
-
-    def __init__(self, members: int, inputs: int, outputs: int, gain: float) -> None:
-        super().__init__()
-        weights = [nn.init.orthogonal_(torch.empty(outputs, inputs), gain) for _ in range(members)]  # type: ignore[arg-type]
-        self.weight, self.bias = nn.Parameter(torch.stack(weights)), nn.Parameter(torch.zeros(members, outputs, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
-
-
 def stacked_mlp(members: int, inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    first, second = (StackedLinear(members, size, hidden, 2**0.5) for size in (inputs, hidden))
-    return nn.Sequential(first, FastTanh(), second, FastTanh(), StackedLinear(members, hidden, outputs, output_gain))
+    """A separate network for each member: [members, inputs, batch] to [members, outputs, batch]."""
+    layers = [StackedLinear(members, inputs, hidden), StackedLinear(members, hidden, hidden)]
+    layers.append(StackedOutputLinear(members, hidden, outputs))
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
+        for weight in layer.weight.detach():
+            nn.init.orthogonal_(weight, gain)  # type: ignore[arg-type]
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
 def by_member(rows: Tensor, members: int) -> Tensor:
@@ -137,29 +137,24 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 class Policy(nn.Module):
-    """Every member's actor. In training an action is [members, entries, batch], with one entry if it is discrete."""
+    """Every member's actor."""
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space, self.members = env.single_action_space, args.num_seeds
-        self.discrete = isinstance(space, spaces.Discrete)
-        if isinstance(space, spaces.Discrete):
-            self.first_action, self.size = int(space.start), int(space.n)
-        elif isinstance(space, spaces.Box) and (space.high - space.low < 1e9).all():
-            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-            self.size, self.log_std = space.low.size, nn.Parameter(torch.zeros(self.members, space.low.size, 1))
-        else:
-            raise RunError(f"A population needs Discrete or bounded Box actions, not {space}: use ppo_gpu.")
+        self.actions, self.members = gpu_envs.ActionMap(env.single_action_space), args.num_seeds
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.members, self.obs_size) if args.norm_obs else None
-        self.actor = stacked_mlp(self.members, self.obs_size, args.hidden_size, self.size, output_gain=0.01)
+        self.actor = stacked_mlp(self.members, self.obs_size, args.hidden_size, self.actions.size, output_gain=0.01)
+        if not self.actions.discrete:
+            self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.members, self.actions.size, 1))
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def member(self, number: int) -> "Policy":
         """A population of that member alone."""
         alone = copy.deepcopy(self)
         alone.members = 1
-        for name, tensor in alone.state_dict(keep_vars=True).items():
-            tensor.data = tensor.data if name in ("low", "high") else tensor.data[number : number + 1].clone()
+        for tensor in alone.state_dict(keep_vars=True).values():
+            tensor.data = tensor.data[number : number + 1].clone()
         return alone
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
@@ -171,51 +166,31 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
-    def sample(self, output: Tensor) -> Tensor:
-        if self.discrete:  # the Gumbel-max trick
-            return (output - (-torch.rand_like(output).clamp(min=1e-20).log()).log()).max(1, keepdim=True).indices
-        return output + self.log_std.exp() * torch.randn_like(output)
+    def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
+        """Over actions [members, batch, entries], whose entries are independent."""
+        if self.actions.discrete:
+            return Categorical(self.actions.logits(self.actor(features).mT, action_mask))
+        return Normal(self.actor(features).mT, self.log_std.exp().mT)
 
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Each [members, batch]."""
-        if self.discrete:
-            log_probs, chosen = output.log_softmax(1), action == torch.arange(self.size, device=action.device)[:, None]
-            return (log_probs * chosen).sum(1), -(log_probs.exp() * log_probs).sum(1)
-        log_scale = (self.log_std + 0.5 * math.log(2 * math.pi)).sum(1)
-        distance = ((action - output) * (-self.log_std).exp()).square().sum(1)
-        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand_as(distance)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """A continuous action is clipped to −1 to 1, and that is stretched over its bounds."""
-        if self.discrete:
-            return action.flatten() + self.first_action
-        action = as_rows(action).reshape(-1, *self.low.shape).to(self.low.dtype)
-        return torch.lerp(self.low, self.high, (action.clamp(-1, 1) + 1) / 2)
-
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        output = self.actor(self.features(obs))
-        return self.to_env(output.argmax(1, keepdim=True) if self.discrete else output)
+        return self.actions(self.distribution(self.features(obs), action_mask).mode)
 
 
 def gae(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """Generalised advantage estimates. Every tensor is [steps, environments]."""
+    """Generalised advantage estimates. Every tensor is [steps, environments, ...]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
     advantage = reward + gamma * torch.where(terminated, 0.0, next_value) - value
-    carry = gamma * gae_lambda * ~done
-    # advantage[t] += carry[t] * advantage[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, -(2**doubling), 2**doubling)
-        advantage = advantage + carry * nn.functional.pad(advantage, shift)
-        carry = carry * nn.functional.pad(carry, shift)
+    decay = gamma * gae_lambda * ~done
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
     return advantage
 
 
 def policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
-    """[members, batch] to [members], with each member's advantages standardised on their own."""
-    advantage = (advantage - advantage.mean(1, keepdim=True)) / (advantage.std(1, keepdim=True) + 1e-8)
+    """[members, batch] to [members]."""
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage).mean(1)
 
 
@@ -239,11 +214,8 @@ def main(args: Args) -> dict[str, Any]:
     own_flags = [{"num_seeds": 1, "learning_rate": rate, "learning_rates": ()} for rate in rates]
     run = Run(args, __file__, members=own_flags)
     env = gpu_envs.make(args.env_id, members * args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    obs = env.reset(seed=args.seed, options={"stagger": True})[0]
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+    obs, info = env.reset(seed=args.seed, options={"stagger": True})
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
     critic = stacked_mlp(members, policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
@@ -251,37 +223,37 @@ def main(args: Args) -> dict[str, Any]:
     optimizer = Adam([*policy.parameters(), *critic.parameters()], first_rates, eps=1e-5)
     return_moments = RunningMoments(members, 1).to(run.device)
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
+    masks = {name: info[name] for name in policy.extra_inputs}
 
-    features, flag = policy.features(obs), returns.bool()
-    example = {"obs": as_rows(features), "action": as_rows(policy.sample(policy.actor(features))).detach()}
-    example |= {"log_prob": returns, "reward": returns, "next_obs": example["obs"], "terminated": flag, "done": flag}
+    features = policy.features(obs)
+    example = {"obs": as_rows(features), "action": policy.distribution(features).mode.flatten(0, 1), **masks}
+    example |= {"next_obs": example["obs"], "log_prob": returns, "reward": returns}
+    example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, groups=members)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
-
-    def apply(network: nn.Sequential, features: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded means and values would drown small ratios and advantages."""
-        with run.autocast():
-            hidden = network[:-1](features)
-        return network[-1](hidden.float())
 
     @torch.no_grad()
     def collect() -> None:
         features = policy.features(obs, learn_moments=True)
-        output = apply(policy.actor, features)
-        action = policy.sample(output)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-        reward, done = reward.float(), terminated | truncated
+        with run.autocast():
+            distribution = policy.distribution(features, **masks)
+        action = distribution.sample()
+        log_prob = distribution.log_prob(action).sum(2)
+        choice = {"obs": as_rows(features), "action": action.flatten(0, 1), "log_prob": log_prob.flatten(), **masks}
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        next_features, done = as_rows(policy.features(info["final_obs"])), terminated | truncated
+        rollout.add(**choice, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward).view(members, 1, -1))
             returns.masked_fill_(done, 0.0)
-        outcome = {"reward": reward, "next_obs": as_rows(policy.features(info["final_obs"])), "terminated": terminated}
-        log_prob = policy.log_prob_and_entropy(output, action)[0].flatten()
-        rollout.add(obs=as_rows(features), action=as_rows(action), log_prob=log_prob, done=done, **outcome)
         obs.copy_(next_obs)
+        for name, mask in masks.items():
+            mask.copy_(info[name])
 
     def value_of(features: Tensor) -> Tensor:
         """[steps, environments, obs_size] to [steps, environments]."""
-        value = apply(critic, by_member(features.transpose(0, 1).flatten(0, 1), members))
+        with run.autocast():
+            value = critic(by_member(features.transpose(0, 1).flatten(0, 1), members))
         return value.reshape(env.num_envs, args.num_steps).T
 
     @torch.no_grad()
@@ -293,11 +265,16 @@ def main(args: Args) -> dict[str, Any]:
         advantages.copy_(gae(reward, values, value_of(rollout["next_obs"]), *ends, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "action", "log_prob", value=values, advantage=advantages)
-        features, target = batch["obs"].mT, batch["value"] + batch["advantage"]
-        log_prob, entropy = policy.log_prob_and_entropy(apply(policy.actor, features), batch["action"].mT)
-        log_ratio, value, entropy = log_prob - batch["log_prob"], apply(critic, features).squeeze(1), entropy.mean(1)
-        actor_loss = policy_loss(log_ratio.exp(), batch["advantage"], args.clip_coef)
+        batch = rollout.minibatch("obs", "action", "log_prob", *masks, value=values, advantage=advantages)
+        advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
+        if args.norm_adv:
+            advantage = (advantage - advantage.mean(1, keepdim=True)) / (advantage.std(1, keepdim=True) + 1e-8)
+        with run.autocast():
+            distribution = policy.distribution(batch["obs"].mT, batch.get("action_mask"))
+            value = critic(batch["obs"].mT).squeeze(1)
+        log_ratio = distribution.log_prob(batch["action"]).sum(2) - batch["log_prob"]
+        ratio, entropy = log_ratio.exp(), distribution.entropy().sum(2).mean(1)
+        actor_loss = policy_loss(ratio, advantage, args.clip_coef)
         critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
         # No weight belongs to two members, so the gradient of the sum is each member's gradient of its own loss.
         loss = (actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss).sum()
@@ -307,8 +284,8 @@ def main(args: Args) -> dict[str, Any]:
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
-            "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).detach().mean(1),
-            "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float().mean(1),
+            "losses/approx_kl": (ratio - 1 - log_ratio).detach().mean(1),
+            "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(1),
             "losses/values": value.detach().mean(1),
             "losses/grad_norm": norm,
         }
@@ -322,7 +299,7 @@ def main(args: Args) -> dict[str, Any]:
             yield score()
 
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, episode={"returns": returns}, policy=policy, **parts)
+    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
@@ -333,8 +310,7 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.copy_(first_rates * (1 - run.step / args.total_timesteps))
             collect_fast()
             run.step += args.num_envs * args.num_steps
-            seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
-            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            run.watch_rollout(rollout)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

@@ -1,7 +1,6 @@
-"""Recurrent PPO with action masks, for tasks that hide part of their state or forbid some actions.
+"""Recurrent PPO, for tasks that hide part of their state.
 
-Schulman et al., "Proximal Policy Optimization Algorithms" (2017), arXiv:1707.06347, with the masking of Huang and
-Ontañón, "A Closer Look at Invalid Action Masking in Policy Gradient Algorithms" (2020), arXiv:2006.14171.
+Schulman et al., "Proximal Policy Optimization Algorithms" (2017), arXiv:1707.06347.
 
 The actor and the critic read one gated recurrent unit, which is zeros at an episode's start. An update replays whole
 sequences from the memory that the rollout began with. The other additions to the paper are those of ppo_gpu.py.
@@ -11,7 +10,7 @@ sequences from the memory that the rollout began with. The other additions to th
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -19,13 +18,14 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
 @dataclass
 class Args(RunArgs):
     env_id: str = "cartpole_no_velocity"
-    """a single-agent environment with Discrete or bounded Box actions"""
+    """a single-agent environment"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -51,21 +51,24 @@ class Args(RunArgs):
     """passes over each rollout"""
     clip_coef: float = 0.2
     """how far the probability ratio may leave 1 before its gradient is cut"""
+    clip_vloss: bool = False
+    """also cut the critic's gradient once a value has moved by --clip-coef"""
     ent_coef: float = 0.0
     """weight of the entropy bonus"""
     vf_coef: float = 0.5
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of the whole gradient; 0 turns clipping off"""
+    norm_adv: bool = True
+    """standardise each minibatch's advantages"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
     norm_reward: bool = True
     """divide rewards by the running deviation of the discounted return"""
     hidden_size: int = 64
     """width of the memory and of every hidden layer"""
-
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the actor's and the critic's hidden layers; auto is bf16 where the hardware has it"""
+    initial_log_std: float = 0.0
+    """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 
     def __post_init__(self) -> None:
         check_flags(
@@ -74,11 +77,12 @@ class Args(RunArgs):
             non_negative="learning_rate ent_coef vf_coef max_grad_norm",
             fractions="gamma gae_lambda",
         )
-        if self.num_envs * self.num_steps < 2 * self.num_minibatches:
-            raise RunError("One transition has no deviation: lower --num-minibatches.")
+        if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise RunError("One transition has no deviation: lower --num-minibatches, or add --no-norm-adv.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -103,33 +107,25 @@ class RunningMoments(nn.Module):
 
 
 def head(hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], FastTanh(), layers[1])
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1])
 
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space, hidden = env.single_action_space, args.hidden_size
-        self.discrete = isinstance(space, spaces.Discrete)
-        if isinstance(space, spaces.Discrete):
-            self.first_action, self.size = int(space.start), int(space.n)
-        elif isinstance(space, spaces.Box) and (space.high - space.low < 1e9).all():
-            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-            self.size, self.log_std = space.low.size, nn.Parameter(torch.zeros(space.low.size))
-        else:
-            raise RunError(f"Recurrent PPO needs one agent with Discrete or bounded Box actions, not {space}.")
+        self.actions, hidden = gpu_envs.ActionMap(env.single_action_space), args.hidden_size
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.encode = nn.Sequential(nn.Linear(self.obs_size, hidden), nn.ReLU(), nn.Linear(hidden, 3 * hidden))
-        self.recall, self.tanh = nn.Linear(hidden, 3 * hidden), FastTanh()
-        self.actor = head(hidden, self.size, output_gain=0.01)
-        self.extra_inputs = {"hidden": torch.zeros(hidden)}
-        if "action_mask" in env.info_shapes:
-            self.extra_inputs["action_mask"] = torch.ones(self.size, dtype=torch.bool)
+        self.recall = nn.Linear(hidden, 3 * hidden)
+        self.actor = head(hidden, self.actions.size, output_gain=0.01)
+        if not self.actions.discrete:
+            self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
+        self.extra_inputs = {"hidden": torch.zeros(hidden), **gpu_envs.mask_inputs(env)}
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -141,10 +137,10 @@ class Policy(nn.Module):
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
     def remember(self, encoded: Tensor, hidden: Tensor) -> Tensor:
-        """A gated recurrent unit's next state, [batch, hidden]."""
-        given, recalled = encoded.chunk(3, dim=1), self.recall(hidden).chunk(3, dim=1)
+        """A gated recurrent unit's next state, [batch, hidden]. It stays in float32, since it adds up over steps."""
+        given, recalled = encoded.float().chunk(3, dim=1), self.recall(hidden).float().chunk(3, dim=1)
         reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
-        return self.tanh(given[2] + reset * recalled[2]).lerp(hidden, keep)
+        return (given[2] + reset * recalled[2]).tanh().lerp(hidden, keep)
 
     def unroll(self, features: Tensor, hidden: Tensor, done: Tensor) -> Tensor:
         """The memory after each step of [steps, environments, ...], as [steps × environments, hidden]."""
@@ -154,50 +150,27 @@ class Policy(nn.Module):
             hidden = torch.where(ended[:, None], 0.0, states[-1])
         return torch.cat(states)
 
-    def sample(self, output: Tensor) -> Tensor:
-        if self.discrete:  # the Gumbel-max trick
-            return (output - (-torch.rand_like(output).clamp(min=1e-20).log()).log()).argmax(1)
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        if self.discrete:
-            log_probs = output.T.log_softmax(0)  # softmaxes over a short last axis are slow
-            return log_probs.gather(0, action[None])[0], -(log_probs.exp() * log_probs).sum(0)
-        log_scale = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
-        distance = ((action - output) * (-self.log_std).exp()).square().sum(1)
-        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand_as(distance)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        """A continuous action is clipped to −1 to 1, and that is stretched over its bounds."""
-        if self.discrete:
-            return action + self.first_action
-        action = action.reshape(-1, *self.low.shape).to(self.low.dtype)
-        return torch.lerp(self.low, self.high, (action.clamp(-1, 1) + 1) / 2)
+    def distribution(self, memory: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
+        """Over actions [batch, entries], whose entries are independent."""
+        if self.actions.discrete:
+            return Categorical(self.actions.logits(self.actor(memory), action_mask))
+        return Normal(self.actor(memory), self.log_std.exp())
 
     def forward(self, obs: Tensor, hidden: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The deterministic action and the next hidden state, which is zeros at an episode's start."""
         hidden = self.remember(self.encode(self.features(obs)), hidden)
-        output = masked(self.actor(hidden), action_mask)
-        return self.to_env(output.argmax(1) if self.discrete else output), hidden
-
-
-def masked(logits: Tensor, action_mask: Tensor | None) -> Tensor:
-    """A forbidden action then has no probability, adds no entropy and passes no gradient."""
-    return logits if action_mask is None else logits.masked_fill(~action_mask, -1e9)
+        return self.actions(self.distribution(hidden, action_mask).mode), hidden
 
 
 def gae(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """Generalised advantage estimates. Every tensor is [steps, environments]."""
+    """Generalised advantage estimates. Every tensor is [steps, environments, ...]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
     advantage = reward + gamma * torch.where(terminated, 0.0, next_value) - value
-    carry = gamma * gae_lambda * ~done
-    # advantage[t] += carry[t] * advantage[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, -(2**doubling), 2**doubling)
-        advantage = advantage + carry * nn.functional.pad(advantage, shift)
-        carry = carry * nn.functional.pad(carry, shift)
+    decay = gamma * gae_lambda * ~done
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
     return advantage
 
 
@@ -205,21 +178,19 @@ def policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage).mean()
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip_coef is not None:
+        error = torch.maximum(error, (value.clamp(old_value - clip_coef, old_value + clip_coef) - target).square())
+    return 0.5 * error.mean()
 
 
 def main(args: Args) -> dict[str, Any]:
     product_size = args.num_envs / args.num_minibatches * 3 * args.hidden_size**2
     run = Run(args, __file__, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    masks = {name: info[name] for name in ("action_mask",) if name in info}
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
     critic = head(args.hidden_size, 1, output_gain=1.0).to(run.device)
@@ -227,69 +198,68 @@ def main(args: Args) -> dict[str, Any]:
     return_moments = RunningMoments(1).to(run.device)
     returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
     hidden = torch.zeros(args.num_envs, args.hidden_size, device=run.device)
+    masks = {name: info[name] for name in gpu_envs.mask_inputs(env)}
 
-    action = policy.sample(policy.actor(hidden)).detach()
-    example = {"obs": policy.features(obs), "hidden": hidden, "action": action, **masks}
+    example = {"obs": policy.features(obs), "hidden": hidden, "action": policy.distribution(hidden).mode, **masks}
     example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
     advantages = torch.zeros_like(rollout["reward"])
 
-    def apply(network: nn.Sequential, memory: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded means and values would drown small ratios and advantages."""
-        with run.autocast():
-            x = network[:-1](memory)
-        return network[-1](x.float())
-
     @torch.no_grad()
     def collect() -> None:
         features = policy.features(obs, learn_moments=True)
-        memory = policy.remember(policy.encode(features), hidden)
-        output = masked(apply(policy.actor, memory), masks.get("action_mask"))
-        action = policy.sample(output)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-        reward, done = reward.float(), terminated | truncated
+        with run.autocast():
+            memory = policy.remember(policy.encode(features), hidden)
+            distribution = policy.distribution(memory, **masks)
+        action = distribution.sample()
+        choice = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        with run.autocast():
+            # From the memory before any reset: the successor belongs to the episode that ended.
+            next_memory = policy.remember(policy.encode(policy.features(info["final_obs"])), memory)
+            value, next_value = critic(torch.stack([memory, next_memory])).squeeze(2)
+        done = terminated | truncated
+        outcome = {"reward": reward.float(), "next_value": next_value, "terminated": terminated, "done": done}
+        rollout.add(**choice, hidden=hidden, value=value, **outcome)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward))
             returns.masked_fill_(done, 0.0)
-        # From the memory before any reset: the successor belongs to the episode that ended.
-        next_memory = policy.remember(policy.encode(policy.features(info["final_obs"])), memory)
-        value, next_value = apply(critic, torch.stack([memory, next_memory])).squeeze(2)
-        log_prob = policy.log_prob_and_entropy(output, action)[0]
-        outcome = {"reward": reward, "next_value": next_value, "terminated": terminated, "done": done}
-        rollout.add(obs=features, hidden=hidden, action=action, log_prob=log_prob, value=value, **masks, **outcome)
         hidden.copy_(torch.where(done[:, None], 0.0, memory))
         obs.copy_(next_obs)
-        for name, own in masks.items():
-            own.copy_(info[name])
+        for name, mask in masks.items():
+            mask.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
-        fields = (rollout[name] for name in ("value", "next_value", "terminated", "done"))
-        value, next_value, terminated, done = fields
-        advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
+        ends = rollout["terminated"], rollout["done"]
+        advantages.copy_(gae(reward, rollout["value"], rollout["next_value"], *ends, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "hidden", "done", "action", "log_prob", "value", *masks, advantage=advantages)
-        memory = policy.unroll(batch["obs"], batch["hidden"][0], batch["done"])
-        batch = {name: value.flatten(0, 1) for name, value in batch.items()}
-        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
-        output = masked(apply(policy.actor, memory), batch.get("action_mask"))
-        log_prob, entropy = policy.log_prob_and_entropy(output, batch["action"])
-        log_ratio, value = log_prob - batch["log_prob"], apply(critic, memory).squeeze(1)
-        actor_loss = policy_loss(log_ratio.exp(), advantage, args.clip_coef)
-        critic_loss = 0.5 * (value - batch["value"] - batch["advantage"]).square().mean()
-        loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
+        steps = rollout.minibatch("obs", "hidden", "done", "action", "log_prob", "value", *masks, advantage=advantages)
+        batch = {name: value.flatten(0, 1) for name, value in steps.items()}
+        advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
+        if args.norm_adv:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        with run.autocast():
+            memory = policy.unroll(steps["obs"], steps["hidden"][0], steps["done"])
+            distribution = policy.distribution(memory, batch.get("action_mask"))
+            value = critic(memory).squeeze(1)
+        log_ratio = distribution.log_prob(batch["action"]).sum(1) - batch["log_prob"]
+        ratio, entropy = log_ratio.exp(), distribution.entropy().sum(1).mean()
+        actor_loss = policy_loss(ratio, advantage, args.clip_coef)
+        critic_loss = value_loss(value, batch["value"], target, args.clip_coef if args.clip_vloss else None)
+        loss = actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
-            "losses/approx_kl": (log_ratio.exp() - 1 - log_ratio).detach(),
-            "losses/clipfrac": ((log_ratio.exp() - 1).abs() > args.clip_coef).float(),
-            "losses/values": value.detach(),
+            "losses/approx_kl": (ratio - 1 - log_ratio).detach().mean(),
+            "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+            "losses/values": value.detach().mean(),
             "losses/grad_norm": norm,
         }
 
@@ -306,9 +276,7 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
             collect_fast()
             run.step += args.num_envs * args.num_steps
-            seen = {"observation": "obs", "action": "action", "value of the next observation": "next_value"}
-            seen["reward"] = "reward"
-            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            run.watch_rollout(rollout)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

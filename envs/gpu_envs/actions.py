@@ -43,8 +43,8 @@ class ActionMap(nn.Module):
             raise EnvError(f"Only Box, Discrete and MultiDiscrete actions can be mapped, not {space}.")
 
     def logits(self, output: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        """A network's `size` outputs as [batch, entries, choices], with no chance for padding or a masked choice."""
-        logits = output.reshape(-1, *self.padding.shape)
+        """A network's `size` outputs as [..., entries, choices], with no chance for padding or a masked choice."""
+        logits = output.unflatten(-1, self.padding.shape)
         if self.padded:
             logits = logits.masked_fill(self.padding, FORBIDDEN)
         return logits if action_mask is None else logits.masked_fill(~action_mask.reshape(logits.shape), FORBIDDEN)

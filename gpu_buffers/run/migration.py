@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-# These follow from the action space, so an ActionMap does not store them.
-OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start")
+# These follow from the action space, so they are no longer stored.
+OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
 
 
 def migrated(saved: Any, part: Any) -> Any:

@@ -232,7 +232,8 @@ class Run:
 
     def watch_rollout(self, rollout: Any) -> None:
         """`watch` the observations, actions and rewards of a `RolloutBuffer` that has just been filled."""
-        self.watch({label: rollout[name] for name, label in WATCHED.items() if name in rollout}, rollout.num_steps)
+        fields = {label: rollout[name] for name, label in WATCHED.items() if name in rollout}
+        self.watch({label: x for label, x in fields.items() if x.is_floating_point()}, rollout.num_steps)
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""

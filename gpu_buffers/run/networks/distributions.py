@@ -5,6 +5,7 @@ operations that interrupt a compiled loop. As with torch's, each entry has its o
 """
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,8 +23,7 @@ class Categorical:
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
-        # [choices, rows]: a softmax over a short last axis cannot be vectorised.
-        self._log_probs = logits.flatten(0, -2).T.log_softmax(0)
+        self._log_probs = logits.movedim(-1, 0).log_softmax(0)  # a softmax over a short last axis is not vectorised
 
     @property
     def mode(self) -> Tensor:
@@ -33,17 +33,17 @@ class Categorical:
         return (self.logits + gumbel_noise(self.logits)).argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        chosen = action.flatten() == torch.arange(len(self._log_probs), device=action.device)[:, None]
-        return self._sum(self._log_probs * chosen)
+        choices = torch.arange(len(self._log_probs), device=action.device).view(-1, *[1] * action.dim())
+        return (self._log_probs * (action == choices)).sum(0)
 
     def entropy(self) -> Tensor:
-        return -self._sum(self._log_probs.exp() * self._log_probs)
+        return -(self._log_probs.exp() * self._log_probs).sum(0)
 
-    def kl_divergence(self, other: "Categorical") -> Tensor:
-        return self._sum(self._log_probs.exp() * (self._log_probs - other._log_probs))
+    def kl_divergence(self, other: Self) -> Tensor:
+        return (self._log_probs.exp() * (self._log_probs - other._log_probs)).sum(0)
 
-    def _sum(self, terms: Tensor) -> Tensor:
-        return terms.sum(0).view(self.logits.shape[:-1])
+    def detach(self) -> "Categorical":
+        return Categorical(self.logits.detach())
 
 
 class Normal:
@@ -65,6 +65,9 @@ class Normal:
     def entropy(self) -> Tensor:
         return (self.scale.log() + LOG_SQRT_2PI + 0.5).expand_as(self.loc)
 
-    def kl_divergence(self, other: "Normal") -> Tensor:
+    def kl_divergence(self, other: Self) -> Tensor:
         ratio = (self.scale / other.scale).square()
         return 0.5 * (ratio + ((self.loc - other.loc) / other.scale).square() - 1 - ratio.log())
+
+    def detach(self) -> "Normal":
+        return Normal(self.loc.detach(), self.scale.detach())

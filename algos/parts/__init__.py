@@ -1,0 +1,23 @@
+"""Interchangeable published parts, which scripts offer by name."""
+
+from .augmentations import AUGMENTATIONS, Convolution, Crop, Cutout, Flip, Jitter, Shift
+from .bonuses import BONUSES, E3B, ICM, RE3, RND
+from .encoders import DrQEncoder, NatureEncoder, as_images
+
+__all__ = [
+    "AUGMENTATIONS",
+    "BONUSES",
+    "E3B",
+    "ICM",
+    "RE3",
+    "RND",
+    "Convolution",
+    "Crop",
+    "Cutout",
+    "DrQEncoder",
+    "Flip",
+    "Jitter",
+    "NatureEncoder",
+    "Shift",
+    "as_images",
+]

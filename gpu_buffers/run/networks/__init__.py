@@ -1,0 +1,16 @@
+"""Pieces of networks and of their updates that no paper describes."""
+
+from .distributions import Categorical, Normal, gumbel_noise
+from .layers import OutputLinear, StackedLinear, StackedOutputLinear
+from .updates import clip_gradients, soft_update
+
+__all__ = [
+    "Categorical",
+    "Normal",
+    "OutputLinear",
+    "StackedLinear",
+    "StackedOutputLinear",
+    "clip_gradients",
+    "gumbel_noise",
+    "soft_update",
+]
