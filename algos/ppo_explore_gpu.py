@@ -61,22 +61,22 @@ class Args(RunArgs):
     """passes over each rollout"""
     clip_coef: float = 0.2
     """how far the probability ratio may leave 1 before its gradient is cut"""
-    clip_vloss: bool = False
-    """also cut the critic's gradient once a value has moved by --clip-coef"""
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     vf_coef: float = 0.5
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of the whole gradient; 0 turns clipping off"""
+    hidden_size: int = 64
+    """width of the two hidden layers of every network"""
+    clip_vloss: bool = False
+    """also cut the critic's gradient once a value has moved by --clip-coef"""
     norm_adv: bool = True
     """standardise each minibatch's advantages"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
     norm_reward: bool = True
     """divide rewards by the running deviation of the discounted return"""
-    hidden_size: int = 64
-    """width of the two hidden layers of every network"""
     initial_log_std: float = 0.0
     """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 

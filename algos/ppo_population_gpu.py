@@ -64,14 +64,14 @@ class Args(RunArgs):
     """weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """largest norm of a member's whole gradient; 0 turns clipping off"""
-    norm_adv: bool = True
-    """standardise each minibatch's advantages"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
     norm_reward: bool = True
     """divide rewards by the running deviation of the discounted return"""
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
+    norm_adv: bool = True
+    """standardise each minibatch's advantages"""
     initial_log_std: float = 0.0
     """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 
