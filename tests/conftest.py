@@ -43,6 +43,15 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def probe(monkeypatch):
+    from probe import Probe
+
+    from gpu_envs import registry
+
+    monkeypatch.setitem(registry.BUILT_IN, "probe", Probe)
+
+
+@pytest.fixture
 def without_export(monkeypatch):
     """Exporting takes longer than a quick run's training. In this process, policy.pt2 is then an empty file."""
     monkeypatch.setattr("gpu_buffers.run.run.export_policy", lambda policy, obs: None)

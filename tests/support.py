@@ -1,7 +1,9 @@
 """Ways to run the scripts, shared by the tests."""
 
+import dataclasses
 import importlib
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -16,27 +18,33 @@ from gpu_buffers.run import Run, parse_args
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[!_]*.py"))
 
-SINGLE_RUNS = [script for script in SCRIPTS if script != "ppo_population_gpu"]
+
+def module_of(script):
+    return importlib.import_module(f"gpu_algos.{script}")
+
+
+def has_flag(script, flag):
+    """For a flag as it is typed, with or without its value."""
+    name = flag.split(" ")[0].removeprefix("--").replace("-", "_")
+    return any(field.name in (name, name.removeprefix("no_")) for field in dataclasses.fields(module_of(script).Args))
+
+
+def those_it_has(script, flags):
+    return " ".join(flag for flag in re.split(r" (?=--)", flags) if has_flag(script, flag))
+
+
+SINGLE_RUNS = [script for script in SCRIPTS if not has_flag(script, "--num-seeds")]
 
 # Importing torch takes seconds, so only these get a process of their own where the code under test is shared.
 IN_A_NEW_PROCESS = ("ppo_gpu", "qmix_gpu")
 
 COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
-# A fraction of a second of training that reaches every code path. Every script needs an entry.
-SMALL = "--total-timesteps 640 --num-envs 8 --hidden-size 16 --log-interval 100"
-REPLAY = f"{SMALL} --batch-size 16 --buffer-size 200 --learning-starts 32 --steps-per-update 8"
-ROLLOUTS = f"{SMALL} --num-steps 5 --num-minibatches 2 --update-epochs 2"
-QUICK = {
-    **dict.fromkeys(["maddpg_gpu", "maddpg_swarm_gpu", "dqn_gpu", "td3_gpu", "sac_gpu", "sac_discrete_gpu"], REPLAY),
-    **dict.fromkeys(["mappo_gpu", "ppo_gpu", "ppo_rnn_gpu", "pqn_gpu"], ROLLOUTS),
-    "ppo_population_gpu": f"{ROLLOUTS} --num-seeds 3",
-    "impala_gpu": f"{SMALL} --env-id CartPole-v1 --num-steps 5",
-    "gigpo_gpu": f"{ROLLOUTS} --group-size 4",
-    "ppo_explore_gpu": f"{ROLLOUTS} --env-id CartPole-v1",
-    "ppo_pixels_gpu": f"{ROLLOUTS} --channels 2",
-    "drqv2_gpu": f"{REPLAY} --channels 2",
-    "qmix_gpu": f"{REPLAY} --sequence-length 3",
-}
+# A fraction of a second of training that reaches every code path. A script gets those that it has.
+SMALL = (
+    "--total-timesteps 640 --num-envs 8 --hidden-size 16 --log-interval 100 --channels 2 --num-seeds 3 "
+    "--num-steps 5 --num-minibatches 2 --update-epochs 2 --group-size 4 --sequence-length 3"
+)
+SMALL_REPLAY = "--batch-size 16 --buffer-size 200 --learning-starts 32 --steps-per-update 8"
 
 
 def single_run(folder):
@@ -44,12 +52,10 @@ def single_run(folder):
     return Path(folder, read_json(Path(folder, "config.json")).get("members", [""])[-1])
 
 
-def module_of(script):
-    return importlib.import_module(f"gpu_algos.{script}")
-
-
 def quick_flags(script, flags=""):
-    return shlex.split(f"{COMMON} {QUICK[script]} {flags}")
+    replay = SMALL_REPLAY * has_flag(script, "--buffer-size")
+    built_in = module_of(script).Args.env_id.removeprefix("gym:")
+    return shlex.split(f"{COMMON} {those_it_has(script, SMALL)} {replay} --env-id {built_in} {flags}")
 
 
 def train(script, flags="", quick=True):

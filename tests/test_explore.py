@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from support import closed_over, set_up, train
+from support import closed_over, rows, set_up, train
 from torch import nn
 
 import gpu_envs
-from gpu_algos.ppo_explore_gpu import BONUSES, E3B, EMBEDDING, ICM, RE3, RND
+from gpu_algos.parts import BONUSES, E3B, ICM, RE3, RND
+from gpu_algos.parts.bonuses import EMBEDDING, as_vector, inverse_loss
 from gpu_buffers.run import Adam
 
 pytestmark = pytest.mark.usefixtures("without_export")
@@ -34,6 +35,14 @@ def test_rnd_and_icm_are_squared_errors():
         assert bonus.reward(obs, action, next_obs, NOBODY).tolist() == [16 / 32, 8 / 32]
     assert rnd.loss(obs, action, next_obs).item() == 0.375
     assert icm.loss(obs, action, next_obs).item() == pytest.approx(0.375 + math.log(2))
+
+
+def test_actions_of_several_entries_and_continuous_ones_by_hand():
+    choices, numbers = torch.tensor([[2, 0]]), torch.tensor([[0.5, -3.0]])
+    assert as_vector(choices, 6).tolist() == [[0, 0, 1, 1, 0, 0]] and as_vector(numbers, 2).tolist() == [[0.5, -1]]
+    guess = torch.tensor([[1.0, 1, 2, 1, 3, 4]]).log()
+    assert inverse_loss(guess, choices).item() == pytest.approx(math.log(2) + math.log(8))
+    assert inverse_loss(torch.tensor([[1.0, 1.0]]), numbers).item() == 4.25
 
 
 def test_re3_measures_to_the_third_neighbour():
@@ -75,6 +84,14 @@ def test_an_episodes_end_stops_the_rewards_return_but_not_the_bonuss():
     parts["prepare"]()
     torch.testing.assert_close(own["targets"][:, 0], torch.tensor([[1.0, 5], [1, 6]]))
     torch.testing.assert_close(own["advantages"][:, 0], torch.tensor([-3 + 2 * -3.0, -3 + 2 * -2]))
+
+
+@pytest.mark.usefixtures("probe")
+@pytest.mark.parametrize("actions", ["multi_discrete", "box"])
+@pytest.mark.parametrize("name", ["icm", "e3b"])
+def test_a_bonus_that_reads_actions_takes_every_kind(name, actions):
+    train("ppo_explore_gpu", f"--bonus {name} --env-id probe --env-kwargs actions={actions} --run-dir run")
+    assert rows("run")[-1]["losses/bonus_loss"] > 0
 
 
 def test_the_door_needs_the_key():

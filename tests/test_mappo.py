@@ -46,12 +46,14 @@ def test_an_update_equals_plain_ppo_for_each_team_on_its_living_agents(env):
     for team, members in enumerate(policy.teams.T.bool()):
         alive = rollout["alive"][:, :, members] if "alive" in parts["seen"] else slice(None)
         output = policy.actors[team](rollout["obs"][:, :, members])
-        if policy.discrete:
+        if policy.actions.discrete:
             mask = rollout["action_mask"][:, :, members] if "action_mask" in parts["seen"] else torch.tensor(True)
             actions = distributions.Categorical(logits=output.masked_fill(~mask, -torch.inf))
         else:
             actions = distributions.Independent(distributions.Normal(output, policy.log_stds[team].exp()), 1)
-        ratio = (actions.log_prob(rollout["action"][:, :, members]) - rollout["log_prob"][:, :, members])[alive].exp()
+        action = rollout["action"][:, :, members]
+        log_prob = actions.log_prob(action[..., 0] if policy.actions.discrete else action)
+        ratio = (log_prob - rollout["log_prob"][:, :, members])[alive].exp()
         advantage = advantages[:, :, members][alive]
         advantage = (advantage - advantage.mean()) / advantage.std(correction=0)
         objective = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + 0.1 * actions.entropy()[alive]
@@ -78,7 +80,8 @@ def test_masked_and_padded_actions_are_never_taken():
     policy = mappo.Policy(env, mappo.Args())
     for actor in policy.actors:
         actor[-1].bias.data = torch.tensor([1.0, 0.0, 9.0, 0.5])
-    action = policy.sample(policy.output(obs.float().expand(500, -1, -1), info["action_mask"]))
+    mask = info["action_mask"].expand(500, -1, -1)
+    action = policy.distribution(obs.float().expand(500, -1, -1), mask).sample()[..., 0]
     assert [set(own.tolist()) for own in action.T] == [{1}, {0, 1, 3}]
     assert policy(obs, info["action_mask"]).tolist() == [[1, 0]]
 
@@ -88,7 +91,7 @@ def test_each_team_gets_its_own_network_in_any_order_of_agents():
     env.agents = gpu_envs.Agents(env.agents.names, ("a", "b", "b", "a"), env.agents.obs_sizes, env.agents.action_sizes)
     policy, obs = mappo.Policy(env, mappo.Args()), torch.randn(3, 4, 24)
     wanted = [policy.actors[team](obs[:, agent]) for agent, team in enumerate([0, 1, 1, 0])]
-    torch.testing.assert_close(policy.output(obs, None), torch.stack(wanted, dim=1))
+    torch.testing.assert_close(policy.distribution(obs).logits[:, :, 0], torch.stack(wanted, dim=1))
 
 
 @pytest.mark.parametrize("central", [True, False])

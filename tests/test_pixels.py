@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from support import closed_over, set_up, train
 
 import gpu_envs
-from gpu_algos import drqv2_gpu, ppo_pixels_gpu
-from gpu_algos.ppo_pixels_gpu import augmented, drac_loss
+from gpu_algos import drqv2_gpu
+from gpu_algos.parts import AUGMENTATIONS, DrQEncoder, NatureEncoder, Shift
+from gpu_algos.ppo_pixels_gpu import drac_loss
 from gpu_buffers import FrameReplayBuffer
 from gpu_buffers.run import RunError
+from gpu_buffers.run.networks import Categorical
 from gpu_envs import registry
 
 pytestmark = pytest.mark.usefixtures("without_export")
-
-AUGMENTATIONS = ["shift", "crop", "cutout", "flip", "jitter", "convolution"]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
@@ -106,22 +106,29 @@ def test_100_000_steps_of_84_by_84_take_under_800_mb():
 @pytest.mark.parametrize("name", AUGMENTATIONS)
 def test_each_sample_has_its_own_draw_and_its_frames_share_it(name, colours):
     images = (0.2 + 0.3 * torch.rand(1, colours, 42, 48)).repeat(16, 2, 1, 1)
-    changed = augmented(images, name, colours)
+    changed = AUGMENTATIONS[name](colours)(images)
     assert changed.shape == images.shape and len(changed.flatten(1).unique(dim=0)) >= (2 if name == "flip" else 9)
     torch.testing.assert_close(changed[:, :colours], changed[:, colours:])
 
 
-@pytest.mark.parametrize("script", [ppo_pixels_gpu, drqv2_gpu])
-def test_shifts_are_crops_of_the_padded_image(script):
+def test_shifts_are_crops_of_the_padded_image():
     image = torch.rand(1, 2, 84, 84)
     padded = torch.nn.functional.pad(image, (4,) * 4, mode="replicate")[0]
     crops = {padded[:, y : y + 84, x : x + 84].numpy().tobytes() for y in range(9) for x in range(9)}
-    assert {each.numpy().tobytes() for each in script.shift(image.expand(1000, -1, -1, -1).clone())} == crops
+    assert {each.numpy().tobytes() for each in Shift()(image.expand(1000, -1, -1, -1).clone())} == crops
+
+
+def test_encoders_have_their_papers_sizes():
+    nature, drq = NatureEncoder((4, 84, 84), 32, 512), DrQEncoder((9, 84, 84), 32, 1024)
+    assert sum(weight.numel() for weight in nature.parameters()) == 8224 + 32832 + 36928 + 3136 * 512 + 512
+    assert nature(torch.rand(2, 4, 84, 84)).shape == (2, nature.size) == (2, 512)
+    assert drq(torch.rand(2, 9, 84, 84)).shape == (2, drq.size) == (2, 32 * 35 * 35)
 
 
 def test_drac_by_hand():
     logits, value = torch.tensor([[0.0, 0.0]], requires_grad=True), torch.tensor([1.0], requires_grad=True)
-    loss = drac_loss(logits, value, torch.tensor([[0.0, math.log(3)]], requires_grad=True), torch.tensor([3.0]))
+    augmented = Categorical(torch.tensor([[[0.0, math.log(3)]]], requires_grad=True))
+    loss = drac_loss(Categorical(logits[:, None]), value, augmented, torch.tensor([3.0]))
     assert loss.item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3) + 4)
     loss.backward()
     assert logits.grad is None and value.grad is None

@@ -40,7 +40,7 @@ def test_a_members_update_is_ppo_gpus_on_its_own_rollout(env_id):
         for name in ("policy", "critic"):
             stacked = dict(many[name].named_parameters())
             for key, own in one[name].named_parameters():
-                yield own.data, stacked[key.removeprefix("distribution.")].data[1].view_as(own)
+                yield own.data, stacked[key].data[1].view_as(own)
 
     for own, members in paired():
         own.copy_(members)
@@ -59,8 +59,7 @@ def test_a_members_update_is_ppo_gpus_on_its_own_rollout(env_id):
 
 def test_losses_clipping_and_moments_by_hand():
     ratio, advantage = torch.tensor([[1.5, 1.5], [1.0, 0.5]]), torch.tensor([[3.0, 1.0], [500.0, 100.0]])
-    unit = 0.5**0.5
-    assert population.policy_loss(ratio, advantage, 0.2).tolist() == pytest.approx([0.15 * unit, -0.1 * unit], abs=1e-6)
+    assert population.policy_loss(ratio, advantage, 0.2).tolist() == pytest.approx([-2.4, -275])
     clipped, norms = population.clip_per_member(
         [torch.tensor([3.0, 0.3]).view(2, 1, 1), torch.tensor([4.0, 0.4]).view(2, 1, 1)], 1
     )

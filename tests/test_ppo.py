@@ -1,10 +1,8 @@
-import math
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, closed_over, module_of, set_up, train
@@ -12,7 +10,7 @@ from torch import distributions, nn
 
 import gpu_envs
 from gpu_algos import ppo_gpu as ppo
-from gpu_buffers.run import FastTanh, RunError, parse_args
+from gpu_buffers.run import RunError, parse_args
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -33,19 +31,20 @@ def test_advantages_stop_at_an_episodes_end():
     assert advantage[:, 0].tolist() == pytest.approx([1.9, 1, 1.9, 1])
 
 
-@given(steps=st.integers(1, 40), gamma=st.floats(0, 1), gae_lambda=st.floats(0, 1))
-def test_advantages_equal_the_backward_loop(steps, gamma, gae_lambda):
+@given(steps=st.integers(1, 20), gamma=st.floats(0, 1), gae_lambda=st.floats(0, 1))
+def test_advantages_are_the_papers_sum_of_errors(steps, gamma, gae_lambda):
     reward, value, next_value = torch.randn(3, steps, 5)
     terminated, truncated = torch.rand(2, steps, 5) < 0.05
-    done, wanted = terminated | truncated, torch.zeros(steps + 1, 5)
-    for t in reversed(range(steps)):
-        error = reward[t] + gamma * next_value[t] * ~terminated[t] - value[t]
-        wanted[t] = error + gamma * gae_lambda * ~done[t] * wanted[t + 1]
+    done, errors = terminated | truncated, reward + gamma * next_value * ~terminated - value
+    wanted = [
+        sum((gamma * gae_lambda) ** (u - t) * errors[u] * ~done[t:u].any(0) for u in range(t, steps))
+        for t in range(steps)
+    ]
     advantage = ppo.gae(reward, value, next_value, terminated, done, gamma, gae_lambda)
-    torch.testing.assert_close(advantage, wanted[:-1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(advantage, torch.stack(wanted), atol=1e-4, rtol=1e-4)
 
 
-def test_losses_and_clipping_by_hand():
+def test_losses_by_hand():
     ratio = torch.tensor([1.5, 1.5, 0.5, 0.5], requires_grad=True)
     loss = ppo.policy_loss(ratio, torch.tensor([2.0, -2.0, 2.0, -2.0]), 0.2)
     assert loss.item() == pytest.approx(-(2.4 - 3 + 1 - 1.6) / 4)
@@ -53,9 +52,6 @@ def test_losses_and_clipping_by_hand():
     value, old, target = torch.tensor([[1.0, -1.0], [0.0, 0.0], [2.0, 2.0]])
     assert ppo.value_loss(value, old, target, None).item() == pytest.approx((1 + 9) / 4)
     assert ppo.value_loss(value, old, target, 0.5).item() == pytest.approx((2.25 + 9) / 4)
-    for limit, wanted in ((0.5, [0.3, 0.4]), (9, [3, 4]), (0, [3, 4])):
-        clipped, norm = ppo.clip_gradients([torch.tensor([3.0]), torch.tensor([4.0])], limit)
-        assert torch.cat(clipped).tolist() == pytest.approx(wanted) and norm == 5
 
 
 def test_running_moments_are_those_of_all_rows_even_far_from_zero():
@@ -63,36 +59,6 @@ def test_running_moments_are_those_of_all_rows_even_far_from_zero():
     for part in rows.split([1, 20, 29]):
         moments.update(part)
     torch.testing.assert_close((moments.mean, moments.variance), (rows.mean(0), rows.var(0, correction=0)))
-
-
-def test_fast_tanh():
-    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([-1e30, 1e30])]).requires_grad_()
-    y = FastTanh()(x)
-    torch.testing.assert_close(y.double(), x.double().tanh(), atol=2e-7, rtol=0)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 1 - x.tanh() ** 2, atol=1e-6, rtol=0)
-
-
-def test_choices_match_torchs_distribution_and_never_reach_padding():
-    ours = ppo.Categorical(spaces.MultiDiscrete([2, 4], start=[10, -1]))
-    output = torch.tensor([0.3, -0.2, 50, 50, 0.0, 1.0, -1.0, 0.5]).expand(40_000, -1)
-    theirs = [distributions.Categorical(logits=output[:, :2]), distributions.Categorical(logits=output[:, 4:])]
-    action = ours.sample(output)
-    log_prob, entropy = ours.log_prob_and_entropy(output, action)
-    torch.testing.assert_close(log_prob, theirs[0].log_prob(action[:, 0]) + theirs[1].log_prob(action[:, 1]))
-    torch.testing.assert_close(entropy, theirs[0].entropy() + theirs[1].entropy())
-    joint = torch.bincount(4 * action[:, 0] + action[:, 1]) / len(action)
-    torch.testing.assert_close(joint, torch.outer(theirs[0].probs[0], theirs[1].probs[0]).flatten(), atol=0.01, rtol=0)
-    assert ours.to_env(ours.mode(output[:1])).tolist() == [[10, 0]]
-
-
-def test_continuous_actions_match_torchs_distribution_and_span_their_bounds():
-    ours = ppo.Gaussian(spaces.Box(np.float32([0, -np.inf, 5]), np.float32([10, np.inf, np.inf])), math.log(0.5))
-    output = torch.tensor([0.5, -7.0, 1.0]).expand(20_000, -1)
-    action, theirs = ours.sample(output), distributions.Normal(output, 0.5)
-    wanted = theirs.log_prob(action).sum(1), theirs.entropy().sum(1)
-    torch.testing.assert_close(ours.log_prob_and_entropy(output, action), wanted)
-    torch.testing.assert_close(action.T.cov(), 0.25 * torch.eye(3), atol=0.01, rtol=0)
-    assert ours.to_env(torch.tensor([[0.5, -7, 1], [3, 3, -3]])).tolist() == [[7.5, -7, 6], [10, 3, 5]]
 
 
 def gathered(flags, steps=5):
@@ -106,7 +72,7 @@ def gathered(flags, steps=5):
 
 def test_a_rollout_bootstraps_from_the_observation_before_the_reset():
     flags = f"--env-id {ROOT}/tests/simulators.py:Counter --env-kwargs truncates=True end=2 --gamma 0.9 --gae-lambda 0"
-    with mock.patch.object(ppo.Categorical, "sample", lambda self, output: torch.zeros(8, 1, dtype=torch.int64)):
+    with mock.patch.object(ppo.Categorical, "sample", lambda self: torch.zeros(8, 1, dtype=torch.int64)):
         parts = gathered(f"{flags} --no-norm-obs --no-norm-reward")
     assert parts["rollout"]["obs"][:, 0, 0].tolist() == [0, 1, 0, 1, 0]
     value = parts["critic"](torch.arange(3.0)[:, None])[:, 0].detach()

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from support import ROOT, closed_over, set_up, train
@@ -7,7 +5,6 @@ from torch import nn
 
 import gpu_envs
 from gpu_algos import ppo_rnn_gpu as ppo
-from gpu_buffers.run import RunError
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -45,27 +42,11 @@ def test_the_successors_value_is_the_next_steps_value():
     torch.testing.assert_close(rollout["next_value"][:-1], rollout["value"][1:])
 
 
-def test_a_masked_action_has_no_probability_entropy_or_gradient():
-    policy = set_up("ppo_rnn_gpu", CUE)["policy"]
-    logits = torch.tensor([[0.0, math.log(3), 9.0]], requires_grad=True)
-    output = ppo.masked(logits, torch.tensor([[True, True, False]]))
-    log_prob, entropy = policy.log_prob_and_entropy(output, torch.tensor([0]))
-    assert (log_prob.item(), entropy.item()) == pytest.approx((math.log(0.25), 0.5623), abs=1e-4)
-    assert torch.autograd.grad(log_prob + entropy, logits)[0][0, 2] == 0
-    shares = policy.sample(output.expand(10_000, -1)).bincount(minlength=3) / 10_000
-    assert shares.tolist() == pytest.approx([0.25, 0.75, 0], abs=0.02) and shares[2] == 0
-
-
 def test_advantages_and_the_clipped_loss_by_hand():
     ones, done = torch.ones(4, 1), torch.tensor([[False], [True], [False], [False]])
     advantage = ppo.gae(ones, 0 * ones, 0 * ones, done & False, done, 0.9, 1.0)
     assert advantage.flatten().tolist() == pytest.approx([1.9, 1, 1.9, 1])
     assert ppo.policy_loss(torch.tensor([1.5, 1.5]), torch.tensor([2.0, -2.0]), 0.2) == pytest.approx(-(2.4 - 3) / 2)
-
-
-def test_other_spaces_are_refused():
-    with pytest.raises(RunError, match="use mappo_gpu"):
-        train("ppo_rnn_gpu", "--env-id simple_spread")
 
 
 def test_cartpole_without_velocities_shows_position_and_angle_of_the_same_physics():

@@ -5,17 +5,19 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from gymnasium import spaces
+from probe import probe_flags
 from support import (
     IN_A_NEW_PROCESS,
     ROOT,
     SCRIPTS,
     command,
+    has_flag,
     module_of,
     quick_flags,
     read_json,
@@ -23,6 +25,7 @@ from support import (
     shell,
     single_run,
     stop_at,
+    those_it_has,
     train,
 )
 from torch.utils._pytree import keystr, tree_flatten_with_path
@@ -31,88 +34,56 @@ import gpu_envs
 from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
 from gpu_buffers.run import Run, RunArgs, RunError
-from gpu_envs import registry
 from gpu_envs.player import Player
 
-pytestmark = pytest.mark.parametrize("script", SCRIPTS)
+pytestmark = [pytest.mark.parametrize("script", SCRIPTS), pytest.mark.usefixtures("probe")]
 SET_UPS = pytest.mark.parametrize("variants", [False, pytest.param(True, marks=pytest.mark.slow)])
 
-OFF_POLICY = "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01"
-# For the probe task: whether the script is multi-agent, its flags, and the metric that holds its value estimate.
-PROBES = {
-    "ppo_explore_gpu": (False, "--total-timesteps 4000 --learning-rate 0.02", "losses/values"),
-    "ppo_pixels_gpu": (
-        False,
-        "--total-timesteps 4000 --channels 4 --no-norm-reward --learning-rate 0.01 --env-kwargs image=True",
-        "losses/values",
-    ),
-    "drqv2_gpu": (False, f"{OFF_POLICY} --channels 4 --env-kwargs continuous=True image=True", "losses/qf_values"),
-    "impala_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "gigpo_gpu": (False, "", "losses/returns"),
-    "maddpg_gpu": (True, "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01", "losses/qf_values"),
-    "maddpg_swarm_gpu": (
-        True,
-        "--no-norm-reward --total-timesteps 2000 --tau 0.2 --learning-rate 0.01",
-        "losses/qf_values",
-    ),
-    "mappo_gpu": (True, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "qmix_gpu": (True, "--total-timesteps 2000 --tau 0.2 --learning-rate 0.01", "losses/q_values"),
-    "dqn_gpu": (False, f"{OFF_POLICY} --prioritized --priority-beta 1", "losses/q_values"),
-    "pqn_gpu": (False, "--total-timesteps 4000 --learning-rate 0.02", "losses/q_values"),
-    "td3_gpu": (False, f"{OFF_POLICY} --n-step 2 --env-kwargs continuous=True", "losses/qf_values"),
-    "sac_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune --env-kwargs continuous=True", "losses/qf_values"),
-    "sac_discrete_gpu": (False, f"{OFF_POLICY} --alpha 1e-4 --no-autotune", "losses/qf_values"),
-    "ppo_rnn_gpu": (False, "--total-timesteps 8000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-    "ppo_population_gpu": (
-        False,
-        "--total-timesteps 4000 --num-seeds 2 --no-norm-reward --learning-rate 0.02",
-        "losses/values",
-    ),
-    "ppo_gpu": (False, "--total-timesteps 4000 --no-norm-reward --learning-rate 0.02", "losses/values"),
-}
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
 THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
-# Set-ups that take other paths through the script.
-VARIANTS = {
-    "ppo_explore_gpu": ["--bonus icm --precision bf16", "--bonus re3", "--bonus e3b --env-id key_maze"],
-    "ppo_pixels_gpu": ["--augment --augmentation crop --clip-reward --precision bf16"],
-    "drqv2_gpu": ["--precision bf16 --env-kwargs frames=1 image_size=16 max_episode_steps=9"],
-    "impala_gpu": ["--env-id Pendulum-v1 --batch-size 4 --precision bf16"],
-    "gigpo_gpu": ["--env-id reaction_path --no-norm-adv --precision bf16"],
-    "maddpg_gpu": [
-        "--preset original",
-        "--env-id simple_speaker_listener --env-kwargs continuous_actions=False",
-        "--env-id simple_tag --precision bf16",
-    ],
-    "maddpg_swarm_gpu": ["--env-id simple_world_comm --env-kwargs continuous_actions=False --precision bf16"],
-    "mappo_gpu": [
-        "--env-id tag_grid --precision bf16",
-        "--env-id tag_continuous --env-kwargs num_taggers=2 num_runners=5 side=2 max_episode_steps=9",
-        "--env-id simple_speaker_listener --no-central-critic",
-    ],
-    "qmix_gpu": ["--env-id simple_speaker_listener --mixer vdn", "--env-id two_step --precision bf16"],
-    "dqn_gpu": ["--prioritized --exploration-hold 4 --precision bf16 --no-dueling --no-double --no-norm-obs"],
-    "pqn_gpu": ["--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --precision bf16"],
-    "td3_gpu": ["--preset ddpg --n-step 3 --precision bf16", "--env-id reach --her"],
-    "sac_gpu": ["--env-id reach --no-autotune --precision bf16"],
-    "sac_discrete_gpu": ["--env-id MountainCar-v0 --precision bf16"],
-    "ppo_rnn_gpu": ["--env-id reach --precision bf16"],
-    "ppo_population_gpu": ["--env-id reach --precision bf16 --clip-vloss --learning-rates 0 1e-3 1e-2"],
-    "ppo_gpu": [
-        "--env-id Pendulum-v1 --clip-vloss --precision bf16",
-        "--env-id Acrobot-v1 --env-kwargs max_episode_steps=30 --no-norm-obs --no-norm-reward --no-norm-adv",
-    ],
-}
-# Helpers that several scripts hold, each with the scripts whose copy has another axis.
-SHAPED_DIFFERENTLY = {
-    **{
-        name: set() for name in "clip_gradients clipped_objective log_prob_and_entropy sample shift stack_shape".split()
-    },
-    "gae": {"mappo_gpu"},
-    "policy_loss": {"ppo_population_gpu"},
-    "RunningMoments.update": {"ppo_population_gpu", "maddpg_swarm_gpu"},
-    "RunningMoments.scale": {"maddpg_swarm_gpu"},
-}
+SHORT = "--env-kwargs max_episode_steps=9"
+# Set-ups that take other paths: the first environment that a script supports, and those flags that it has.
+SET_UPS_BY_FEATURE = [
+    (
+        [f"Pendulum-v1 {SHORT}", f"Acrobot-v1 {SHORT}", "simple_tag", "two_step"],
+        "--clip-vloss --prioritized --exploration-hold 4 --no-dueling --no-double --n-step 3 --augment "
+        "--augmentation crop --clip-reward --bonus icm --learning-rates 0 1e-3 1e-2 --precision bf16",
+    ),
+    (
+        ["probe --env-kwargs masks=True", "reach", "simple_speaker_listener --env-kwargs continuous_actions=False"],
+        "--no-norm-reward --no-norm-adv --no-autotune --her --bonus re3 --mixer vdn --no-central-critic",
+    ),
+    (["tag_grid"], "--bonus e3b"),
+    (["tag_continuous --env-kwargs num_taggers=2 num_runners=5 side=2 max_episode_steps=9"], ""),
+]
+# Scripts repeat these on purpose. Copies with the same docstring, which gives their shapes, must have the same code.
+REPEATED = ("gae", "policy_loss", "value_loss", "td_target", "RunningMoments")
+
+
+def supports(script, env_flags):
+    env_id, _, kwargs = env_flags.partition(" --env-kwargs ")
+    env = gpu_envs.make(env_id, 1, **{k: ast.literal_eval(v) for k, v in (x.split("=") for x in kwargs.split())})
+    env.reset()
+    try:
+        dataclasses.replace(module_of(script).SUPPORTS, images=False).check(env, env_id)
+    except RunError:
+        return False
+    return not module_of(script).SUPPORTS.images or "pixels" in gpu_envs.default_kwargs(env_id)
+
+
+def set_ups(script, variants=True):
+    if not variants:
+        return [""]
+    module, found = module_of(script), []
+    for envs, flags in SET_UPS_BY_FEATURE:
+        env = next((f"--env-id {env}" for env in envs if supports(script, env)), "")
+        if env or those_it_has(script, flags):
+            found.append(f"{env} {those_it_has(script, flags)}")
+    if has_flag(script, "--norm-obs") and not module.SUPPORTS.images:
+        found[0] += f" --norm-obs {not module.Args.norm_obs}"
+    # A preset that names no environment changes the algorithm.
+    found[-1] += next((f" --preset {name}" for name, flags in module.PRESETS.items() if "env_id" not in flags), "")
+    return found
 
 
 def tree_of(script):
@@ -121,10 +92,9 @@ def tree_of(script):
 
 @functools.cache
 def helpers_of(script):
-    """The code of each function or method in SHAPED_DIFFERENTLY that the script has."""
-    nodes = {getattr(node, "name", ""): node for node in tree_of(script).body}
-    nodes |= {f"RunningMoments.{getattr(n, 'name', '')}": n for n in getattr(nodes.get("RunningMoments"), "body", [])}
-    return {name: ast.unparse(node) for name, node in nodes.items() if name in SHAPED_DIFFERENTLY}
+    """The code of what the script has of REPEATED, by name and docstring."""
+    nodes = [node for node in tree_of(script).body if getattr(node, "name", "") in REPEATED]
+    return {(node.name, ast.get_docstring(node)): ast.unparse(node) for node in nodes}
 
 
 def saved_state(folder):
@@ -149,11 +119,14 @@ def assert_the_exported_policy_scores_as_recorded(run):
 
 
 def test_imports_are_public_and_permitted(script):
+    ours = {"gpu_algos.parts", "gpu_buffers", "gpu_buffers.run", "gpu_buffers.run.networks", "gpu_envs"}
     allowed = {"torch", "gymnasium", "numpy", *sys.stdlib_module_names}
     for node in ast.walk(tree_of(script)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                assert name in ("gpu_buffers", "gpu_buffers.run", "gpu_envs") or name.split(".")[0] in allowed
+                assert (name in ours or name.split(".")[0] in allowed) and "._" not in name
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            assert ast.unparse(node.value) == "self", f"{ast.unparse(node)} is private"
 
 
 def test_repeated_helpers_have_not_drifted_from_the_others(script):
@@ -161,14 +134,7 @@ def test_repeated_helpers_have_not_drifted_from_the_others(script):
     own = helpers_of(script)
     for other in SCRIPTS:
         for name, code in helpers_of(other).items():
-            if name in own and not {script, other} & SHAPED_DIFFERENTLY[name]:
-                assert own[name] == code, f"{name} differs in {other}"
-
-
-def test_the_wrong_number_of_agents_is_refused_with_a_script_to_use(script):
-    multi_agent = PROBES[script][0]
-    with pytest.raises(RunError, match=r"(use|try) \w+_gpu"):
-        train(script, f"--env-id {'CartPole-v1' if multi_agent else 'simple_spread'}")
+            assert own.get(name, code) == code, f"{name[0]} differs in {other}"
 
 
 def test_flags_are_documented_and_include_the_common_ones(script):
@@ -184,9 +150,8 @@ def test_flags_are_documented_and_include_the_common_ones(script):
 
 
 def test_the_run_folder(script):
-    result = train(
-        script, "--seed 7" + " --env-kwargs max_episode_steps=30" * (script in ("sac_gpu", "td3_gpu", "drqv2_gpu"))
-    )
+    long_episodes = module_of(script).Args.env_id == "Pendulum-v1"
+    result = train(script, "--seed 7" + " --env-kwargs max_episode_steps=30" * long_episodes)
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "result.json") == result
     folder = single_run(folder)
@@ -222,7 +187,7 @@ def test_a_seed_repeats_exactly_and_another_does_not(script, without_export):
 
 @SET_UPS
 def test_the_exported_policy_is_the_one_that_was_scored(script, variants):
-    for number, flags in enumerate(VARIANTS[script] if variants else [""]):
+    for number, flags in enumerate(set_ups(script, variants)):
         train(script, f"{flags} --run-dir {number}")
         folder = single_run(str(number))
         config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
@@ -252,7 +217,7 @@ def test_the_policy_loads_with_torch_alone(script):
 
 @SET_UPS
 def test_closures_are_safe_to_capture(script, variants, capsys):
-    for flags in VARIANTS[script] if variants else [""]:
+    for flags in set_ups(script, variants):
         gatherrl(["check", script, *quick_flags(script, f"{flags} --total-timesteps 1e6")])
         output = capsys.readouterr().out
         assert "No host reads" in output and "exactly the eager results" in output and "in graph mode" in output
@@ -261,9 +226,10 @@ def test_closures_are_safe_to_capture(script, variants, capsys):
 @SET_UPS
 def test_with_no_flag_it_runs_as_c_and_trains_as_eager_code_does(script, variants, without_export, capsys):
     """Every weight, buffer and environment. Capture mode makes torch's own calls, so it matches to the bit."""
-    for number, flags in enumerate(VARIANTS[script] if variants else [""]):
+    for number, flags in enumerate(set_ups(script, variants)):
         # With bfloat16, float16 or many updates from pixels, a last digit's difference grows past the tolerance.
-        flags = flags.replace("--precision bf16", "") + " --total-timesteps 160" * (script == "drqv2_gpu")
+        many_updates = module_of(script).SUPPORTS.images and has_flag(script, "--buffer-size")
+        flags = flags.replace("--precision bf16", "") + " --total-timesteps 160" * many_updates
         for execution in ("eager", "capture", "auto"):
             train(script, f"{flags} --execution {execution} --run-dir {execution}{number}")
         assert identical(saved_state(f"capture{number}"), saved_state(f"eager{number}"))
@@ -297,7 +263,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     if script not in THROUGH_INDUCTOR:
         tracing = functools.partial(torch.compile, backend="eager")
         monkeypatch.setattr(torch, "compile", lambda function, options, **kwargs: tracing(function, **kwargs))
-    flags = {"dqn_gpu": "--prioritized", "td3_gpu": "--env-id reach --her"}.get(script, "") + " --run-dir run"
+    flags = those_it_has(script, "--prioritized --her --run-dir run") + " --env-id reach" * has_flag(script, "--her")
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
@@ -312,7 +278,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     if script == "ppo_gpu":
         train(script, "--execution auto --total-timesteps 680 --run-dir run")  # auto keeps the recorded mode
     assert read_json("run/config.json")["resolved"]["execution"] == "compile"
-    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2 - (script == "impala_gpu")
+    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2 - has_flag(script, "--no-async")
 
 
 def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
@@ -326,7 +292,7 @@ def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         # MAPPO's central critic calls a slice that ends in a hidden layer.
-        train(script, "--precision bf16" + " --no-central-critic" * (script == "mappo_gpu"))
+        train(script, those_it_has(script, "--precision bf16 --no-central-critic"))
     assert torch.bfloat16 in hidden and torch.bfloat16 not in last
 
 
@@ -334,48 +300,28 @@ def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
 @pytest.mark.compiles
 def test_torch_compile_trains_as_eager_code_does(script, without_export):
     """On a CPU both draw the same random numbers."""
-    for number, flags in enumerate(["", *VARIANTS[script]]):
+    for number, flags in enumerate(["", *set_ups(script)]):
         flags = f"{flags.replace('--precision bf16', '')} --num-envs 40 --total-timesteps 800"
-        flags += " --learning-starts 160" * (script == "qmix_gpu")
+        flags += " --learning-starts 160" * has_flag(script, "--sequence-length")
         # With float16 or more updates, a last digit's difference grows past the tolerance, even between eager runs.
-        flags += " --no-buffer-in-half --total-timesteps 400" * (script == "maddpg_swarm_gpu")
+        flags += " --no-buffer-in-half --total-timesteps 400" * has_flag(script, "--buffer-in-half")
         for execution in ("eager", "compile"):
             train(script, f"{flags} --execution {execution} --run-dir {execution}{number}")
         assert_same_but_for_rounding(f"compile{number}", f"eager{number}")
 
 
-class Constant(gpu_envs.BatchedEnv):
-    """Reward 1 at every step. The observation is 0 at the start of an episode and 1 after it."""
-
-    def __init__(self, num_envs, device, multi_agent=False, terminates=False, continuous=False, image=False):
-        agents = gpu_envs.Agents(("a", "b"), ("team", "team"), (1, 1), (2, 2)) if multi_agent else None
-        self.shape, self.terminates = (2,) if multi_agent else (), terminates
-        action_space = spaces.MultiDiscrete([2, 2]) if multi_agent else spaces.Discrete(2)
-        action_space = spaces.Box(-1, 1, (1,)) if continuous else action_space
-        self.image = image
-        observation_space = spaces.Box(0, 255, (1, 16, 16), "uint8") if image else spaces.Box(0, 1, (*self.shape, 1))
-        super().__init__(num_envs, device, observation_space, action_space, 2, agents)
-
-    def initial_state(self):
-        return {"started": torch.zeros(self.num_envs, *self.shape, 1)}
-
-    def transition(self, state, action):
-        terminated = (state["started"].flatten(1)[:, 0] > 0) & self.terminates
-        return {"started": torch.ones_like(state["started"])}, torch.ones(self.num_envs, *self.shape), terminated
-
-    def observe(self, state):
-        return (255 * state["started"]).byte()[..., None, None].repeat(1, 1, 16, 16) if self.image else state["started"]
-
-
 @pytest.mark.parametrize(("terminates", "mean_value"), [(False, 2.0), (True, 1.25)])
-def test_values_on_a_probe_task(script, terminates, mean_value, monkeypatch, without_export):
+def test_values_on_a_probe_task(script, terminates, mean_value, without_export):
     """With γ = 0.5 the two steps are worth 2 and 2 if a time limit follows them, and 1.5 and 1 if the end does."""
-    monkeypatch.setitem(registry.BUILT_IN, "constant", Constant)
-    multi_agent, flags, metric = PROBES[script]
-    kwargs = f"multi_agent={multi_agent} terminates={terminates}"
-    train(script, f"--env-id constant --env-kwargs {kwargs} --gamma 0.5 {flags} --log-interval 500 --run-dir run")
-    mean_value = 1.25 if script == "gigpo_gpu" else mean_value  # with no critic, it judges the rewards it has seen
-    assert rows("run")[-1][metric] == pytest.approx(mean_value, abs=0.05)
+    flags = "--no-norm-reward --tau 0.2 --alpha 1e-4 --no-autotune --channels 4 --prioritized --priority-beta 1"
+    flags += f" --n-step 2 --learning-rate 0.01 --total-timesteps {2000 if has_flag(script, '--tau') else 8000}"
+    env = probe_flags(script, terminates=terminates)
+    train(script, f"{env} --gamma 0.5 {those_it_has(script, flags)} --log-interval 500 --run-dir run")
+    last = rows("run")[-1]
+    if names := last.keys() & {"losses/values", "losses/q_values", "losses/qf_values"}:
+        assert [last[name] for name in names] == pytest.approx([mean_value], abs=0.05)
+    else:  # with no critic, it judges the rewards it has seen
+        assert last["losses/returns"] == pytest.approx(1.25, abs=0.05)
 
 
 def test_bad_input_gets_a_few_lines_and_leaves_nothing_behind(script):
