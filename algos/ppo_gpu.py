@@ -210,9 +210,9 @@ def main(args: Args) -> dict[str, Any]:
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments(1).to(run.device)
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
-    masks = {name: info[name] for name in policy.extra_inputs}
+    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
 
-    features = policy.features(obs)
+    features = policy.features(obs)  # the rollout takes its fields' shapes and dtypes from one example step
     example = {"obs": features, "action": policy.distribution(features).mode, "next_obs": features, **masks}
     example |= {"log_prob": returns, "reward": returns, "terminated": returns.bool(), "done": returns.bool()}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
@@ -220,6 +220,7 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
+        """One step of every environment."""
         features = policy.features(obs, learn_moments=True)
         with run.autocast():
             distribution = policy.distribution(features, **masks)
@@ -237,6 +238,7 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def prepare() -> None:
+        """The values and advantages of a full rollout."""
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         with run.autocast():
             value, next_value = critic(rollout["obs"]).squeeze(2), critic(rollout["next_obs"]).squeeze(2)
@@ -245,6 +247,7 @@ def main(args: Args) -> dict[str, Any]:
         advantages.copy_(gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
+        """One gradient step on the next minibatch."""
         batch = rollout.minibatch("obs", "action", "log_prob", *masks, value=values, advantage=advantages)
         advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
         if args.norm_adv:
