@@ -150,8 +150,7 @@ def test_flags_are_documented_and_include_the_common_ones(script):
 
 
 def test_the_run_folder(script):
-    long_episodes = module_of(script).Args.env_id == "Pendulum-v1"
-    result = train(script, "--seed 7" + " --env-kwargs max_episode_steps=30" * long_episodes)
+    result = train(script, "--seed 7" + f" {SHORT}" * (module_of(script).SUPPORTS.agents == "one agent"))
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "result.json") == result
     folder = single_run(folder)
