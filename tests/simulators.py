@@ -265,6 +265,21 @@ class Unreliable(Counter):
         return super().step(0)
 
 
+class UnreliablePair(Pair):
+    def __init__(self):
+        self.counter = Unreliable()
+
+
+class BadStarter(Noise):
+    """A file `TROUBLE.reset` makes one reset end its process."""
+
+    def reset(self, *, seed=None, options=None):
+        with contextlib.suppress(FileNotFoundError):
+            Path("TROUBLE.reset").unlink()
+            os._exit(7)
+        return super().reset(seed=seed)
+
+
 class Sleeper(Counter):
     """Action 1 takes until a file `WAKE` exists."""
 

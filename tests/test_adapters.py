@@ -216,7 +216,11 @@ def test_dict_observations_of_a_vector_environment():
         ("Counter", {"worker_processes": -1}, "worker_processes must be"),
         ("Fragile", {}, "needs the argument how"),
         ("Fragile", {"how": "old"}, "must return .observation, reward, terminated, truncated, info"),
-        ("Fragile", {"how": "exit", "worker_processes": 1}, "died with exit code 7"),
+        ("Fragile", {"how": "exit", "worker_processes": 1, "max_failures": 1}, "died with exit code 7"),
+        ("Fragile", {"how": "old", "worker_processes": 1}, "^The simulator's step.. must return"),
+        ("Counter", {"worker_processes": 1, "step_timeout": 0}, "step_timeout must be"),
+        ("Counter", {"worker_processes": 1, "max_failures": 0}, "max_failures must be"),
+        ("Echo", {"action_space": spaces.Text(5), "worker_processes": 1}, "did not start in a worker. Actions of Text"),
         ("fixed_vector", {}, "must take the argument num_envs"),
         ("vector", {"mode": "SAME_STEP", "kind": "wrapped", "max_episode_steps": 2}, "resets itself"),
         ("missing.py:Sim", {}, "no file"),
@@ -228,6 +232,8 @@ def test_dict_observations_of_a_vector_environment():
         ("envpool:HalfCheeta-v5", {}, "Did you mean HalfCheetah-v5"),
         ("envpool:CartPole-v1", {"batch_size": 2}, "waits for all"),
         ("envpool:CartPole-v1", {"max_episode_step": 2}, "Did you mean max_episode_steps"),
+        ("envpool:CartPole-v1", {"worker_processes": 2}, "no argument 'worker_processes'"),
+        ("vmas:navigation", {"seed": 2}, "the adapter sets it"),
         ("vmas:navigaton", {}, "Did you mean navigation"),
         ("vmas:navigation", {"n_agent": 2}, "n_agent"),
         ("pettingzoo:json", {}, "no parallel_env"),
@@ -241,11 +247,11 @@ def test_refusals(name, kwargs, message):
 
 
 def test_a_workers_error_keeps_its_traceback_and_leaves_no_process():
-    with opened("Fragile", how="raise", worker_processes=2) as env:
+    with opened("Fragile", how="raise", worker_processes=2, max_failures=1) as env:
         env.reset()
-        with pytest.raises(RuntimeError, match=r"(?s)simulators\.py.*the solver failed"):
+        with pytest.raises(EnvError, match=r"(?s)simulators\.py.*the solver failed"):
             env.step(no_action(env))
-    assert not any(process.is_alive() for process in env.simulators.processes)
+    assert not any(worker.process.is_alive() for worker in env.simulators.supervisor.workers)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

@@ -1,11 +1,11 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
-from .base import Agents, BatchedEnv, Env, Goals, State
+from . import old_paths
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator
-from .pools import AsyncEnv, make_async
-from .registry import default_kwargs, make
-from .single import to_gymnasium, to_pettingzoo
+from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State
+from .registry import default_kwargs, make, make_async
+from .views import to_gymnasium, to_pettingzoo
 
 __all__ = [
     "Agents",
@@ -24,3 +24,5 @@ __all__ = [
     "to_gymnasium",
     "to_pettingzoo",
 ]
+
+old_paths.install()

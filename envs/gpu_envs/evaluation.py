@@ -1,20 +1,19 @@
 """Score a policy without touching training's environments or random stream."""
 
 import contextlib
-import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from . import registry
-from .base import Env
+from .interface import Env
+from .interface.statistics import summarise_returns
 from .player import Player
-from .statistics import summarise_returns
+from .randomness import separate_randomness
 
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
@@ -42,18 +41,6 @@ class Evaluation:
         }
 
 
-@contextlib.contextmanager
-def separate_randomness() -> Iterator[None]:
-    """Puts back every global generator: torch's on all devices, NumPy's and Python's."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
 def evaluate(
     policy: Callable[..., Any],
     env_id: str,
@@ -65,7 +52,7 @@ def evaluate(
 ) -> Evaluation:
     """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often.
 
-    `make` is called like `gpu_envs.make`. If it gives a pool, an episode whose worker is restarted is played anew.
+    `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew.
     """
     with (
         separate_randomness(),
@@ -142,13 +129,14 @@ class Episodes:
         obs, reward, terminated, truncated, info = self.env.step(self.player(self.seen["obs"], self.seen))
         self.returns.add_(torch.where(playing[:, None], reward.reshape(len(playing), -1), 0.0))
         self.lengths.add_(playing)
+        ended = terminated | truncated
         if "restarted" in info:
             anew = playing & info["restarted"]
-            self.returns[anew], self.lengths[anew] = 0.0, 0
+            self.returns[anew], self.lengths[anew], ended[anew] = 0.0, 0, False
             self.player.forget(anew)
         for name, value in self.scores.items():
             value.copy_(torch.where(playing, info[name], value))
-        playing.logical_and_(~(terminated | truncated))
+        playing.logical_and_(~ended)
         self.see(obs, info)
 
     @torch.no_grad()

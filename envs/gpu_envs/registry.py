@@ -1,23 +1,38 @@
 """From an id and arguments to an environment."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
 
-from . import classic, games, particle, science
-from .adapters.copies import Copies, GymnasiumCopy
+from . import sources
+from .adapters.copies import Copies
+from .adapters.envpool import envpool_factory
+from .adapters.factory import Factory, factory_from
+from .adapters.gymnasium import GymnasiumCopy, gymnasium_factory
 from .adapters.host import HostEnv, Simulators
-from .adapters.parallel import ParallelCopy
-from .adapters.pool import Pool, pool_arguments
+from .adapters.lockstep import LockstepEnv
+from .adapters.miniwob import miniwob_factory
+from .adapters.pettingzoo import PettingZooCopy, pettingzoo_factory
 from .adapters.vector import open_vector
-from .adapters.vmas import Vmas
-from .adapters.workers import Workers
-from .base import Env
+from .adapters.vmas import vmas_factory
+from .adapters.workers.pool import ProcessPool
+from .adapters.workers.simulators import WorkerSimulators
+from .adapters.workers.supervisor import FailureLimits
+from .builtin import classic, games, particle, science
 from .errors import EnvError, require_bool, require_count, suggest
-from .factories import Factory, outside_factory, parameters_of
+from .interface import AsyncEnv, Env
+
+PREFIXES: dict[str, Callable[[str, str], Factory]] = {
+    "envpool": envpool_factory,
+    "gym": gymnasium_factory,
+    "miniwob": miniwob_factory,
+    "pettingzoo": pettingzoo_factory,
+    "vmas": vmas_factory,
+}
+"""Each gets the id, and its part after the colon. Any other prefix is a user's file or module."""
 
 BUILT_IN: dict[str, type[Env]] = {
     "Acrobot-v1": classic.Acrobot,
@@ -48,30 +63,24 @@ BUILT_IN: dict[str, type[Env]] = {
 def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
-    Gymnasium and PettingZoo simulators also take `worker_processes`, `max_episode_steps` and `action_masks`.
+    Gymnasium and PettingZoo simulators also take `max_episode_steps`, `action_masks` and `worker_processes`, with
+    `step_timeout` and `max_failures` as in `make_async`.
     """
     require_count("num_envs", num_envs)
-    if env_id.startswith("envpool:"):
-        pool = HostEnv(Pool(env_id.removeprefix("envpool:"), num_envs, kwargs), num_envs, device)
-        pool.kwargs = kwargs
-        return pool
-    if env_id.startswith("vmas:"):
-        return Vmas(env_id.removeprefix("vmas:"), num_envs, device, kwargs)
-
     factory, own = factory_of(env_id), dict(kwargs)
     options = {name: own.pop(name) for name in factory.adapter_options if name in own}
     factory.check(own)
     if env_id in BUILT_IN and own.get("dtype", torch.float32) not in (torch.float32, torch.float64):
         raise EnvError(f"dtype must be torch.float32 or torch.float64, set from Python, not {own['dtype']!r}.")
-    require_count("worker_processes", processes := options.get("worker_processes", 0), minimum=0)
-    if (time_limit := options.get("max_episode_steps")) is not None:
+    require_count("worker_processes", processes := options.pop("worker_processes", 0), minimum=0)
+    if (time_limit := options.pop("max_episode_steps", None)) is not None:
         require_count("max_episode_steps", time_limit)
-    require_bool("action_masks", masks := options.get("action_masks", True))
+    require_bool("action_masks", masks := options.pop("action_masks", True))
+    limits = FailureLimits(**options)
 
     if processes:
-        env: Env = HostEnv(
-            Workers(partial(open_in_worker, env_id, own), num_envs, processes), num_envs, device, time_limit, masks
-        )
+        workers = WorkerSimulators(env_id, partial(open_in_worker, env_id, own), num_envs, processes, limits)
+        env: Env = HostEnv(workers, num_envs, device, time_limit, masks)
     elif isinstance(first := factory(own, num_envs=num_envs, device=device), Env):
         if time_limit or first.num_envs != num_envs:
             raise EnvError(f"{env_id} makes a batched environment, so it must take and pass on every size and limit.")
@@ -83,25 +92,46 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     return env
 
 
+def make_async(
+    env_id: str, num_envs: int = 1, *, step_timeout: float = 60.0, max_failures: int = 5, **kwargs: Any
+) -> AsyncEnv:
+    """`make`, with `send` and `receive` besides. Its tensors are on the CPU.
+
+    By default each outside simulator gets a process. One that crashes, or takes over `step_timeout` seconds, is
+    restarted, until it has failed `max_failures` times without 1,000 good steps in between.
+    """
+    require_count("num_envs", num_envs)
+    limits, factory = FailureLimits(step_timeout, max_failures), factory_of(env_id)
+    if factory.build_async:
+        factory.check(kwargs)
+        return factory.build_async(num_envs, kwargs)
+    require_count("worker_processes", processes := kwargs.get("worker_processes", num_envs), minimum=0)
+    if factory.is_batched or not processes:
+        return LockstepEnv(make(env_id, num_envs, **kwargs))
+    if "worker_processes" not in factory.adapter_options:
+        raise EnvError(f"{env_id} has its own argument worker_processes, which a pool needs for itself.")
+    make_one = partial(make, env_id, **{name: value for name, value in kwargs.items() if name != "worker_processes"})
+    pool = ProcessPool(env_id, make_one, num_envs, min(processes, num_envs), limits)
+    pool.kwargs |= kwargs
+    return pool
+
+
 def default_kwargs(env_id: str) -> dict[str, Any]:
     """The arguments of a built-in environment, with their defaults. Empty for any other id."""
     return factory_of(env_id).defaults() if env_id in BUILT_IN else {}
 
 
 def argument_names(env_id: str) -> set[str]:
-    if env_id.startswith("envpool:"):
-        return set(pool_arguments(env_id.removeprefix("envpool:")))
-    if env_id.startswith("vmas:"):
-        return {"continuous_actions", "max_steps"}  # a scenario does not list its own
     factory = factory_of(env_id)
     return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps", "action_masks"])}
 
 
 def factory_of(env_id: str) -> Factory:
     if env_id in BUILT_IN:
-        return Factory(env_id, BUILT_IN[env_id], parameters_of(BUILT_IN[env_id]))
-    if ":" in env_id:
-        return outside_factory(env_id)
+        return factory_from(env_id, BUILT_IN[env_id])
+    prefix, colon, name = env_id.partition(":")
+    if colon:
+        return PREFIXES[prefix](env_id, name) if prefix in PREFIXES else factory_from(env_id, *sources.find(env_id))
     if env_id.endswith(".py"):
         raise EnvError(f"Name the class or function in the file too, as in {env_id}:MySim.")
     if env_id in gymnasium.registry:
@@ -125,12 +155,12 @@ def open_simulators(factory: Factory, kwargs: Mapping[str, Any], count: int, fir
             f"{factory.env_id} made a {type(first).__name__}, which derives from none of gpu_envs.BatchedEnv, "
             f"gymnasium.Env, gymnasium.vector.VectorEnv and pettingzoo.ParallelEnv.{turns}"
         )
-    adapt = GymnasiumCopy if isinstance(first, gymnasium.Env) else ParallelCopy
+    adapt = GymnasiumCopy if isinstance(first, gymnasium.Env) else PettingZooCopy
     return Copies([adapt(factory(kwargs, device="cpu") if index else first) for index in range(count)])
 
 
-def open_in_worker(env_id: str, kwargs: Mapping[str, Any], count: int) -> Simulators:
-    factory = factory_of(env_id)
+def open_in_worker(env_id: str, kwargs: Mapping[str, Any], rows: range) -> Simulators:
+    factory, count = factory_of(env_id), len(rows)
     if isinstance(first := factory(kwargs, num_envs=count, device="cpu"), Env):
         raise EnvError(f"{env_id} is batched already, and has no use for worker_processes.")
     return open_simulators(factory, kwargs, count, first)

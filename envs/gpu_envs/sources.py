@@ -42,18 +42,22 @@ def import_module(name: str) -> ModuleType:
         raise EnvError(f"{name} imports {error.name}, which is not installed.") from None
 
 
+def execute_file(path: Path, module_name: str) -> ModuleType:
+    """Run a file's top level as a new module. Unlike an import, it neither reads nor leaves behind any bytecode."""
+    if (spec := importlib.util.spec_from_file_location(module_name, path)) is None:
+        raise EnvError(f"{path} is no Python file.")
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
 @functools.cache  # like an import: an edit during a run must not change the simulator that evaluates it
 def import_file(path: Path) -> ModuleType:
     allow_imports_from(path.parent)
-    name = f"gatherrl_simulator_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never from stale bytecode
+        return execute_file(path, f"gatherrl_simulator_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     except ModuleNotFoundError as error:
         raise EnvError(f"{path.name} imports {error.name}, which is not installed.") from None
-    return module
 
 
 def find(env_id: str) -> tuple[Any, str | None]:

@@ -8,9 +8,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ..base import Goals
 from ..errors import EnvError
-from ..on_host import on_host
+from ..interface import Goals
+from ..interface.on_host import on_host
 
 
 def goals_of(env: Any) -> Goals | None:

@@ -1,6 +1,5 @@
 """The tensor side of every adapter."""
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import Agents, Env, Goals, Step
 from ..errors import EnvError
-from ..on_host import on_host
+from ..interface import Agents, Env, Goals, Start, Step
+from ..interface.on_host import on_host
+from ..randomness import draw_seeds, seed_globals
 from .conversion import Space
 from .upload import upload
 
@@ -56,18 +56,6 @@ class Simulators(ABC):
         raise EnvError("This needs a plain Gymnasium or PettingZoo environment, without worker processes.")
 
 
-def seed_globals(seed: int) -> None:
-    """Many simulators ignore the seed that `reset` gives them, and draw from one of these."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def draw_seeds(generator: np.random.Generator, count: int, group_size: int) -> list[int]:
-    """Hashed: with seed + index, runs with neighbouring seeds would share all their streams but one."""
-    return generator.choice(2**31 - 1, count // group_size, replace=False).repeat(group_size).tolist()
-
-
 class HostEnv(Env):
     """Outside simulators as one batched environment. `time_limit` is imposed on top of any that they have."""
 
@@ -91,9 +79,7 @@ class HostEnv(Env):
         self._steps_left: np.ndarray | None = None
         self._random = np.random.default_rng()
 
-    def reset(
-        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger, group_size = self._wants_stagger(options), self._group_size(options)
         if seed is not None:
             seed_globals(seed)
@@ -104,7 +90,7 @@ class HostEnv(Env):
             raise EnvError("One seed gave different first observations, so no group can share a task: use the seed.")
         return obs, info
 
-    def begin(self, seeds: Sequence[int] | None, stagger: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    def begin(self, seeds: Sequence[int] | None, stagger: bool) -> Start:
         """A reset, with each simulator's own seed."""
         stagger = stagger and self.simulators.description.can_cut
         self._steps_left = np.full(self.num_envs, self._time_limit)
@@ -122,6 +108,8 @@ class HostEnv(Env):
         self._check_action(action)
         info = self._simulate(action)
         obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
+        if "restarted" in info:  # like one cut short by staggering, a lost episode would bias the mean
+            self._statistics.counted.logical_and_(~info["restarted"][:, None])
         self._statistics.record(reward, terminated | truncated)
         return obs, reward, terminated, truncated, info
 

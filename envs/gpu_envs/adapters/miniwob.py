@@ -6,6 +6,7 @@ import json
 import secrets
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gymnasium import spaces
 
 from ..errors import EnvError, import_extra, require_count, suggest
 from .browser import INSTALL, Browser
+from .factory import Factory, factory_from
 from .host import Arrays, Description, Simulators
 from .page_features import FEATURES, encode
 
@@ -66,6 +68,10 @@ return JSON.stringify(window[name].map((frame, index) => {
   return outcome.ended || last ? {...outcome, next: begin(page, seed)} : outcome;
 }));
 """
+
+
+def miniwob_factory(env_id: str, task: str) -> Factory:
+    return factory_from(env_id, partial(WebTasks, task_page(task)))
 
 
 def task_page(task: str) -> Path:

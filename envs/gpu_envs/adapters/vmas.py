@@ -1,9 +1,8 @@
 """VMAS's scenarios, which are batched in torch already, so their tensors stay on the device."""
 
-import contextlib
-import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,25 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ..base import Agents, Env, Step
 from ..errors import EnvError, import_extra, require_count, suggest
-from ..on_host import on_host
-from .parallel import joint_action_space, team_of
+from ..interface import Agents, Env, Start, Step
+from ..interface.on_host import on_host
+from ..randomness import RandomStream, global_state
+from .factory import Factory, keywords, parameters_of
+from .pettingzoo import joint_action_space, team_of
 
 SET_HERE = "seed wrapper dict_spaces multidiscrete_actions clamp_actions grad_enabled terminated_truncated"
+MAX_STEPS = 100
+
+
+def vmas_factory(env_id: str, scenario: str) -> Factory:
+    def build(num_envs: int, device: torch.device | str, **kwargs: Any) -> Env:
+        return Vmas(scenario, num_envs, device, kwargs)
+
+    # A scenario does not list its own arguments.
+    parameters = parameters_of(build) | keywords({"continuous_actions": ..., "max_steps": MAX_STEPS})
+    refused = dict.fromkeys(SET_HERE.split(), "the adapter sets it")
+    return Factory(env_id, build, parameters, is_batched=True, refused=refused)
 
 
 def flat(obs: Any) -> Tensor:
@@ -31,13 +43,12 @@ class Vmas(Env):
         known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
         if scenario not in known:
             raise EnvError(f"VMAS has no scenario {scenario!r}. {suggest(scenario, known)}")
-        if fixed := kwargs.keys() & SET_HERE.split():
-            raise EnvError(f"vmas:{scenario} does not support {min(fixed)}: the adapter sets it.")
         own = dict(kwargs)
-        require_count("max_steps", limit := own.pop("max_steps", 100))
-        self._shared_stream = vmas.simulator.environment.Environment.vmas_random_state
-        self._stream = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
-        with self._own_stream(), warnings.catch_warnings():
+        require_count("max_steps", limit := own.pop("max_steps", MAX_STEPS))
+        # All of VMAS's environments share one random state, so an evaluation would reseed training.
+        shared = vmas.simulator.environment.Environment.vmas_random_state
+        self._stream = RandomStream(shared.copy, partial(shared.__setitem__, slice(None)), global_state()[:3])
+        with self._stream, warnings.catch_warnings():
             warnings.filterwarnings("error", "Scenario kwargs")  # VMAS only warns of an argument that it does not know
             try:
                 self.env = vmas.make_env(scenario, num_envs, device, clamp_actions=True, **own)
@@ -54,14 +65,12 @@ class Vmas(Env):
         agents = Agents(names, tuple(map(team_of, names)), tuple(flat(own).shape[1] for own in obs), action_sizes)
         observation_space = spaces.Box(-np.inf, np.inf, (len(names), max(agents.obs_sizes)))
         super().__init__(num_envs, device, observation_space, action_space, limit, agents)
-        self.kwargs, self._limit, self._action_sizes = {**kwargs, "max_steps": limit}, limit, action_sizes
+        self._limit, self._action_sizes = limit, action_sizes
         self._elapsed = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
 
-    def reset(
-        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger = self._wants_stagger(options)
-        with self._own_stream():
+        with self._stream:
             obs = self._padded(self.env.reset(seed=seed))
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._elapsed.copy_(torch.randint(self._limit if stagger else 1, (self.num_envs,), generator=generator))
@@ -82,7 +91,7 @@ class Vmas(Env):
             (own[:, :size] if own.dim() == 2 else own[:, None]).clone()
             for own, size in zip(action.unbind(1), self._action_sizes, strict=True)
         ]
-        with self._own_stream():
+        with self._stream:
             seen, rewards, terminated, _ = self.env.step(actions)
             final_obs, reward = self._padded(seen), torch.stack(rewards, dim=1).reshape(self.num_envs, -1).float()
             truncated = self._elapsed.add_(1) >= self._limit
@@ -102,12 +111,3 @@ class Vmas(Env):
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self._limit
-
-    @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        """All of VMAS's environments share one random state, so an evaluation would reseed training."""
-        theirs, self._shared_stream[:] = list(self._shared_stream), self._stream
-        try:
-            yield
-        finally:
-            self._stream, self._shared_stream[:] = list(self._shared_stream), theirs

@@ -1,0 +1,162 @@
+"""envpool's simulators, written in C++ and stepped by its threads."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import EnvError, import_extra, suggest
+from ..interface.asynchronous import AsyncEnv, record_dtype
+from ..randomness import draw_seeds
+from .conversion import Observations, action_space_for
+from .factory import Factory, keywords
+from .host import Arrays, Description, HostEnv, Simulators
+
+REFUSED = {
+    "seed": "reset(seed=) and --seed set the seeds",
+    "env_seed": "reset(seed=) and --seed set the seeds",
+    "batch_size": "every step waits for all environments",
+    "reward_clip": "scores would be clipped too. ppo_pixels_gpu has --clip-reward",
+    "episodic_life": "scores would be those of one life. ppo_pixels_gpu has --life-ends-episode",
+}
+UNLIMITED = 2**31 - 1
+
+
+def envpool_factory(env_id: str, task: str) -> Factory:
+    def build(num_envs: int, device: torch.device | str, **kwargs: Any) -> HostEnv:
+        return HostEnv(EnvpoolSimulators(task, num_envs, kwargs), num_envs, device)
+
+    parameters, build_async = keywords(dict.fromkeys(pool_arguments(task), ...)), partial(AsyncEnvpool, task)
+    return Factory(env_id, build, parameters, is_batched=True, refused=REFUSED, build_async=build_async)
+
+
+def pool_arguments(task: str) -> tuple[str, ...]:
+    envpool = import_extra("envpool", "envpool", f"envpool:{task}")
+    if task not in (tasks := envpool.list_all_envs()):
+        raise EnvError(f"envpool has no environment {task!r}. {suggest(task, tasks)}")
+    return envpool.make_spec(task).config._fields
+
+
+def own_cores() -> int:
+    """The run's share of the machine. Left to itself, envpool starts a thread for every core of the node."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
+    return min([allowed, *(int(limit) for limit in limits if limit.isdecimal() and int(limit))])
+
+
+class EnvpoolSimulators(Simulators):
+    def __init__(self, task: str, count: int, kwargs: Mapping[str, Any]) -> None:
+        self.envpool = import_extra("envpool", "envpool", f"envpool:{task}")
+        try:
+            spec = self.envpool.make_spec(task, **kwargs)
+        except TypeError:
+            raise EnvError(f"envpool:{task} needs other types of values than {dict(kwargs)}.") from None
+        if spec.config.max_num_players != 1:
+            raise EnvError(f"envpool:{task} has several players, which this adapter does not support.")
+        self.task, self.count, self.kwargs = task, count, {"num_threads": min(count, own_cores()), **kwargs}
+        self.observations = Observations(spec.gymnasium_observation_space)
+        limit = spec.config.max_episode_steps
+        action_space = action_space_for(spec.gymnasium_action_space)
+        self.description = Description(self.observations.space, action_space, limit if limit < UNLIMITED else None)
+        self.pool: Any = None
+
+    def reopen(self, seeds: Sequence[int], **mode: int) -> None:
+        """A pool takes seeds only when it is made."""
+        self.close()
+        self.pool = self.envpool.make_gymnasium(self.task, num_envs=self.count, env_seed=seeds, **mode, **self.kwargs)
+
+    def reset(self, seeds: Sequence[int] | None) -> Arrays:
+        if seeds or self.pool is None:
+            self.reopen(seeds or draw_seeds(np.random.default_rng(), self.count, 1))
+        obs, info = self.pool.reset()
+        self.lives = info["lives"].copy() if "lives" in info else None
+        lost = {} if self.lives is None else {"life_lost": np.zeros(self.count, dtype=bool)}
+        return {"obs": self.observations.many(obs, self.count), **lost}
+
+    def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
+        obs, reward, terminated, truncated, info = self.pool.step(actions)
+        lost = {} if self.lives is None else {"life_lost": info["lives"] < self.lives}
+        self.lives = info["lives"].copy() if lost else None
+        final_obs = self.observations.many(obs, self.count)
+        obs, truncated = final_obs.copy(), truncated | cut
+        # Left to itself, envpool would spend the next step on the reset.
+        if len(ended := np.flatnonzero(terminated | truncated)):
+            fresh, info = self.pool.reset(ended.astype(np.int32))
+            obs[info["env_id"]] = self.observations.many(fresh, len(ended))
+            if self.lives is not None:
+                self.lives[info["env_id"]] = info["lives"]
+        ends = {"terminated": terminated.copy(), "truncated": truncated}
+        return {"obs": obs, "final_obs": final_obs, "reward": reward.astype(np.float32), **ends, **lost}
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.close()
+
+
+class AsyncEnvpool(AsyncEnv):
+    """envpool's `recv` waits for a fixed number of results, without a time limit. So a thread takes them one by one."""
+
+    def __init__(self, task: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:
+        self.simulators = EnvpoolSimulators(task, num_envs, kwargs)
+        space, about = self.simulators.observations.space, self.simulators.description
+        super().__init__(num_envs, space, about.action_space, about.max_episode_steps)
+        self.kwargs, obs = dict(kwargs), torch.from_numpy(np.zeros((1, *(space.shape or ())), space.dtype))
+        self._records = np.zeros(num_envs, record_dtype(obs, {"final_obs": obs}, self))
+        self._resetting, self._sent = np.zeros(num_envs, dtype=bool), np.zeros(num_envs)
+        self._expected: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[tuple[Any, float]] = queue.SimpleQueue()
+
+    def close(self) -> None:
+        if self.simulators.pool is not None:
+            self._expected.put(False)
+            self._listener.join()
+            self.simulators.close()
+
+    def _listen(self) -> None:
+        while self._expected.get():
+            self._results.put((self.simulators.pool.recv(), time.perf_counter()))
+
+    def _submit_reset(self, seeds: list[int], stagger: bool) -> None:
+        if stagger:
+            self._owed[:] = False
+            raise EnvError("envpool's asynchronous mode cannot end an episode early, so it cannot stagger them.")
+        self.close()
+        self.simulators.reopen(seeds, batch_size=1)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        self._records[:], self._resetting[:], self._sent[:] = 0, False, time.perf_counter()
+        self.simulators.pool.async_reset()
+        for _ in seeds:
+            self._expected.put(True)
+
+    def _submit(self, ids: np.ndarray) -> None:
+        self._sent[ids] = np.where(self._resetting[ids], self._sent[ids], time.perf_counter())
+        self.simulators.pool.send(self._records["action"][ids], ids.astype(np.int32))
+        for _ in ids:
+            self._expected.put(True)
+
+    def _poll(self, seconds: float) -> list[int]:
+        finished: list[int] = []
+        while True:
+            try:
+                (obs, reward, terminated, truncated, info), when = self._results.get(timeout=0 if finished else seconds)
+            except queue.Empty:
+                return finished
+            record = self._records[row := int(info["env_id"][0])]
+            record["obs"], record["seconds"] = self.simulators.observations.many(obs, 1)[0], when - self._sent[row]
+            if not self._resetting[row]:
+                record["final_obs"], record["reward"] = record["obs"], reward[0]
+                record["terminated"], record["truncated"] = terminated[0], truncated[0]
+            # After an episode's end, envpool spends a step on the reset.
+            self._resetting[row] = not self._resetting[row] and (terminated[0] or truncated[0])
+            if self._resetting[row]:
+                self._submit(np.array([row]))
+            else:
+                finished.append(row)

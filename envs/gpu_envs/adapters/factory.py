@@ -1,0 +1,94 @@
+"""What an id builds: its arguments, and how to call it."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+
+from ..errors import EnvError, suggest
+from ..interface import AsyncEnv, Env
+
+SET_BY_MAKE = ("num_envs", "device", "dtype")
+
+
+@dataclass(frozen=True)
+class Factory:
+    env_id: str
+    build: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    source_file: str | None = None
+    is_batched: bool = False
+    """Whether `build` takes `num_envs` and `device` and gives an `Env`, which needs no adapter around it."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Arguments that it does not support, with the reasons."""
+    build_async: Callable[[int, Mapping[str, Any]], AsyncEnv] | None = None
+    """From `num_envs` and the arguments, for a simulator with an asynchronous mode of its own."""
+
+    @property
+    def adapter_options(self) -> set[str]:
+        """The arguments that go to the adapter around it."""
+        options = {"worker_processes", "step_timeout", "max_failures", "max_episode_steps", "action_masks"}
+        return set() if self.is_batched else options - self.parameters.keys()
+
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that read the same in every process."""
+        plain = bool | int | float | str | None
+        return {
+            n: p.default for n, p in self.parameters.items() if n not in SET_BY_MAKE and isinstance(p.default, plain)
+        }
+
+    def check(self, kwargs: Mapping[str, Any]) -> None:
+        named = {n: p for n, p in self.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
+        for name in kwargs:
+            if reason := self.refused.get(name):
+                raise EnvError(f"{self.env_id} does not support {name}: {reason}.")
+            if name not in named and not takes_any:
+                raise self._unknown(name)
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in (*kwargs, *SET_BY_MAKE):
+                raise EnvError(f"{self.env_id} needs the argument {name}: add --env-kwargs {name}=VALUE.")
+
+    def __call__(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Any:
+        """`where_taken` goes only to a factory that names those arguments, or is batched."""
+        extra = {name: value for name, value in where_taken.items() if self.is_batched or name in self.parameters}
+        try:
+            return self.build(**extra, **kwargs)
+        except gymnasium.error.Error as error:
+            raise EnvError(f"Gymnasium cannot make {self.env_id}: {error}") from None
+        except TypeError as error:
+            found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if found and found[1] in kwargs:
+                raise self._unknown(found[1]) from None
+            if found and found[1] in extra:
+                raise EnvError(f"The constructor of {self.env_id} must take num_envs and device.") from None
+            raise
+
+    def _unknown(self, name: str) -> EnvError:
+        known = [
+            n for n, p in self.parameters.items() if n not in (*SET_BY_MAKE, *self.refused) and p.kind != p.VAR_KEYWORD
+        ]
+        return EnvError(f"{self.env_id} has no argument {name!r}. {suggest(name, known)}")
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    # A generic class, as Gymnasium's are, may report the signature of Generic.__new__.
+    if inspect.isclass(function):
+        own = function.__init__
+        return {} if own is object.__init__ else dict(list(inspect.signature(own).parameters.items())[1:])
+    return dict(inspect.signature(function).parameters)
+
+
+def keywords(defaults: Mapping[str, Any]) -> dict[str, inspect.Parameter]:
+    """Parameters that no signature lists. A default of `...` is the simulator's own, and a run does not record it."""
+    return {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()}
+
+
+def factory_from(env_id: str, build: Callable[..., Any], source_file: str | None = None) -> Factory:
+    """For a class or function whose signature says what it takes."""
+    is_batched = isinstance(build, type) and issubclass(build, Env)
+    refused = getattr(build, "refused_arguments", {})
+    return Factory(env_id, build, parameters_of(build), source_file, is_batched, refused)

@@ -1,0 +1,1 @@
+"""Outside simulators in worker processes, stepped in lockstep or one by one."""

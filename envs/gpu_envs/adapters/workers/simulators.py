@@ -1,0 +1,77 @@
+"""Simulators shared out among workers, each of which steps a whole group per message."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ...errors import EnvError
+from ...randomness import draw_seeds
+from ..host import WITH_FINAL_TWIN, Arrays, Simulators
+from .supervisor import Failure, FailureLimits, Supervisor, Worker
+
+LOST_STEP = 'its lost step shows as a truncation without reward, marked by info["restarted"]'
+
+
+class WorkerSimulators(Simulators):
+    def __init__(
+        self, env_id: str, open_group: Callable[[range], Simulators], count: int, processes: int, limits: FailureLimits
+    ) -> None:
+        processes = min(processes, count)
+        edges = list(pairwise(count * index // processes for index in range(processes + 1)))
+        # The copies of a group take turns.
+        limits = replace(limits, step_timeout=limits.step_timeout * math.ceil(count / processes))
+        self.supervisor = Supervisor(env_id, open_group, [range(*edge) for edge in edges], limits)
+        self.groups = {worker: slice(*edge) for worker, edge in zip(self.supervisor.workers, edges, strict=True)}
+        self.description, self.count = self.supervisor.descriptions[0], count
+        self._random = np.random.default_rng()
+        self._latest: dict[Worker, Arrays] = {}
+
+    def reset(self, seeds: Sequence[int] | None) -> Arrays:
+        self._random = np.random.default_rng(seeds) if seeds else self._random
+        for worker, group in self.groups.items():
+            worker.order("reset", seeds and seeds[group])
+        for worker, group in self.groups.items():
+            self._latest[worker] = self._recover(worker, worker.reply(), seeds and seeds[group], "resets again")
+        return self._joined(restarted=np.zeros(self.count, dtype=bool))
+
+    def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
+        for worker, group in self.groups.items():
+            worker.order("step", actions[group], cut[group])
+        restarted = np.zeros(self.count, dtype=bool)
+        for worker, group in self.groups.items():
+            if isinstance(reply := worker.reply(), Failure):
+                reply, restarted[group] = self._lose_step(worker, reply), True
+            self._latest[worker] = reply
+        return self._joined(restarted)
+
+    def close(self) -> None:
+        self.supervisor.close()
+
+    def _joined(self, restarted: np.ndarray) -> Arrays:
+        """In one order, whichever worker has lost its step: a replay tells the arrays apart by their position."""
+        replies = list(self._latest.values())
+        joined = {name: np.concatenate([each[name] for each in replies]) for name in sorted(replies[0])}
+        return {**joined, "restarted": restarted}
+
+    def _recover(self, worker: Worker, reply: Any, seeds: Sequence[int] | None, consequence: str) -> Arrays:
+        """The reply, or after a failure the reset of a new worker."""
+        while isinstance(reply, Failure):
+            if reply.is_refusal:  # the simulator breaks the interface, which no restart mends
+                raise EnvError(reply.message)
+            worker.restart(reply, consequence)
+            if not isinstance(reply := worker.reply(), Failure):
+                worker.order("reset", seeds)
+                reply = worker.reply()
+        return reply
+
+    def _lose_step(self, worker: Worker, failure: Failure) -> Arrays:
+        """The episodes end where they were last seen, so that nothing joins them to the new ones or calls them over."""
+        count, agents, before = len(worker.rows), self.description.agents, self._latest[worker]
+        fresh = self._recover(worker, failure, draw_seeds(self._random, count, 1), LOST_STEP)
+        final = {f"final_{name}": before[name] for name in WITH_FINAL_TWIN if name in before}
+        ends = {"terminated": np.zeros(count, dtype=bool), "truncated": np.ones(count, dtype=bool)}
+        return {**fresh, **final, **ends, "reward": np.zeros((count, len(agents)) if agents else count, np.float32)}

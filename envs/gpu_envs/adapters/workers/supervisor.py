@@ -1,0 +1,160 @@
+"""Worker processes that call methods of their share of the simulators, and are restarted when they crash or hang."""
+
+import atexit
+import contextlib
+import logging
+import multiprocessing
+import os
+import reprlib
+import secrets
+import signal
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import EnvError, require_count, require_number
+from ...randomness import seed_globals
+from ..guard import Guard
+
+GOOD_STEPS = 1000
+START_SECONDS, CLOSE_SECONDS = 120, 10
+
+
+@dataclass(frozen=True)
+class FailureLimits:
+    step_timeout: float = 60.0
+    max_failures: int = 5
+
+    def __post_init__(self) -> None:
+        require_number("step_timeout", self.step_timeout, low=1e-3)
+        require_count("max_failures", self.max_failures)
+
+
+class Failure(NamedTuple):
+    message: str
+    is_refusal: bool = False
+
+
+def become_worker() -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()  # so that a guard can end it together with whatever it starts
+    # A scheduler signals the whole job, and the learner needs its workers until it has saved a checkpoint.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    torch.set_num_threads(1)
+    seed_globals(secrets.randbits(32))  # forks would all start with one state
+
+
+def serve(pipe: Connection, open_share: Callable[[], Any], variables: Mapping[str, str]) -> None:
+    """The share has a `description`, which is the first reply, `reset(seeds, ...)`, `step(...)` and `close()`."""
+    become_worker()
+    os.environ.clear()  # these are the fork server's, from whenever it began
+    os.environ.update(variables)
+    try:
+        with contextlib.closing(open_share()) as share:
+            pipe.send(share.description)
+            while True:
+                try:
+                    method, *arguments = pipe.recv()
+                except (EOFError, ConnectionError):  # the learner has closed, or died
+                    return
+                if method == "reset" and arguments[0]:
+                    seed_globals(arguments[0][0] ^ 2**31)  # a stream that no simulator was given
+                pipe.send(getattr(share, method)(*arguments))
+    except Exception as error:
+        is_refusal = isinstance(error, EnvError)
+        with contextlib.suppress(OSError):
+            pipe.send(Failure(str(error) if is_refusal else traceback.format_exc().strip(), is_refusal))
+
+
+class Worker:
+    """It owes one reply for its start and one for each order. A `Failure` takes the place of all that it still owes."""
+
+    def __init__(self, rows: range, open_share: Callable[[range], Any], limits: FailureLimits) -> None:
+        self.rows, self.open_share, self.limits = rows, partial(open_share, rows), limits
+        self.failures = self.good_steps = 0
+        self.start()
+
+    def start(self) -> None:
+        # Forks of a fresh process that has imported torch start at once, share its memory, and inherit no threads.
+        context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
+        if os.name == "posix":
+            context.set_forkserver_preload(["gpu_envs", "gpu_buffers.run"])
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.open_share, dict(os.environ)))
+        self.process.start()
+        theirs.close()
+        self.guard, self.owed = Guard(self.process.pid), 1
+        self.due = time.monotonic() + max(START_SECONDS, self.limits.step_timeout)
+
+    def stop(self, due: float) -> None:
+        self.pipe.close()
+        self.process.join(max(due - time.monotonic(), 0))
+        self.guard.fire()
+        self.process.kill()
+        self.process.join()
+
+    def order(self, *method_and_arguments: Any) -> None:
+        if not self.owed:
+            self.due = time.monotonic() + self.limits.step_timeout
+        self.owed += 1
+        with contextlib.suppress(OSError):  # its missing reply reports it
+            self.pipe.send(method_and_arguments)
+
+    def reply(self, has_come: bool = False) -> Any:
+        """Waits until it is due. One that came while nobody was looking is no hang."""
+        try:
+            if not has_come and not self.pipe.poll(max(self.due - time.monotonic(), 0)):
+                return Failure(f"It gave no answer in time: step_timeout allows it {self.limits.step_timeout:g} s.")
+            reply = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(CLOSE_SECONDS)
+            return Failure(f"It died with exit code {self.process.exitcode}.")
+        self.owed, self.due = self.owed - 1, time.monotonic() + self.limits.step_timeout
+        self.good_steps += 1
+        return reply
+
+    def restart(self, failure: Failure, consequence: str) -> None:
+        self.stop(due=0)
+        self.failures, self.good_steps = 1 + self.failures * (self.good_steps < GOOD_STEPS), 0
+        name, cause = f"The worker of environment {reprlib.repr(list(self.rows))[1:-1]}", failure.message
+        if self.failures >= self.limits.max_failures:
+            debug = "To debug the simulator, run it in this process with worker_processes=0."
+            raise EnvError(f"{name} failed {self.failures} times, the last like this:\n{cause}\n{debug}")
+        logging.getLogger("gpu_envs").warning("%s is restarted, and %s. %s", name, consequence, cause.splitlines()[-1])
+        self.start()
+
+
+class Supervisor:
+    """Starts a worker for each share of the rows, and ends them all."""
+
+    def __init__(
+        self, env_id: str, open_share: Callable[[range], Any], shares: Sequence[range], limits: FailureLimits
+    ) -> None:
+        self.workers: list[Worker] = []
+        self.descriptions = []
+        atexit.register(self.close)
+        try:
+            self.workers.extend(Worker(rows, open_share, limits) for rows in shares)
+            for worker in self.workers:
+                if isinstance(reply := worker.reply(), Failure):
+                    raise EnvError(f"{env_id} did not start in a worker. {reply.message}")
+                self.descriptions.append(reply)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for worker in self.workers:
+            worker.pipe.close()  # so that they all wind down at once
+        due = time.monotonic() + CLOSE_SECONDS
+        for worker in self.workers:
+            worker.stop(due)

@@ -1,0 +1,1 @@
+"""The environments that come with GatherRL, all batched in torch."""

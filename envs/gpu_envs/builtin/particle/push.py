@@ -1,0 +1,65 @@
+"""simple_push: an agent goes to its goal landmark, and an adversary that is not told which shoves it away."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...interface import Agents, State
+from ..drawing import BLUE, DARK, GREEN, RED
+from .sight import look_up, read, sights
+from .world import ACCELERATION, MOVES, ParticleEnv, contact_force, integrate, pick, squared_distances, thrust
+
+RADIUS = 0.05
+LANDMARK_COLOURS = [[0.1, 0.9, 0.1], [0.1, 0.1, 0.9]]
+AGENT_COLOURS = [[0.25, 0.75, 0.25], [0.25, 0.25, 0.75]]
+
+
+class SimplePush(ParticleEnv):
+    """The adversary comes first, and sees its velocity, the landmarks and the agent. The agent also sees its goal."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        max_cycles: int = 25,
+        continuous_actions: bool = False,
+        num_agent_neighbors: int | None = None,
+        num_landmark_neighbors: int | None = None,
+        radius: float | None = None,
+        knn_mode: str = "compact",
+    ) -> None:
+        sight = (num_agent_neighbors, num_landmark_neighbors, radius, knn_mode)
+        self.landmark_sight, self.agent_sight = sights(2, 2, *sight, device)
+        size = 2 + 2 * self.landmark_sight.slots + 2 * self.agent_sight.slots
+        sizes = (size, size + 5 + 3 * self.landmark_sight.slots)
+        agents = Agents(("adversary_0", "agent_0"), ("adversary", "agent"), sizes, (MOVES, MOVES))
+        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.landmark_colours, self.agent_colours = self.constant(LANDMARK_COLOURS), self.constant(AGENT_COLOURS)
+
+    def initial_state(self) -> State:
+        return {**self.scatter(num_landmarks=2), "goal": torch.randint(2, (self.num_envs,), device=self.device)}
+
+    def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
+        shove = contact_force(state["position"], state["position"], 2 * RADIUS)
+        state = integrate(state, ACCELERATION * thrust(self.intensities(action)) + shove)
+        goal = pick(state["landmarks"], state["goal"])
+        adversary, agent = squared_distances(goal, state["position"])[:, 0].sqrt().unbind(1)
+        return state, torch.stack([agent - adversary, -agent], dim=1), self.never()
+
+    def observe(self, state: State) -> Tensor:
+        position, velocity = state["position"], state["velocity"]
+        seen = self.landmark_sight.look(position, state["landmarks"])
+        landmarks, other = read(seen, state["landmarks"], position), self.agent_sight.positions(position, position)
+        colours = look_up(seen, self.landmark_colours).expand(self.num_envs, -1, -1)
+        goal = [pick(state["landmarks"], state["goal"])[:, 0] - position[:, 1], self.agent_colours[state["goal"]]]
+        adversary = [velocity[:, 0], landmarks[:, 0], other[:, 0]]
+        return self.padded([adversary, [velocity[:, 1], *goal, landmarks[:, 1], colours[:, 1], other[:, 1]]])
+
+    def state_from(self, original: Any) -> dict[str, Any]:
+        return {**super().state_from(original), "goal": original.world.agents[0].goal_a.index}
+
+    def looks(self) -> list[tuple[float, str]]:
+        landmarks = [(RADIUS, GREEN if index == self.state["goal"][0] else DARK) for index in range(2)]
+        return [*landmarks, (RADIUS, RED), (RADIUS, BLUE)]

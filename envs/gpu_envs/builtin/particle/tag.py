@@ -1,0 +1,103 @@
+"""simple_tag: slow adversaries chase fast good agents around obstacles."""
+
+import torch
+from torch import Tensor
+
+from ...errors import require_bool, require_count
+from ...interface import Agents, State
+from ..drawing import GREEN, GREY, RED
+from .sight import GoodSlots, read, sights
+from .world import MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+
+ADVERSARY_RADIUS, GOOD_RADIUS, OBSTACLE_RADIUS = 0.075, 0.05, 0.2
+CATCH_REWARD = 10.0
+
+
+def out_of_bounds(position: Tensor) -> Tensor:
+    """The penalty that keeps good agents from simply running away, [envs, agents]."""
+    x = position.abs()
+    return torch.where(x < 1, (x - 0.9).relu() * 10, (2 * x - 2).exp().clamp(max=10)).sum(2)
+
+
+class SimpleTag(ParticleEnv):
+    """Adversaries come first. Observation: velocity, position, obstacles, other agents, good agents' velocities."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        num_good: int = 1,
+        num_adversaries: int = 3,
+        num_obstacles: int = 2,
+        max_cycles: int = 25,
+        continuous_actions: bool = False,
+        terminate_on_success: bool = False,
+        num_agent_neighbors: int | None = None,
+        num_landmark_neighbors: int | None = None,
+        radius: float | None = None,
+        knn_mode: str = "compact",
+    ) -> None:
+        require_count("num_good", num_good)
+        require_count("num_adversaries", num_adversaries)
+        require_count("num_obstacles", num_obstacles, minimum=0)
+        require_bool("terminate_on_success", terminate_on_success)
+        self.num_adversaries, self.num_obstacles = num_adversaries, num_obstacles
+        self.terminate_on_success = terminate_on_success
+        count = num_adversaries + num_good
+        self.landmark_sight, self.agent_sight = sights(
+            count, num_obstacles, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
+        )
+
+        def by_team(adversary: float, good: float) -> list[float]:
+            return [adversary] * num_adversaries + [good] * num_good
+
+        common = 4 + 2 * self.landmark_sight.slots + 2 * self.agent_sight.slots
+        self.good_slots = GoodSlots(self.agent_sight, num_adversaries, num_good)
+        agents = Agents(
+            names=(*(f"adversary_{i}" for i in range(num_adversaries)), *(f"agent_{i}" for i in range(num_good))),
+            teams=("adversary",) * num_adversaries + ("agent",) * num_good,
+            obs_sizes=tuple(common + 2 * slots for slots in self.good_slots.counts),
+            action_sizes=(MOVES,) * count,
+        )
+        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.acceleration = self.constant(by_team(3.0, 4.0))[:, None]
+        self.max_speed = self.constant(by_team(1.0, 1.3))[:, None]
+        radii = self.constant(by_team(ADVERSARY_RADIUS, GOOD_RADIUS) + [OBSTACLE_RADIUS] * num_obstacles)
+        self.reach = radii[:count, None] + radii
+
+    def initial_state(self) -> State:
+        return self.scatter(self.num_obstacles, landmark_range=0.9)
+
+    def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
+        bodies = torch.cat([state["position"], state["landmarks"]], dim=1)
+        force = self.acceleration * thrust(self.intensities(action))
+        state = integrate(state, force + contact_force(state["position"], bodies, self.reach), self.max_speed)
+
+        adversaries, good = state["position"].tensor_split([self.num_adversaries], dim=1)
+        touching = squared_distances(good, adversaries) < (ADVERSARY_RADIUS + GOOD_RADIUS) ** 2
+        catches = touching.sum(2, dtype=self.dtype)
+        adversary_reward = CATCH_REWARD * catches.sum(1, keepdim=True).expand(-1, self.num_adversaries)
+        reward = torch.cat([adversary_reward, -CATCH_REWARD * catches - out_of_bounds(good)], dim=1)
+        return state, reward, (catches > 0).all(1) if self.terminate_on_success else self.never()
+
+    def observe(self, state: State) -> Tensor:
+        position, velocity = state["position"], state["velocity"]
+        obstacles = self.landmark_sight.positions(position, state["landmarks"])
+        others = self.agent_sight.look(position, position)
+        parts = [
+            velocity,
+            position,
+            obstacles,
+            read(others, position, position),
+            read(self.good_slots(others), velocity),
+        ]
+        return torch.cat(parts, dim=2)
+
+    def looks(self) -> list[tuple[float, str]]:
+        obstacles, adversaries = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles, self.num_adversaries
+        return (
+            obstacles
+            + [(ADVERSARY_RADIUS, RED)] * adversaries
+            + [(GOOD_RADIUS, GREEN)] * (self.num_agents - adversaries)
+        )

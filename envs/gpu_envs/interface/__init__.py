@@ -1,0 +1,8 @@
+"""What every environment offers, and the base classes that implement most of it."""
+
+from .asynchronous import AsyncEnv
+from .batched import BatchedEnv, State, in_words
+from .env import Agents, Env, Goals, Start, Step
+from .spaces import unpack_space
+
+__all__ = ["Agents", "AsyncEnv", "BatchedEnv", "Env", "Goals", "Start", "State", "Step", "in_words", "unpack_space"]

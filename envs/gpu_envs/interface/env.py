@@ -1,0 +1,157 @@
+"""The interface of every environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from ..errors import EnvError, require_count
+from .spaces import outline_actions, pack_space
+from .statistics import EpisodeStatistics
+
+Start = tuple[Tensor, dict[str, Tensor]]
+Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Agents:
+    """Who is on the agent axis. Observations and actions are padded with zeros past each agent's real size."""
+
+    names: tuple[str, ...]
+    teams: tuple[str, ...]
+    obs_sizes: tuple[int, ...]
+    action_sizes: tuple[int, ...]
+    """Entries of a continuous action, or choices of a discrete one."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@dataclass(frozen=True)
+class Goals:
+    """Where a flat observation holds the goal that it has achieved and the one desired, for hindsight replay."""
+
+    achieved: slice
+    desired: slice
+    judge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """From batches of achieved and desired goals, the reward and `terminated` of the steps that led there."""
+
+
+class Env(ABC):
+    """Gymnasium's vector interface with tensors. An episode that ends is reset in the same step."""
+
+    capturable = False
+    """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
+    goals: Goals | None = None
+    """Set by a task whose reward depends only on a goal in its observations."""
+    takes_groups = False
+    """Whether `reset` has the option `group_size`."""
+    evaluating = False
+    """True in evaluations and videos, where an environment leaves out what only helps training."""
+    render_fps = 30
+    """The frames a second at which `render`'s pictures play."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        max_episode_steps: int | None = None,
+        agents: Agents | None = None,
+    ) -> None:
+        require_count("num_envs", num_envs)
+        if max_episode_steps is not None:
+            require_count("max_episode_steps", max_episode_steps)
+        self.num_envs = num_envs
+        self.device = torch.device(device)
+        self.single_observation_space = observation_space
+        self.single_action_space = action_space
+        self.max_episode_steps = max_episode_steps
+        self.agents = agents
+        self.kwargs: dict[str, Any] = {}
+        """The full arguments, defaults included. `make` fills this in."""
+        self.source_file: str | None = None
+        """The file of a user's simulator, which `make` fills in, or else of its data. A run records its hash."""
+        self.info_shapes: dict[str, tuple[int, ...]] = {}
+        """The shape of one environment's row of each entry of `info`. `reset` fills this in."""
+        self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
+        self._action_shape = (num_envs, *(action_space.shape or ()))
+
+    @abstractmethod
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
+        """Start new episodes everywhere.
+
+        The option `stagger` gives each first episode a random time limit. `training_rewards` asks for those entries
+        of `info`, from an environment that has them. With `group_size`, each run of that many environments starts
+        from the same task.
+        """
+
+    @abstractmethod
+    def step(self, action: Tensor) -> Step:
+        """Returns observation, reward, terminated, truncated, info. `info["final_obs"]` is from before any reset."""
+
+    def render(self) -> np.ndarray:
+        """A picture of the first environment: RGB bytes, [height, width, 3]."""
+        raise EnvError(f"{type(self).__name__} cannot be drawn: give it a render() that returns an RGB array.")
+
+    def close(self) -> None:  # noqa: B027 (tensors need no closing)
+        """Release what an outside simulator holds."""
+
+    def pop_episode_statistics(self) -> dict[str, float]:
+        """Mean return and length of the episodes that ended since the last call. It reads from the device."""
+        return self.pop_episode_statistics_by_group(1)[0]
+
+    def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
+        """The same for each of that many equal stretches of the environments."""
+        return self._statistics.pop(groups)
+
+    def count_finished_episodes(self) -> int:
+        """How many episodes the next of those calls will cover."""
+        return int(self._statistics.finished[:, -1].sum())
+
+    def interface(self) -> dict[str, Any]:
+        """The spaces and agents as plain data, for a checkpoint."""
+        return {
+            "observation_space": pack_space(self.single_observation_space),
+            "action_space": pack_space(self.single_action_space),
+            "max_episode_steps": self.max_episode_steps,
+            "info_shapes": self.info_shapes,
+            "agents": asdict(self.agents) if self.agents else None,
+        }
+
+    def outline(self) -> dict[str, str]:
+        """What another environment must share with this one for a policy to fit both."""
+        sizes = self.agents.action_sizes if self.agents else None
+        actions = outline_actions(self.single_action_space, sizes)
+        return {"observations": f"shape {self.single_observation_space.shape}", "actions": actions}
+
+    def _end_next_step(self, row: int) -> None:  # noqa: B027
+        """For the checker: truncate one environment's episode, where that can be done."""
+
+    def _note_info(self, info: Mapping[str, Tensor]) -> None:
+        self.info_shapes = {name: tuple(value.shape[1:]) for name, value in info.items()}
+
+    def _check_action(self, action: Tensor, rows: int | None = None) -> None:
+        shape = self._action_shape if rows is None else (rows, *self._action_shape[1:])
+        if tuple(action.shape) != shape:
+            raise EnvError(f"Actions must have shape {shape}, not {tuple(action.shape)}.")
+        if action.is_floating_point() and not isinstance(self.single_action_space, spaces.Box):
+            raise EnvError(f"Actions for {self.single_action_space} must be integers, not {action.dtype}.")
+
+    def _wants_stagger(self, options: Mapping[str, Any] | None) -> bool:
+        known = ["stagger", "training_rewards", *["group_size"] * self.takes_groups]
+        if unknown := set(options or {}) - set(known):
+            raise EnvError(f"The reset options are {', '.join(map(repr, known))}, not {sorted(unknown)}.")
+        return bool(options and options.get("stagger")) and self.max_episode_steps is not None
+
+    def _group_size(self, options: Mapping[str, Any] | None) -> int:
+        require_count("group_size", size := (options or {}).get("group_size", 1))
+        if self.num_envs % size:
+            raise EnvError(f"{self.num_envs} environments do not split into groups of {size}.")
+        return size
