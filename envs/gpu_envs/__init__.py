@@ -4,10 +4,12 @@ from . import old_paths
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State
+from .interface.actions import ActionMap, mask_inputs
 from .registry import default_kwargs, make, make_async
 from .views import to_gymnasium, to_pettingzoo
 
 __all__ = [
+    "ActionMap",
     "Agents",
     "AsyncEnv",
     "BatchedEnv",
@@ -21,6 +23,7 @@ __all__ = [
     "evaluator",
     "make",
     "make_async",
+    "mask_inputs",
     "to_gymnasium",
     "to_pettingzoo",
 ]

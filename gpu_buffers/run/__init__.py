@@ -8,6 +8,7 @@ from .flags import check_flags, parse_args
 from .process import launch
 from .ranks import Ranks
 from .run import Run
+from .supports import Supports
 from .tanh import FastTanh
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Run",
     "RunArgs",
     "RunError",
+    "Supports",
     "accelerate",
     "check_flags",
     "launch",
