@@ -17,7 +17,7 @@ from gpu_envs import EnvError, registry, sources
 from gpu_envs.adapters.factory import factory_from
 
 PACKAGE = ROOT / "envs" / "gpu_envs"
-# Each released module, with what it defined and still exists.
+# What each released module defined, but for the messages of the pool's workers: Reset, begin and next_order.
 LINES = [line.split(":") for line in (ROOT / "tests" / "released_env_names.txt").read_text().splitlines()]
 RELEASED = {path: names.split() for path, names in LINES}
 
@@ -60,6 +60,14 @@ def test_released_paths_give_the_same_objects_as_todays():
     from gpu_envs.pools.together import Together
 
     assert type(gpu_envs.make("CartPole-v1")) is CartPole and type(gpu_envs.make_async("CartPole-v1")) is Together
+
+
+def test_a_constant_set_through_an_old_path_has_its_effect(monkeypatch):
+    from gpu_envs.classic import pendulum
+
+    monkeypatch.setattr(pendulum, "MAX_TORQUE", 5.0)
+    assert gpu_envs.make("Pendulum-v1").single_action_space.high == 5
+    assert pendulum.__spec__.name == "gpu_envs.builtin.classic.pendulum"
 
 
 def test_old_paths_are_lazy_and_work_as_attributes():

@@ -16,7 +16,7 @@ import gpu_envs
 from gpu_benchmark import video
 from gpu_buffers.run import RunError
 from gpu_envs import EnvError
-from gpu_envs.science.landscape import exact_barrier, muller_brown
+from gpu_envs.builtin.science.landscape import exact_barrier, muller_brown
 
 pytestmark = pytest.mark.usefixtures("without_export")
 

@@ -68,6 +68,41 @@ def test_repeated_failure_ends_with_the_workers_own_error():
             step(env)
 
 
+def test_ended_workers_are_not_started_again():
+    with opened("Counter", 2, worker_processes=2, step_timeout=1e12) as env:
+        env.reset(seed=1)
+    with pytest.raises(EnvError, match="make a new one"):
+        step(env)
+
+
+def test_after_a_refusal_no_reply_is_left_for_the_next_call():
+    Path("picky.py").write_text(f"""
+from gpu_envs.sources import find
+class Picky(find({SIM + ":Counter"!r})[0]):
+    def step(self, action):
+        return None if action else super().step(action)
+""")
+    with contextlib.closing(gpu_envs.make("picky.py:Picky", 2, worker_processes=2)) as env:
+        first = env.reset(seed=1)[0]
+        with pytest.raises(EnvError, match="must return"):
+            env.step(torch.tensor([1, 0]))
+        assert torch.equal(env.reset(seed=1)[0], first)
+
+
+def test_without_workers_a_simulator_keeps_a_step_timeout_of_its_own():
+    Path("robot.py").write_text(f"""
+from gpu_envs.sources import find
+def make(**kwargs):
+    return find({SIM + ":Counter"!r})[0](end=kwargs.get("step_timeout", 1))
+""")
+    for more, ends in (({}, False), ({"worker_processes": 0}, True)):
+        env = gpu_envs.make("robot.py:make", step_timeout=7, **more)
+        env.reset()
+        assert step(env)[2].item() == ends
+    with opened("Counter", 1, step_timeout=7) as env:  # it cannot be the simulator's
+        assert env.reset()[0].shape == (1, 1)
+
+
 def test_evaluation_plays_a_lost_episode_again():
     Path("TROUBLE.exit").touch()
     kwargs = {"worker_processes": 1}

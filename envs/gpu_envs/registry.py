@@ -10,7 +10,7 @@ import torch
 from . import sources
 from .adapters.copies import Copies
 from .adapters.envpool import envpool_factory
-from .adapters.factory import Factory, factory_from
+from .adapters.factory import WORKER_OPTIONS, Factory, factory_from
 from .adapters.gymnasium import GymnasiumCopy, gymnasium_factory
 from .adapters.host import HostEnv, Simulators
 from .adapters.lockstep import LockstepEnv
@@ -64,11 +64,13 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
     Gymnasium and PettingZoo simulators also take `max_episode_steps`, `action_masks` and `worker_processes`, with
-    `step_timeout` and `max_failures` as in `make_async`.
+    `step_timeout` (600 seconds here) and `max_failures` as in `make_async`.
     """
     require_count("num_envs", num_envs)
     factory, own = factory_of(env_id), dict(kwargs)
-    options = {name: own.pop(name) for name in factory.adapter_options if name in own}
+    # Without workers, these names may be the simulator's own, behind its **kwargs.
+    passed_on = WORKER_OPTIONS if factory.takes_any and "worker_processes" not in own else ()
+    options = {name: own.pop(name) for name in factory.adapter_options if name in own and name not in passed_on}
     factory.check(own)
     if env_id in BUILT_IN and own.get("dtype", torch.float32) not in (torch.float32, torch.float64):
         raise EnvError(f"dtype must be torch.float32 or torch.float64, set from Python, not {own['dtype']!r}.")

@@ -76,10 +76,8 @@ class Browser:
             service.start()
             self.process, self.guard = service.process, Guard(service.process.pid, self.folder)
             connection = ClientConfig(service.service_url, proxy=webdriver.Proxy({"proxyType": "DIRECT"}), timeout=300)
-            self.service, self.driver = (
-                service,
-                webdriver.Remote(service.service_url, options=options, client_config=connection),
-            )
+            self.service = service
+            self.driver = webdriver.Remote(service.service_url, options=options, client_config=connection)
             (page := Path(self.folder, "tasks.html")).write_text('<!DOCTYPE html><body style="margin: 0">')
             self.driver.get(page.as_uri())
             self.driver.set_script_timeout(240)

@@ -12,6 +12,7 @@ from ..errors import EnvError, suggest
 from ..interface import AsyncEnv, Env
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
+WORKER_OPTIONS = ("worker_processes", "step_timeout", "max_failures")  # they change no episode
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,12 @@ class Factory:
     @property
     def adapter_options(self) -> set[str]:
         """The arguments that go to the adapter around it."""
-        options = {"worker_processes", "step_timeout", "max_failures", "max_episode_steps", "action_masks"}
+        options = {*WORKER_OPTIONS, "max_episode_steps", "action_masks"}
         return set() if self.is_batched else options - self.parameters.keys()
+
+    @property
+    def takes_any(self) -> bool:
+        return any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
 
     def defaults(self) -> dict[str, Any]:
         """The defaults that read the same in every process."""
@@ -42,11 +47,10 @@ class Factory:
 
     def check(self, kwargs: Mapping[str, Any]) -> None:
         named = {n: p for n, p in self.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
         for name in kwargs:
             if reason := self.refused.get(name):
                 raise EnvError(f"{self.env_id} does not support {name}: {reason}.")
-            if name not in named and not takes_any:
+            if name not in named and not self.takes_any:
                 raise self._unknown(name)
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in (*kwargs, *SET_BY_MAKE):

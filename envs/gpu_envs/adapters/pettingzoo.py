@@ -72,10 +72,8 @@ class PettingZooCopy:
         self.has_state = isinstance(state_space, spaces.Box) and len(state_space.shape) == 1  # a vector, not an image
         boxes = [each.space for each in self.observations]
         # Padding and absent agents are zero, so the bounds must admit it.
-        low, high = (
-            padded([np.minimum(box.low, 0) for box in boxes]),
-            padded([np.maximum(box.high, 0) for box in boxes]),
-        )
+        low = padded([np.minimum(box.low, 0) for box in boxes])
+        high = padded([np.maximum(box.high, 0) for box in boxes])
         self.no_obs = np.zeros_like(low)
 
         teams = tuple(map(team_of, self.names))

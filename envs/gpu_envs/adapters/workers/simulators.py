@@ -22,8 +22,7 @@ class WorkerSimulators(Simulators):
     ) -> None:
         processes = min(processes, count)
         edges = list(pairwise(count * index // processes for index in range(processes + 1)))
-        # The copies of a group take turns.
-        limits = replace(limits, step_timeout=limits.step_timeout * math.ceil(count / processes))
+        limits = replace(limits, step_timeout=limits.step_timeout * math.ceil(count / processes))  # copies take turns
         self.supervisor = Supervisor(env_id, open_group, [range(*edge) for edge in edges], limits)
         self.groups = {worker: slice(*edge) for worker, edge in zip(self.supervisor.workers, edges, strict=True)}
         self.description, self.count = self.supervisor.descriptions[0], count
@@ -34,22 +33,26 @@ class WorkerSimulators(Simulators):
         self._random = np.random.default_rng(seeds) if seeds else self._random
         for worker, group in self.groups.items():
             worker.order("reset", seeds and seeds[group])
-        for worker, group in self.groups.items():
-            self._latest[worker] = self._recover(worker, worker.reply(), seeds and seeds[group], "resets again")
+        for worker, group, reply in self._replies():
+            self._latest[worker] = self._recover(worker, reply, seeds and seeds[group], "resets again")
         return self._joined(restarted=np.zeros(self.count, dtype=bool))
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
         for worker, group in self.groups.items():
             worker.order("step", actions[group], cut[group])
         restarted = np.zeros(self.count, dtype=bool)
-        for worker, group in self.groups.items():
-            if isinstance(reply := worker.reply(), Failure):
+        for worker, group, reply in self._replies():
+            if isinstance(reply, Failure):
                 reply, restarted[group] = self._lose_step(worker, reply), True
             self._latest[worker] = reply
         return self._joined(restarted)
 
     def close(self) -> None:
         self.supervisor.close()
+
+    def _replies(self) -> list[tuple[Worker, slice, Any]]:
+        """All are read before any failure is raised, or a later call would take what was left for its own."""
+        return [(worker, group, worker.reply()) for worker, group in self.groups.items()]
 
     def _joined(self, restarted: np.ndarray) -> Arrays:
         """In one order, whichever worker has lost its step: a replay tells the arrays apart by their position."""

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import reprlib
 import secrets
+import select
 import signal
 import time
 import traceback
@@ -24,11 +25,12 @@ from ..guard import Guard
 
 GOOD_STEPS = 1000
 START_SECONDS, CLOSE_SECONDS = 120, 10
+LONGEST_WAIT = 2e6  # seconds; poll() takes no more
 
 
 @dataclass(frozen=True)
 class FailureLimits:
-    step_timeout: float = 60.0
+    step_timeout: float = 600.0  # `make_async` has a shorter one of its own
     max_failures: int = 5
 
     def __post_init__(self) -> None:
@@ -92,6 +94,9 @@ class Worker:
         self.process.start()
         theirs.close()
         self.guard, self.owed = Guard(self.process.pid), 1
+        self._poller = select.poll() if hasattr(select, "poll") else None
+        if self._poller:  # the pipe's own poll() builds a selector at every call, which would slow every step
+            self._poller.register(self.pipe, select.POLLIN)
         self.due = time.monotonic() + max(START_SECONDS, self.limits.step_timeout)
 
     def stop(self, due: float) -> None:
@@ -102,6 +107,8 @@ class Worker:
         self.process.join()
 
     def order(self, *method_and_arguments: Any) -> None:
+        if self.pipe.closed:
+            raise EnvError("The environment's workers have ended, as it was closed or has failed: make a new one.")
         if not self.owed:
             self.due = time.monotonic() + self.limits.step_timeout
         self.owed += 1
@@ -110,8 +117,9 @@ class Worker:
 
     def reply(self, has_come: bool = False) -> Any:
         """Waits until it is due. One that came while nobody was looking is no hang."""
+        seconds = min(max(self.due - time.monotonic(), 0), LONGEST_WAIT)
         try:
-            if not has_come and not self.pipe.poll(max(self.due - time.monotonic(), 0)):
+            if not (has_come or (self._poller.poll(1000 * seconds) if self._poller else self.pipe.poll(seconds))):
                 return Failure(f"It gave no answer in time: step_timeout allows it {self.limits.step_timeout:g} s.")
             reply = self.pipe.recv()
         except (EOFError, OSError):

@@ -57,6 +57,5 @@ class SimpleReference(ParticleEnv):
     def looks(self) -> list[tuple[float, str]]:
         """An agent has the colour of the landmark that it should reach."""
         colours = [RED, GREEN, BLUE]
-        return [(0.04, colour) for colour in colours] + [
-            (0.07, colours[goal]) for goal in self.state["goal"][0].flip(0)
-        ]
+        agents = [(0.07, colours[goal]) for goal in self.state["goal"][0].flip(0)]
+        return [(0.04, colour) for colour in colours] + agents

@@ -119,6 +119,5 @@ def sights(
     landmarks = torch.arange(num_landmarks, device=device).repeat(num_agents, 1)
     slot = torch.arange(num_agents - 1, device=device)
     others = slot + (slot >= torch.arange(num_agents, device=device)[:, None])
-    return Sight(landmarks, num_landmark_neighbors, radius, knn_mode), Sight(
-        others, num_agent_neighbors, radius, knn_mode
-    )
+    landmark_sight = Sight(landmarks, num_landmark_neighbors, radius, knn_mode)
+    return landmark_sight, Sight(others, num_agent_neighbors, radius, knn_mode)

@@ -85,19 +85,10 @@ class SimpleTag(ParticleEnv):
         position, velocity = state["position"], state["velocity"]
         obstacles = self.landmark_sight.positions(position, state["landmarks"])
         others = self.agent_sight.look(position, position)
-        parts = [
-            velocity,
-            position,
-            obstacles,
-            read(others, position, position),
-            read(self.good_slots(others), velocity),
-        ]
-        return torch.cat(parts, dim=2)
+        offsets, velocities = read(others, position, position), read(self.good_slots(others), velocity)
+        return torch.cat([velocity, position, obstacles, offsets, velocities], dim=2)
 
     def looks(self) -> list[tuple[float, str]]:
-        obstacles, adversaries = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles, self.num_adversaries
-        return (
-            obstacles
-            + [(ADVERSARY_RADIUS, RED)] * adversaries
-            + [(GOOD_RADIUS, GREEN)] * (self.num_agents - adversaries)
-        )
+        obstacles = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles
+        adversaries = [(ADVERSARY_RADIUS, RED)] * self.num_adversaries
+        return obstacles + adversaries + [(GOOD_RADIUS, GREEN)] * (self.num_agents - self.num_adversaries)

@@ -51,12 +51,9 @@ class SimpleWorldComm(ParticleEnv):
 
         slots = [(5 if each.compact else 2) * each.slots for each in (self.landmark_sight, self.agent_sight)]
         velocities = zip(self.good_slots.counts, by_team(WORDS, 0), strict=True)
-        followers, good = (
-            (f"adversary_{i}" for i in range(num_adversaries - 1)),
-            (f"agent_{i}" for i in range(num_good)),
-        )
+        followers = (f"adversary_{i}" for i in range(num_adversaries - 1))
         agents = Agents(
-            names=("leadadversary_0", *followers, *good),
+            names=("leadadversary_0", *followers, *(f"agent_{i}" for i in range(num_good))),
             teams=tuple(by_team("adversary", "agent")),
             obs_sizes=tuple(4 + sum(slots) + num_forests + 2 * count + words for count, words in velocities),
             action_sizes=(MOVES + WORDS if continuous_actions else MOVES * WORDS, *by_team(MOVES, MOVES)[1:]),
@@ -78,10 +75,8 @@ class SimpleWorldComm(ParticleEnv):
         moves, words = self.moves_and_words(action, WORDS)
         obstacles, food, _ = state["landmarks"].split(self.landmark_counts, dim=1)
         contact = contact_force(state["position"], torch.cat([state["position"], obstacles], dim=1), self.reach)
-        state = {
-            **integrate(state, self.acceleration * thrust(moves) + contact, self.max_speed),
-            "message": words[:, 0],
-        }
+        force = self.acceleration * thrust(moves) + contact
+        state = {**integrate(state, force, self.max_speed), "message": words[:, 0]}
 
         adversaries, good = state["position"].split(self.team_sizes, dim=1)
         to_adversaries, to_food = squared_distances(good, adversaries).sqrt(), squared_distances(good, food).sqrt()

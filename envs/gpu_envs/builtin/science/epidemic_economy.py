@@ -70,10 +70,8 @@ class EpidemicEconomy(BatchedEnv):
         """Each region's first infections are from half to twice its given share."""
         zeros = torch.zeros(self.num_envs, self.count, device=self.device)
         infected = self.given["infected"] * 2 ** (2 * torch.rand_like(zeros) - 1)
-        state = dict.fromkeys((*COMPARTMENTS, "unemployed"), zeros) | {
-            "susceptible": 1 - infected,
-            "infected": infected,
-        }
+        state = dict.fromkeys((*COMPARTMENTS, "unemployed"), zeros)
+        state |= {"susceptible": 1 - infected, "infected": infected}
         state |= dict.fromkeys(("level", "earlier_level"), zeros.long()) | {"held": zeros.long() + STRINGENCY_DAYS}
         return state | dict.fromkeys(("subsidy", "day"), zeros[:, :1].long())
 
