@@ -42,7 +42,7 @@ class Supports:
             return f"has {space}, and this script needs {self.actions_in_words()} actions: {remedy}."
         if "action_mask" in env.info_shapes and not self.masks:
             return f"has action masks, which this script would ignore: use {other}, or --env-kwargs action_masks=False."
-        if (mask := env.info_shapes.get("action_mask")) and (numbers or mask != (*space.shape, most_choices(space))):
+        if (mask := env.info_shapes.get("action_mask")) and (numbers or mask != mask_shape(space)):
             return f"has action masks of shape {mask}, which is not a row of choices for each entry of {space}."
         seen = env.single_observation_space
         if self.images and (seen.dtype != "uint8" or len(seen.shape) not in (3, 4) or min(seen.shape[1:3]) < 16):
@@ -59,5 +59,5 @@ class Supports:
         return " or ".join(words.get(kind.__name__, kind.__name__) for kind in self.actions)
 
 
-def most_choices(space: Any) -> int:
-    return int(space.nvec.max() if hasattr(space, "nvec") else space.n)
+def mask_shape(space: Any) -> tuple[int, ...]:
+    return (*space.shape, int(space.nvec.max() if hasattr(space, "nvec") else space.n))
