@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_buffers.run import RunError, check_flags, parse_args
+from gpu_buffers.run import RunArgs, RunError, check_flags, parse_args
 
 
 @dataclass
@@ -104,3 +104,43 @@ def test_a_fraction_is_no_integer(text, capsys):
     with pytest.raises(SystemExit) as stop:
         parse(f"--total-timesteps {text}")
     assert stop.value.code == 2 and "total-timesteps" in capsys.readouterr().err
+
+
+@dataclass
+class Switched(RunArgs):
+    env_kwargs: dict = field(default_factory=dict)
+    no_async: bool = False
+    """take turns"""
+    log_interval: int = 5
+    last_own: int = 0
+
+
+@pytest.mark.parametrize(
+    ("line", "on"),
+    [
+        ("", False),
+        ("--no-async", True),
+        ("--no_async=True", True),
+        ("--no-async True", True),
+        ("--no-async false", False),
+        ("--no-no-async", False),
+        ("--no_no_async False", True),
+        ("--no-async --no-no-async", False),
+        ("--no-no-async --no-async", True),
+        ("--preset turns", True),
+        ("--no-no-async --preset turns", False),
+    ],
+)
+def test_a_switch_named_no_something_takes_every_spelling(line, on):
+    args = parse_args(Switched, {"turns": {"no_async": True}}, shlex.split(f"--last-own 1 {line} --track"))
+    assert args == Switched(no_async=on, last_own=1, track=True)
+
+
+@pytest.mark.parametrize("line", ["--help", "--preset turns --help"])
+def test_help_has_no_double_negative_and_starts_with_the_scripts_own_flags(line, capsys):
+    with pytest.raises(SystemExit):
+        parse_args(Switched, {"turns": {"no_async": True}}, shlex.split(line))
+    text = capsys.readouterr().out
+    assert "--no-no-async" not in text and "take turns" in text and "--no-track" in text
+    places = [text.rindex(flag) for flag in ("--no-async", "--last-own", "--preset", "--device", "--log-interval")]
+    assert places == sorted(places)

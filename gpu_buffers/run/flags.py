@@ -35,16 +35,21 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
     # tyro sees --preset and --env-kwargs only so that --help lists them.
     preset_help = f"a named set of defaults ({', '.join(presets) or 'none here'}); explicit flags win"
     pairs_help = "arguments for the environment, such as N=6 local_ratio=0.25"
-    extra = [
+    extra: list[tuple[str, Any, Any]] = [
         ("env_kwargs", Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...", help=pairs_help)], ()),
         ("preset", Annotated[str | None, tyro.conf.arg(metavar="NAME", help=preset_help)], preset),
     ]
+    # tyro would list a switch such as no_async as --no-async and --no-no-async, so it is shown only the first.
+    negatives = [name for name in field_values(defaults) if name.startswith("no_") and hints[name] is bool]
+    extra += [(name, Annotated[bool, tyro.conf.FlagCreatePairsOff], False) for name in negatives]
+    for name in negatives:
+        tokens = settle_switch(tokens, name, getattr(defaults, name))
     flags_class = dataclasses.make_dataclass("Flags", extra, bases=(args_class,))
     # The script's own flags come first.
     fields = flags_class.__dataclass_fields__  # type: ignore[attr-defined]
     flags_class.__dataclass_fields__ = dict(sorted(fields.items(), key=lambda item: item[0] in SHARED))  # type: ignore[attr-defined]
     description = sys.modules[args_class.__module__].__doc__ if args_class.__module__ in sys.modules else None
-    default = flags_class(**{**field_values(defaults), "env_kwargs": ()})
+    default = flags_class(**{**field_values(defaults), "env_kwargs": (), **dict.fromkeys(negatives, False)})
     flags = field_values(tyro.cli(flags_class, args=tokens, default=default, description=description))
 
     del flags["preset"]
@@ -96,6 +101,13 @@ def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str],
             remedy = f"Did you mean {' or '.join(map(spell, near))}?" if near else "--help lists them."
             raise RunError(f"There is no flag {flag}. {remedy}")
     return tokens, preset, pairs
+
+
+def settle_switch(tokens: Sequence[str], name: str, default: bool) -> list[str]:
+    """The tokens with this switch once if it ends up on, and otherwise without it."""
+    meanings = {spell(name): True, spell(f"no_{name}"): False}
+    on = next((meanings[token] for token in reversed(tokens) if token in meanings), default)
+    return [spell(name)] * on + [token for token in tokens if token not in meanings]
 
 
 def spell(name: str) -> str:
