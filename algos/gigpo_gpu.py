@@ -12,7 +12,7 @@ the penalty for leaving a reference model.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -20,7 +20,18 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    Categorical,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    clip_gradients,
+    launch,
+)
 
 
 @dataclass
@@ -65,9 +76,6 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the network's matrix products; auto is bf16 where the hardware has it"""
-
     def __post_init__(self) -> None:
         check_flags(
             self,
@@ -88,42 +96,29 @@ PRESETS: dict[str, dict[str, Any]] = {
         "log_interval": 500,
     },
 }
-
-
-class Output(nn.Linear):
-    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), Output(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space, shape = env.single_action_space, env.single_observation_space.shape or ()
-        if not isinstance(space, spaces.Discrete):
-            raise RunError(f"GiGPO needs Discrete actions, not {space}.")
-        choices, self.first_action, self.obs_size = int(space.n), int(space.start), math.prod(shape)
+        self.actions, shape = gpu_envs.ActionMap(env.single_action_space), env.single_observation_space.shape or ()
+        self.obs_size, choices, hidden = math.prod(shape), self.actions.size, args.hidden_size
         if args.row_actions and (len(shape) != 2 or shape[0] != choices):
             raise RunError(f"--row-actions needs observations of shape ({choices}, features), not {shape}.")
-        hidden = args.hidden_size
         self.embed = nn.Sequential(nn.Linear(shape[1], hidden), nn.ReLU()) if args.row_actions else None
         self.actor = mlp(2 * hidden, hidden, 1, 0.01) if self.embed else mlp(self.obs_size, hidden, choices, 0.01)
-        masks = {"action_mask": torch.ones(choices, dtype=torch.bool)}
-        self.extra_inputs = masks if "action_mask" in env.info_shapes else {}
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def logits(self, obs: Tensor, action_mask: Tensor | None) -> Tensor:
+    def logits(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """[batch, choices], far below zero where an action is not allowed."""
         if self.embed is None:
             logits = self.actor(obs.reshape(-1, self.obs_size).float())
@@ -132,18 +127,19 @@ class Policy(nn.Module):
             # Each row also sees the largest of every feature over all rows: is anything left to do?
             page = (rows if action_mask is None else rows * action_mask[..., None]).amax(1, keepdim=True)
             logits = self.actor(torch.cat([rows, page.expand_as(rows)], dim=2)).squeeze(2)
-        return logits if action_mask is None else logits.masked_fill(~action_mask, -1e9)
+        return self.actions.logits(logits, action_mask).squeeze(1)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.logits(obs, action_mask).argmax(1) + self.first_action
+        return self.actions(self.logits(obs, action_mask).argmax(1))
 
 
 def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
     """[steps, episodes], with rewards of 0 after an episode's end."""
-    for doubling in range((len(reward) - 1).bit_length()):
-        reward = reward + gamma ** (2**doubling) * nn.functional.pad(reward, (0, 0, -(2**doubling), 2**doubling))
-    return reward
+    returns = reward.clone()
+    for t in reversed(range(len(reward) - 1)):
+        returns[t] += gamma * returns[t + 1]
+    return returns
 
 
 def label_states(obs: Tensor, group: Tensor, salt: Tensor) -> Tensor:
@@ -185,27 +181,19 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
-
-
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
+    obs, info = env.reset(seed=args.seed, options={"group_size": args.group_size})
+    SUPPORTS.check(env, args.env_id)
     if not (num_steps := args.num_steps or env.max_episode_steps):
         raise RunError(f"GiGPO compares whole episodes, and {args.env_id} has no time limit: set --num-steps.")
-    obs, info = env.reset(seed=args.seed, options={"group_size": args.group_size})
-    masks = {name: info[name] for name in ("action_mask",) if name in info}
 
     policy = Policy(env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate, eps=1e-5)
     salt = (torch.randint(2**62, (policy.obs_size + 1,)) * 2 + 1).to(run.device)
     playing = torch.ones(args.num_envs, dtype=torch.bool, device=run.device)
+    masks = {name: info[name] for name in policy.extra_inputs}
 
     number = torch.zeros(args.num_envs, device=run.device)
     padding = {"obs": obs, **masks, "action": number.long(), "log_prob": number, "reward": number}
@@ -213,21 +201,18 @@ def main(args: Args) -> dict[str, Any]:
     rollout = RolloutBuffer(num_steps, padding, run.device, args.num_minibatches)
     advantages = torch.zeros_like(rollout["reward"])
 
-    def log_probs_of(obs: Tensor, action_mask: Tensor | None) -> Tensor:
-        with run.autocast():
-            return policy.logits(obs, action_mask).log_softmax(1)
-
     @torch.no_grad()
     def collect() -> None:
-        log_probs = log_probs_of(obs, masks.get("action_mask"))
-        action = (log_probs - (-torch.rand_like(log_probs).clamp(min=1e-20).log()).log()).argmax(1)  # Gumbel-max
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
-        log_prob, reward = log_probs.gather(1, action[:, None])[:, 0], torch.where(playing, reward.float(), 0.0)
+        with run.autocast():
+            distribution = Categorical(policy.logits(obs, **masks))
+        action = distribution.sample()
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        log_prob, reward = distribution.log_prob(action), torch.where(playing, reward.float(), 0.0)
         rollout.add(obs=obs, **masks, action=action, log_prob=log_prob, reward=reward, playing=playing)
         playing.logical_and_(~(terminated | truncated))
         obs.copy_(next_obs)
-        for name, value in masks.items():
-            value.copy_(info[name])
+        for name, mask in masks.items():
+            mask.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> dict[str, Tensor]:
@@ -242,17 +227,18 @@ def main(args: Args) -> dict[str, Any]:
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", *masks, "action", "log_prob", "playing", advantage=advantages)
         weight = batch["playing"] / batch["playing"].sum().clamp(min=1)
-        log_probs = log_probs_of(batch["obs"], batch.get("action_mask"))
-        log_ratio = (log_probs.gather(1, batch["action"][:, None])[:, 0] - batch["log_prob"]) * batch["playing"]
-        actor_loss = -(weight * clipped_objective(log_ratio.exp(), batch["advantage"], args.clip_coef)).sum()
-        entropy = -(weight * (log_probs.exp() * log_probs).sum(1)).sum()
+        with run.autocast():
+            distribution = Categorical(policy.logits(batch["obs"], batch.get("action_mask")))
+        log_ratio = (distribution.log_prob(batch["action"]) - batch["log_prob"]) * batch["playing"]
+        ratio, entropy = log_ratio.exp(), (weight * distribution.entropy()).sum()
+        actor_loss = -(weight * clipped_objective(ratio, batch["advantage"], args.clip_coef)).sum()
         gradients, norm = clip_gradients(optimizer.gradients(actor_loss - args.ent_coef * entropy), args.max_grad_norm)
         optimizer.step(gradients)
         return {
             "losses/policy_loss": actor_loss.detach(),
             "losses/entropy": entropy.detach(),
-            "losses/approx_kl": (weight * (log_ratio.exp() - 1 - log_ratio)).sum().detach(),
-            "losses/clipfrac": (weight * ((log_ratio.exp() - 1).abs() > args.clip_coef)).sum(),
+            "losses/approx_kl": (weight * (ratio - 1 - log_ratio)).sum().detach(),
+            "losses/clipfrac": (weight * ((ratio - 1).abs() > args.clip_coef)).sum(),
             "losses/grad_norm": norm,
         }
 
@@ -267,8 +253,9 @@ def main(args: Args) -> dict[str, Any]:
             if args.anneal_lr:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
             first_obs, info = env.reset(options={"group_size": args.group_size})
-            for own, new in ((obs, first_obs), *((value, info[name]) for name, value in masks.items())):
-                own.copy_(new)
+            obs.copy_(first_obs)
+            for name, mask in masks.items():
+                mask.copy_(info[name])
             playing.fill_(True)
             for _ in range(num_steps):
                 # An outside simulator's steps are dear, and asking a GPU whether all have ended is too.
@@ -277,7 +264,7 @@ def main(args: Args) -> dict[str, Any]:
                     run.step += args.num_envs
                 else:
                     rollout.add(**padding)
-            run.watch({"observation": rollout["obs"], "reward": rollout["reward"]}, steps=num_steps)
+            run.watch_rollout(rollout)
             run.log(prepare_fast())
             for _ in range(args.update_epochs):
                 rollout.shuffle()

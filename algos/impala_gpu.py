@@ -9,23 +9,32 @@ normalised observations and rewards, a bound on the lag, and a time limit that b
     python impala_gpu.py --env-id my_sim.py:MySim --num-envs 32
 """
 
-import contextlib
 import copy
 import functools
 import math
-import queue
-import threading
-import time
-from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers import RolloutBuffer
+from gpu_buffers.run import (
+    Adam,
+    AsyncCollector,
+    Categorical,
+    Normal,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    clip_gradients,
+    launch,
+)
 
 
 @dataclass
@@ -81,8 +90,6 @@ class Args(RunArgs):
     hidden_size: int = 64
     """width of the two hidden layers of the actor and of the critic"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the critic's hidden layers; auto is bf16 where the hardware has it"""
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
@@ -104,6 +111,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.Box), masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -128,194 +136,37 @@ class RunningMoments(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], FastTanh(), layers[1], FastTanh(), layers[2])
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
 class Policy(nn.Module):
-    """Discrete actions count from 0, and continuous ones span -1 to 1, until `to_env`."""
-
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        if isinstance(space, spaces.Discrete):
-            self.discrete, self.size, self.first_action = True, int(space.n), int(space.start)
-        elif isinstance(space, spaces.Box) and (space.high - space.low < 1e9).all():
-            self.discrete, self.size = False, space.low.size
-            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-            self.log_std = nn.Parameter(torch.full((self.size,), -0.5))
-        else:
-            raise RunError(f"IMPALA needs Discrete or bounded Box actions, not {space}.")
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size)
-        self.actor = mlp(self.obs_size, args.hidden_size, self.size, output_gain=0.01)
-        masks = {"action_mask": torch.ones(self.size, dtype=torch.bool)}
-        self.extra_inputs = masks if "action_mask" in env.info_shapes else {}
+        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size, output_gain=0.01)
+        if not self.actions.discrete:
+            self.log_std = nn.Parameter(torch.full((self.actions.size,), -0.5))
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor) -> Tensor:
+        """Raw observations as the networks take them, [batch, obs_size]."""
         return self.obs_moments.scale(obs.reshape(-1, self.obs_size).double() - self.obs_moments.mean)
 
-    def output(self, obs: Tensor, action_mask: Tensor | None) -> Tensor:
-        """Logits or means, [batch, size]."""
-        output = self.actor(self.features(obs))
-        return output if action_mask is None else output.masked_fill(~action_mask.reshape(-1, self.size), -1e9)
-
-    def sample(self, output: Tensor) -> Tensor:
-        if self.discrete:  # the Gumbel-max trick
-            return (output - (-torch.rand_like(output).clamp(min=1e-20).log()).log()).argmax(1)
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        if self.discrete:
-            log_probs = output.log_softmax(1)
-            return log_probs.gather(1, action[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(1)
-        log_scale = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
-        distance = ((action - output) * (-self.log_std).exp()).square().sum(1)
-        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand_as(distance)
-
-    def to_env(self, action: Tensor) -> Tensor:
-        if self.discrete:
-            return action + self.first_action
-        return torch.lerp(self.low, self.high, (action.clamp(-1, 1).view(-1, *self.low.shape).to(self.low) + 1) / 2)
+    def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
+        """Over actions [batch, entries], whose entries are independent."""
+        if self.actions.discrete:
+            return Categorical(self.actions.logits(self.actor(features), action_mask))
+        return Normal(self.actor(features), self.log_std.exp())
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        output = self.output(obs, action_mask)
-        return self.to_env(output.argmax(1) if self.discrete else output)
-
-
-class Inference:
-    """Answers environments with a copy of the policy, and writes their steps into slots of [steps, slots, ...].
-
-    A slot goes round: from `free` to an environment, to `full`, to the learner, and back.
-    """
-
-    def __init__(self, env: gpu_envs.AsyncEnv, seen: dict[str, Tensor], policy: Policy, args: Args) -> None:
-        self.env, self.seen, self.args = env, seen, args
-        self.policy, self.device = copy.deepcopy(policy).requires_grad_(False), policy.obs_moments.mean.device
-        number, slots = torch.zeros(args.num_envs), args.num_envs + args.queue_size
-        action = number.long() if policy.discrete else torch.zeros(args.num_envs, policy.size)
-        example = {**seen, "action": action, "log_prob": number, "reward": number, "next_obs": seen["obs"]}
-        example |= {"terminated": number.bool(), "done": number.bool(), "version": number.long()}
-        self.slots = {name: x.new_zeros(args.num_steps, slots, *x.shape[1:]) for name, x in example.items()}
-        self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self.full: queue.SimpleQueue[int | BaseException] = queue.SimpleQueue()
-        for slot in range(slots):
-            self.free.put(slot)
-        self.slot, self.position = number.long() - 1, number.long()  # of each environment; -1 is no slot
-        self.version = torch.zeros((), dtype=torch.int64)
-        self.totals: dict[str, float] = defaultdict(float)  # since `counted_from`
-        self.counted_from = time.perf_counter()
-        self.lock, self.stopping = threading.Lock(), False
-        self.thread = threading.Thread(target=self.serve, daemon=True)
-
-    def act(self, ids: Tensor) -> None:
-        began, at = time.perf_counter(), (self.position[ids], self.slot[ids])
-        seen = {name: value[ids] for name, value in self.seen.items()}
-        mask = seen["action_mask"].to(self.device) if "action_mask" in seen else None
-        output = self.policy.output(seen["obs"].to(self.device), mask)
-        action = self.policy.sample(output)
-        self.env.send(ids, self.policy.to_env(action))
-        log_prob = self.policy.log_prob_and_entropy(output, action)[0]
-        for name, value in {**seen, "action": action, "log_prob": log_prob, "version": self.version}.items():
-            self.slots[name][at] = value.cpu()
-        self.totals["requests"] += len(ids)
-        self.totals["batches"] += 1
-        self.totals["inference"] += time.perf_counter() - began
-
-    def store(self, results: dict[str, Tensor]) -> None:
-        began, ids = time.perf_counter(), results["id"]
-        at = (self.position[ids], self.slot[ids])
-        results = results | {"next_obs": results["final_obs"], "done": results["terminated"] | results["truncated"]}
-        for name in ("reward", "next_obs", "terminated", "done"):
-            self.slots[name][at] = results[name]
-        for name, value in self.seen.items():
-            value[ids] = results[name]
-        # After a restart the slot is written again from its beginning.
-        self.position[ids] = position = (at[0] + 1).masked_fill(results["restarted"], 0)
-        for finished in ids[position == self.args.num_steps].tolist():
-            self.full.put(int(self.slot[finished]))
-            self.slot[finished], self.position[finished] = -1, 0
-        self.totals["simulation"] += float(results["seconds"].sum()) / self.args.num_envs
-        self.totals["inference"] += time.perf_counter() - began
-
-    def lockstep(self) -> None:
-        """One trajectory from every environment."""
-        began = time.perf_counter()
-        self.slot.copy_(torch.tensor([self.free.get() for _ in self.slot]))
-        while len(ids := (self.slot >= 0).nonzero()[:, 0]):
-            self.act(ids)
-            self.store(self.env.receive())
-        self.totals["waiting"] += time.perf_counter() - began
-
-    def serve(self) -> None:
-        """The thread's loop. An environment with no slot waits for one, which holds simulation to learning's pace."""
-        ids, slotless = torch.zeros(0, dtype=torch.int64), list(range(self.args.num_envs))
-        try:
-            while not self.stopping:
-                while slotless and not self.free.empty():
-                    self.slot[slotless[0]] = self.free.get()
-                    ids = torch.cat([ids, torch.tensor([slotless.pop(0)])])
-                with self.lock:
-                    for batch in ids.split(self.args.max_batch) if len(ids) else ():
-                        self.act(batch)
-                if len(slotless) == self.args.num_envs:
-                    time.sleep(0.001)
-                results = self.env.receive(
-                    self.args.max_batch, self.args.max_wait_ms / 1000, 0.005 if slotless else 0.1
-                )
-                with self.lock:
-                    self.store(results)
-                has_slot = self.slot[results["id"]] >= 0
-                ids, slotless = results["id"][has_slot], slotless + results["id"][~has_slot].tolist()
-        except BaseException as error:
-            self.full.put(error)
-
-    def stop(self) -> None:
-        self.stopping = True
-        if self.thread.is_alive():
-            self.thread.join()
-
-    def take(self, batch: dict[str, Tensor]) -> int:
-        """Fill the learner's batch. Returns how many trajectories that used up, the stale ones included."""
-        began, used = time.perf_counter(), 0
-        lags: dict[int, int] = {}
-        while len(lags) < self.args.batch_size:
-            if isinstance(slot := self.full.get(), BaseException):
-                raise slot
-            if (lag := int(self.version - self.slots["version"][0, slot])) > self.args.max_staleness:
-                self.free.put(slot)
-            else:
-                lags[slot] = lag
-            used += 1
-        for name, value in batch.items():
-            value.copy_(self.slots[name][:, list(lags)])
-        for slot in lags:
-            self.free.put(slot)
-        self.totals["waiting"] += time.perf_counter() - began
-        self.totals["lag"] += sum(lags.values())
-        self.totals["used"] += used
-        return used
-
-    def publish(self, policy: Policy) -> None:
-        with self.lock:
-            self.policy.load_state_dict(policy.state_dict())
-            self.version += 1
-
-    def metrics(self) -> dict[str, float]:
-        """Of an iteration, which learns from as many trajectories as there are environments."""
-        totals, seconds = self.totals, time.perf_counter() - self.counted_from
-        return {
-            "charts/policy_lag": totals["lag"] / self.args.num_envs,
-            "charts/dropped_share": 1 - self.args.num_envs / totals["used"],
-            **({"charts/inference_batch": totals["requests"] / totals["batches"]} if totals["batches"] else {}),
-            "idle/simulation": 1 - totals["simulation"] / seconds,
-            "idle/inference": 1 - totals["inference"] / seconds,
-            "idle/learning": totals["waiting"] / seconds,
-        }
+        return self.actions(self.distribution(self.features(obs), action_mask).mode)
 
 
 def vtrace(
@@ -332,21 +183,12 @@ def vtrace(
     """The critic's targets and the actor's advantages. Every tensor is [steps, trajectories]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
     error = reward + gamma * torch.where(terminated, 0.0, next_value) - value
-    rho = ratio.clamp(max=rho_clip)
-    correction, carry = rho * error, gamma * ratio.clamp(max=c_clip) * ~done
-    # correction[t] += carry[t] * correction[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, -(2**doubling), 2**doubling)
-        correction = correction + carry * nn.functional.pad(correction, shift)
-        carry = carry * nn.functional.pad(carry, shift)
-    return value + correction, rho * (error + gamma * ~done * nn.functional.pad(correction, (0, 0, -1, 1)))
-
-
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
+    rho, c = ratio.clamp(max=rho_clip), ratio.clamp(max=c_clip)
+    correction = torch.cat([rho * error, torch.zeros_like(error[:1])])  # v - V, which is 0 after the last step
+    discount = gamma * ~done
+    for t in reversed(range(len(reward))):
+        correction[t] += discount[t] * c[t] * correction[t + 1]
+    return value + correction[:-1], rho * (error + discount * correction[1:])
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -354,17 +196,26 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=size * args.hidden_size**2)
     make = functools.partial(gpu_envs.make_async, step_timeout=args.step_timeout, max_failures=args.max_failures)
     env = make(args.env_id, args.num_envs, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
     obs, info = env.reset(seed=args.seed)
-    masks = {name: info[name] for name in ("action_mask",) if name in info}
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
+    behaviour = copy.deepcopy(policy)  # the paper's μ: it acts while the policy learns, and so lags behind
     critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     reward_moments = RunningMoments(1).to(run.device)
-    inference = Inference(env, {"obs": obs, **masks}, policy, args)
-    batch = {name: x[:, : args.batch_size].to(run.device, copy=True) for name, x in inference.slots.items()}
+    masks = {name: info[name] for name in policy.extra_inputs}
+
+    number, action = torch.zeros(args.num_envs), policy.distribution(policy.features(obs.to(run.device))).mode
+    example = {"obs": obs, **masks, "action": action, "log_prob": number, "reward": number, "next_obs": obs}
+    example |= {"terminated": number.bool(), "done": number.bool()}
+    batch = RolloutBuffer(args.num_steps, {name: x[: args.batch_size] for name, x in example.items()}, run.device)
+
+    def act(obs: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+        with run.autocast():
+            distribution = behaviour.distribution(behaviour.features(obs), action_mask)
+        action = distribution.sample()
+        return behaviour.actions(action), {"action": action, "log_prob": distribution.log_prob(action).sum(1)}
 
     def update() -> dict[str, Tensor]:
         reward = batch["reward"]
@@ -373,24 +224,25 @@ def main(args: Args) -> dict[str, Any]:
             reward_moments.update(reward.flatten())
             mean_square = reward_moments.variance + reward_moments.mean.square() + 1e-8
             reward = reward * (max(1 - args.gamma, 1e-3) / mean_square).sqrt().float()
-        output = policy.output(batch["obs"], batch.get("action_mask"))
-        log_prob, entropy = policy.log_prob_and_entropy(output, batch["action"].flatten(0, 1))
+        features = policy.features(torch.stack([batch["obs"], batch["next_obs"]]))
         with run.autocast():
-            hidden = critic[:-1](policy.features(torch.stack([batch["obs"], batch["next_obs"]])))
-        value, next_value = critic[-1](hidden.float()).view(2, *reward.shape)  # rounded values would drown advantages
+            distribution = policy.distribution(features[:size], batch["action_mask"] if masks else None)
+            value, next_value = critic(features).view(2, *reward.shape)
+        log_prob = distribution.log_prob(batch["action"].flatten(0, 1)).sum(1).view_as(reward)
         with torch.no_grad():
-            ratio, ends = (log_prob.view_as(reward) - batch["log_prob"]).exp(), (batch["terminated"], batch["done"])
+            ratio, ends = (log_prob - batch["log_prob"]).exp(), (batch["terminated"], batch["done"])
             target, advantage = vtrace(ratio, reward, value, next_value, *ends, args.gamma, args.rho_clip, args.c_clip)
-        actor_loss, critic_loss = -(advantage.flatten() * log_prob).mean(), 0.5 * (value - target).square().mean()
-        loss = actor_loss - args.ent_coef * entropy.mean() + args.vf_coef * critic_loss
+        actor_loss, critic_loss = -(advantage * log_prob).mean(), 0.5 * (value - target).square().mean()
+        entropy = distribution.entropy().sum(1).mean()
+        loss = actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
         return {
             "losses/value_loss": critic_loss.detach(),
             "losses/policy_loss": actor_loss.detach(),
-            "losses/entropy": entropy.detach().mean(),
-            "losses/approx_kl": ratio - 1 - ratio.clamp(min=1e-20).log(),
-            "losses/values": value.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/approx_kl": (ratio - 1 - ratio.clamp(min=1e-20).log()).mean(),
+            "losses/values": value.detach().mean(),
             "losses/grad_norm": norm,
         }
 
@@ -402,34 +254,33 @@ def main(args: Args) -> dict[str, Any]:
         on_cpu = copy.deepcopy(policy).cpu()
         return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", args.env_kwargs, make=make_on_cpu)
 
+    inputs = {"obs": obs, **masks}
+    collector = AsyncCollector(env, inputs, act, batch, queue_size=args.queue_size, max_staleness=args.max_staleness)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "reward_moments": reward_moments}
-    run.restore(env, obs, info=masks, policy=policy, version=inference.version, **parts)
-    inference.policy.load_state_dict(policy.state_dict())
+    run.restore(env, obs, info=masks, policy=policy, version=collector.version, **parts)
+    behaviour.load_state_dict(policy.state_dict())
 
     update_fast, updates = run.accelerate(update), 0
 
-    with run, contextlib.ExitStack() as running:
-        running.callback(inference.stop)
+    with run, collector:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
-            # The first updates compile and capture, which no other thread may disturb.
-            if args.no_async or env.in_step or updates < 4:
-                inference.lockstep()
-            elif inference.thread.ident is None:
-                inference.thread.start()
+            # The first updates compile and capture, which no other thread may disturb, so they are in lockstep.
+            if updates >= 4 and not args.no_async:
+                collector.start(args.max_batch, args.max_wait_ms / 1000)
             for _ in range(args.num_envs // args.batch_size):
-                run.step += inference.take(batch) * args.num_steps
-                seen = {"observation": "obs", "action": "action", "next observation": "next_obs", "reward": "reward"}
-                run.watch({label: batch[name] for label, name in seen.items()}, steps=args.num_steps)
+                run.step += collector.fill()
+                run.watch_rollout(batch)
                 run.log(update_fast())
-                inference.publish(policy)
                 updates += 1
-            with inference.lock:  # evaluations and checkpoints set the random state, so inference pauses
-                run.log(inference.metrics())
+                with collector.paused():
+                    behaviour.load_state_dict(policy.state_dict())
+                    collector.version += 1
+            with collector.paused():  # evaluations and checkpoints set the random state, which acting draws from
+                run.log(collector.pop_metrics())
                 run.end_iteration(evaluate)
-                inference.totals, inference.counted_from = defaultdict(float), time.perf_counter()
-        inference.stop()
+        collector.stop()
         return run.finish(evaluate)
 
 

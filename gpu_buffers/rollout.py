@@ -1,6 +1,6 @@
 """On-policy storage: the latest steps of every environment, handed out in shuffled minibatches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -61,6 +61,9 @@ class RolloutBuffer:
 
     def __contains__(self, name: str) -> bool:
         return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
 
     def add(self, **fields: Tensor) -> None:
         """Copy in one step of every environment."""

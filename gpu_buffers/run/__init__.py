@@ -2,6 +2,7 @@
 
 from .adam import Adam
 from .args import RunArgs
+from .collector import AsyncCollector
 from .distributions import Categorical, Normal, gumbel_noise
 from .errors import RunError
 from .execution import accelerate
@@ -16,6 +17,7 @@ from .updates import clip_gradients, soft_update
 
 __all__ = [
     "Adam",
+    "AsyncCollector",
     "Categorical",
     "FastTanh",
     "Normal",
