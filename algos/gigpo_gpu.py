@@ -20,18 +20,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import (
-    Adam,
-    Categorical,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    clip_gradients,
-    launch,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, OutputLinear, clip_gradients
 
 
 @dataclass

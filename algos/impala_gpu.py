@@ -21,20 +21,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import (
-    Adam,
-    AsyncCollector,
-    Categorical,
-    Normal,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    clip_gradients,
-    launch,
-)
+from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
 @dataclass
