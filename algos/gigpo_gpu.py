@@ -128,7 +128,7 @@ def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
     """[steps, episodes], with rewards of 0 after an episode's end."""
     returns = reward.clone()
     for t in reversed(range(len(reward) - 1)):
-        returns[t] += gamma * returns[t + 1]
+        returns[t].add_(returns[t + 1], alpha=gamma)
     return returns
 
 
@@ -156,14 +156,17 @@ def relative(value: Tensor, label: Tensor, real: Tensor, normalise: bool) -> Ten
     return (difference / (deviation + 1e-6) if normalise else difference).float()
 
 
-def advantages_of(obs: Tensor, reward: Tensor, playing: Tensor, salt: Tensor, args: Args) -> Tensor:
+def advantages_of(
+    obs: Tensor, reward: Tensor, playing: Tensor, salt: Tensor, args: Args, returns: Tensor | None = None
+) -> Tensor:
     """[steps, episodes], from tensors that start with those axes. `playing` is false after an episode's end."""
     group = torch.arange(reward.shape[1], device=reward.device) // args.group_size
     advantage = relative(reward.sum(0), group, playing[0], args.norm_adv) * playing
     if not args.step_weight:
         return advantage
     states = label_states(obs.reshape(reward.numel(), -1), group.repeat(len(reward)), salt)
-    among_steps = relative(returns_to_go(reward, args.gamma).flatten(), states, playing.flatten(), args.norm_adv)
+    returns = returns_to_go(reward, args.gamma) if returns is None else returns
+    among_steps = relative(returns.flatten(), states, playing.flatten(), args.norm_adv)
     return advantage + args.step_weight * among_steps.view_as(reward)
 
 
@@ -189,7 +192,7 @@ def main(args: Args) -> dict[str, Any]:
     padding = {"obs": obs, **masks, "action": number.long(), "log_prob": number, "reward": number}
     padding["playing"] = number.bool()
     rollout = RolloutBuffer(num_steps, padding, run.device, args.num_minibatches)
-    advantages = torch.zeros_like(rollout["reward"])
+    returns, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
@@ -207,11 +210,11 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def prepare() -> dict[str, Tensor]:
         reward, played = rollout["reward"], rollout["playing"]
-        advantages.copy_(advantages_of(rollout["obs"], reward, played, salt, args))
+        advantages.copy_(advantages_of(rollout["obs"], reward, played, salt, args, returns))
         return {
             "charts/episodic_return": reward.sum(0),
             "charts/episodic_length": played.float().sum(0),
-            "losses/returns": (returns_to_go(reward, args.gamma) * played).sum() / played.sum(),
+            "losses/returns": (returns * played).sum() / played.sum(),
         }
 
     def update() -> dict[str, Tensor]:
@@ -255,6 +258,8 @@ def main(args: Args) -> dict[str, Any]:
                 else:
                     rollout.add(**padding)
             run.watch_rollout(rollout)
+            # Outside `prepare`, since a loop over a whole episode takes longer to compile than it could ever save.
+            returns.copy_(returns_to_go(rollout["reward"], args.gamma))
             run.log(prepare_fast())
             for _ in range(args.update_epochs):
                 rollout.shuffle()

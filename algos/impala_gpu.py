@@ -47,7 +47,7 @@ class Args(RunArgs):
     max_staleness: int = 16
     """a trajectory begun more updates ago than this is dropped"""
     queue_size: int = 16
-    """slots for trajectories, beyond one for each environment; when all are taken, inference waits"""
+    """trajectories that may exist beyond one for each environment; at that many, no new one begins"""
     step_timeout: float = 60.0
     """seconds after which a worker counts as hung, and is restarted"""
     max_failures: int = 5
@@ -250,25 +250,25 @@ def main(args: Args) -> dict[str, Any]:
 
     update_fast, updates = run.accelerate(update), 0
 
-    with run, collector:
-        while run.step < args.total_timesteps:
-            if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
-            # The first updates compile and capture, which no other thread may disturb, so they are in lockstep.
-            if updates >= 4 and not args.no_async:
-                collector.start(args.max_batch, args.max_wait_ms / 1000)
-            for _ in range(args.num_envs // args.batch_size):
-                run.step += collector.fill()
-                run.watch_rollout(batch)
-                run.log(update_fast())
-                updates += 1
-                with collector.paused():
-                    behaviour.load_state_dict(policy.state_dict())
-                    collector.version += 1
-            with collector.paused():  # evaluations and checkpoints set the random state, which acting draws from
-                run.log(collector.pop_metrics())
-                run.end_iteration(evaluate)
-        collector.stop()
+    with run:
+        with collector:
+            while run.step < args.total_timesteps:
+                if args.anneal_lr:
+                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                # The first updates compile and capture, which no other thread may disturb, so they are in lockstep.
+                if updates >= 4 and not args.no_async:
+                    collector.start(args.max_batch, args.max_wait_ms / 1000)
+                for _ in range(args.num_envs // args.batch_size):
+                    run.step += collector.fill()
+                    run.watch_rollout(batch)
+                    run.log(update_fast())
+                    updates += 1
+                    with collector.new_version():
+                        behaviour.load_state_dict(policy.state_dict())
+                # Evaluations and checkpoints set the random state, which acting draws from.
+                with collector.paused() as lag_and_idle_shares:
+                    run.log(lag_and_idle_shares)
+                    run.end_iteration(evaluate)
         return run.finish(evaluate)
 
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from support import ROOT, closed_over, rows, set_up, train
 
-from gpu_algos.gigpo_gpu import Args, advantages_of, label_states, relative
+from gpu_algos import gigpo_gpu
+from gpu_algos.gigpo_gpu import Args, advantages_of, label_states, relative, returns_to_go
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -32,6 +35,12 @@ def test_advantages_by_hand():
     torch.testing.assert_close(advantages(step_weight=0), episode / 8**0.5)
 
 
+def test_returns_by_hand_leave_the_rewards_alone():
+    reward = torch.tensor([[1.0, 0], [2, 0], [4, 8]])
+    assert returns_to_go(reward, 0.5).tolist() == [[3, 2], [4, 4], [4, 8]] and reward[0].tolist() == [1, 0]
+    assert returns_to_go(reward[:1], 0.5).tolist() == [[1, 0]]
+
+
 def test_equal_returns_give_no_advantage():
     value = torch.full((7,), 123.456)
     assert relative(value, value.long() * 0, value > 0, normalise=True).abs().max() < 1e-6
@@ -53,10 +62,23 @@ def test_steps_after_an_episodes_end_change_no_weight():
         rollout = closed_over(parts["update"])["rollout"]
         assert not rollout["playing"].all() and not rollout["reward"][~rollout["playing"]].any()
         rollout["obs"][~rollout["playing"]] = rollout["log_prob"][~rollout["playing"]] = garbage
+        closed_over(parts["prepare"])["returns"].copy_(returns_to_go(rollout["reward"], 0.95))
         parts["prepare"](), parts["update"]()
         return list(parts["policy"].parameters())
 
     torch.testing.assert_close(weights(0.0), weights(-500.0), atol=0, rtol=0)
+
+
+def test_training_compares_steps_by_the_returns_of_the_latest_rollout():
+    agrees = []
+
+    def both_ways(*given):
+        agrees.append(torch.equal(advantages_of(*given), advantages_of(*given[:5])))
+        return advantages_of(*given)
+
+    with mock.patch.object(gigpo_gpu, "advantages_of", both_ways):
+        train("gigpo_gpu", "--num-steps 30")
+    assert agrees == [True] * 3
 
 
 def test_an_outside_simulator_rests_once_all_have_ended_and_gets_no_masked_action():

@@ -1,16 +1,17 @@
+import contextlib
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, read_json, rows, stop_at, train
+from support import ROOT, module_of, read_json, rows, stop_at, train
 
 import gpu_envs
 from gpu_algos import impala_gpu
-from gpu_algos.impala_gpu import Args, Inference, Policy, vtrace
-from gpu_buffers.run import RunError
+from gpu_algos.impala_gpu import vtrace
+from gpu_buffers import RolloutBuffer
+from gpu_buffers.run import AsyncCollector, Run, RunError
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -39,56 +40,41 @@ def test_on_policy_vtrace_is_the_n_step_return(terminated, done, wanted):
     assert target[:, 0].tolist() == wanted and torch.equal(advantage, target - value)
 
 
-@pytest.fixture
-def inference():
-    args = Args(num_envs=2, batch_size=1, num_steps=2, queue_size=3, max_staleness=1)
-    env = gpu_envs.make_async(f"{SIM}:Unreliable", 2, end=1000)
-    obs = env.reset(seed=1)[0]
-    inference = Inference(env, {"obs": obs}, Policy(env, args), args)
-    yield inference
-    inference.stop()
-    env.close()
-
-
-def one_batch(inference):
-    batch = {name: value[:, :1].clone() for name, value in inference.slots.items()}
-    return inference.take(batch), batch
-
-
-def test_a_crash_drops_the_partial_trajectory(inference):
-    Path("TROUBLE.exit").touch()
-    inference.lockstep()
-    for _ in range(2):
-        batch = one_batch(inference)[1]
-        assert [batch[name].flatten().tolist() for name in ("obs", "next_obs", "reward")] == [[0, 1], [1, 2], [1, 1]]
-    assert not Path("TROUBLE.exit").exists() and inference.full.empty()
-
-
-def test_queues_are_bounded_and_stale_trajectories_are_dropped(inference):
-    inference.thread.start()
-    while inference.full.qsize() < 5:
-        time.sleep(0.01)
-    time.sleep(0.05)
-    assert inference.full.qsize() == 5 and inference.totals["requests"] == 10
-    inference.version += 1
-    assert one_batch(inference)[0] == 1
-    while inference.full.qsize() < 5:
-        time.sleep(0.01)
-    inference.version += 1
-    used, batch = one_batch(inference)
-    assert used == 5 and batch["version"].flatten().tolist() == [1, 1]
+def test_vtrace_is_the_papers_sum():
+    """Its equation 1, term by term, with episodes that end on the way."""
+    ratio, (reward, value, next_value) = torch.randn(9, 5).exp(), torch.randn(3, 9, 5)
+    done = torch.rand(9, 5) < 0.3
+    terminated = done & (torch.rand(9, 5) < 0.5)
+    delta = ratio.clamp(max=1.5) * (reward + 0.9 * next_value * ~terminated - value)
+    trace = 0.9 * ratio.clamp(max=0.8) * ~done
+    wanted = torch.stack([value[s] + sum(trace[s:t].prod(0) * delta[t] for t in range(s, 9)) for s in range(9)])
+    torch.testing.assert_close(vtrace(ratio, reward, value, next_value, terminated, done, 0.9, 1.5, 0.8)[0], wanted)
 
 
 def test_it_learns_asynchronously_within_the_lag_bound():
     flags = "--env-kwargs worker_processes=2 max_episode_steps=100 --total-timesteps 16384 --max-staleness 3"
-    threads, lags, real_take = threading.active_count(), [], Inference.take
+    threads, lags = threading.active_count(), []
 
-    def take(self, batch):
-        used = real_take(self, batch)
-        lags.append(int(self.version - batch["version"].min()))
-        return used
+    class Stamping(AsyncCollector):
+        """Stores with each step the version that chose it."""
 
-    with mock.patch.object(Inference, "take", take):
+        def __init__(self, env, inputs, act, batch, **limits):
+            def stamped(obs):
+                action, stored = act(obs)
+                return action, stored | {"version": self.version.repeat(len(obs))}
+
+            example = {name: batch[name][0] for name in batch} | {"version": batch["action"][0, :, 0]}
+            self.learners, self.stamped = batch, RolloutBuffer(batch.num_steps, example)
+            super().__init__(env, inputs, stamped, self.stamped, **limits)
+
+        def fill(self):
+            used = super().fill()
+            lags.append(int(self.version - self.stamped["version"].min()))
+            for name in self.learners:
+                self.learners[name].copy_(self.stamped[name])
+            return used
+
+    with mock.patch.object(impala_gpu, "AsyncCollector", Stamping):
         result = train("impala_gpu", f"{flags} --run-dir run", quick=False)
     assert result["eval_return"] > 70 and 2 <= max(lags) <= 3 and threading.active_count() <= threads + 1
     last = rows("run")[-2]
@@ -109,20 +95,56 @@ def test_an_asynchronous_run_stops_and_resumes(env_id):
     """Cue fails at a masked action, and one failure would end the run."""
     flags = f"--env-id {env_id} --max-failures 1 --run-dir run"
     stop_at("impala_gpu", 320, flags)
+    assert not [thread for thread in threading.enumerate() if "_serve" in thread.name]
     assert train("impala_gpu", flags)["env_steps"] >= 640 and read_json("run/result.json")["eval_episodes"] == 4
+    assert torch.load("run/checkpoint.pt")["state"]["version"] == 16
+
+
+def test_the_behaviour_policy_is_the_learners_after_every_update_and_after_a_resume():
+    """With one update for each lockstep rollout nothing lags, so every ratio is 1."""
+    flags = "--env-id Pendulum-v1 --no-async --learning-rate 0.1 --log-interval 1 --run-dir run"
+    with mock.patch.object(impala_gpu.RunningMoments, "update"):
+        stop_at("impala_gpu", 320, flags)
+        train("impala_gpu", flags)
+    assert len(rows("run")) >= 16 and max(row.get("losses/approx_kl", 0) for row in rows("run")) < 1e-6
+
+
+@pytest.mark.parametrize("script", ["impala_gpu", "gigpo_gpu"])
+def test_precision_holds_for_the_hidden_layers_of_every_network_in_acting_and_learning(script):
+    seen = set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Sequential):
+            seen.add(("last", output.dtype))
+        elif isinstance(module, torch.nn.Tanh):
+            seen.add(("hidden", output.dtype))
+
+    hooks = contextlib.ExitStack()
+
+    class Watched(Run):
+        def __enter__(self):
+            hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(note))
+            return super().__enter__()
+
+        def finish(self, evaluate):
+            hooks.close()
+            return super().finish(evaluate)
+
+    with hooks, mock.patch.object(module_of(script), "Run", Watched):
+        train(script, "--precision bf16")
+    assert seen == {("hidden", torch.bfloat16), ("last", torch.float32)}
 
 
 def test_a_failure_in_the_inference_thread_ends_the_run():
-    real_serve = Inference.serve
-
-    def serve(self):
-        for number in range(4):
-            Path(f"TROUBLE.{number}").touch()
-        real_serve(self)
+    class Troubled(AsyncCollector):
+        def start(self, max_batch, max_wait):
+            for number in range(4):
+                Path(f"TROUBLE.{number}").touch()
+            super().start(max_batch, max_wait)
 
     flags = f"--env-id {SIM}:Unreliable --env-kwargs worker_processes=1 --max-failures 2"
     with (
-        mock.patch.object(impala_gpu.Inference, "serve", serve),
+        mock.patch.object(impala_gpu, "AsyncCollector", Troubled),
         pytest.raises(gpu_envs.EnvError, match="solver failed"),
     ):
         train("impala_gpu", flags)

@@ -41,6 +41,10 @@ def test_shuffles_mix_steps_and_environments_anew_and_batches_are_copies():
     assert torch.equal(first["id"], kept)
 
 
+def test_it_lists_its_fields_in_the_examples_order():
+    assert list(RolloutBuffer(2, {"reward": torch.zeros(3), "obs": torch.zeros(3, 4)})) == ["reward", "obs"]
+
+
 def test_refusals():
     example = {"reward": torch.zeros(3)}
     with pytest.raises(ValueError, match="divides 12"):
