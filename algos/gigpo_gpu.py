@@ -257,7 +257,8 @@ def main(args: Args) -> dict[str, Any]:
                     run.step += args.num_envs
                 else:
                     rollout.add(**padding)
-            run.watch_rollout(rollout)
+            # Rolled, so that a fault is reported at the step that produced it.
+            run.watch({"observation": rollout["obs"].roll(-1, 0), "reward": rollout["reward"]}, steps=num_steps)
             # Outside `prepare`, since a loop over a whole episode takes longer to compile than it could ever save.
             returns.copy_(returns_to_go(rollout["reward"], args.gamma))
             run.log(prepare_fast())

@@ -131,7 +131,8 @@ def test_nothing_acts_during_a_pause_or_a_change_of_weights(pool, block):
         collector.start(2, 0.001)
         collector.fill()
         with getattr(collector, block)():
-            assert actor.settles_at(steps := sum(actor.sizes))
+            steps = sum(actor.sizes)
+            assert actor.settles_at(steps)
         for _ in range(steps):
             collector.fill()
         assert sum(actor.sizes) >= 2 * steps

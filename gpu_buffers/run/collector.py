@@ -46,8 +46,10 @@ class AsyncCollector:
         self._queue_size, self._max_staleness = queue_size, max_staleness
         # NumPy indexes a few rows several times faster than torch.
         self._inputs = {name: value.numpy() for name, value in inputs.items()}
-        # The trajectories under way, [steps, environments, ...].
-        self._steps = {name: batch[name][:, :1].cpu().numpy().repeat(env.num_envs, axis=1) for name in batch}
+        self._steps = {  # of the trajectories under way
+            name: torch.zeros(batch.num_steps, env.num_envs, *batch[name].shape[2:], dtype=batch[name].dtype).numpy()
+            for name in batch
+        }
         self._position, self._first_version = np.zeros((2, env.num_envs), dtype=np.int64)
         self._finished: queue.SimpleQueue[tuple[int, dict[str, np.ndarray]] | BaseException] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
