@@ -62,7 +62,7 @@ def test_steps_after_an_episodes_end_change_no_weight():
         rollout = closed_over(parts["update"])["rollout"]
         assert not rollout["playing"].all() and not rollout["reward"][~rollout["playing"]].any()
         rollout["obs"][~rollout["playing"]] = rollout["log_prob"][~rollout["playing"]] = garbage
-        closed_over(parts["prepare"])["returns"].copy_(returns_to_go(rollout["reward"], 0.95))
+        closed_over(parts["prepare"].__wrapped__)["returns"].copy_(returns_to_go(rollout["reward"], 0.95))
         parts["prepare"](), parts["update"]()
         return list(parts["policy"].parameters())
 
