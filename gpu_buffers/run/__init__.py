@@ -2,6 +2,7 @@
 
 from .adam import Adam
 from .args import RunArgs
+from .collector import AsyncCollector
 from .errors import RunError
 from .execution import accelerate
 from .flags import check_flags, parse_args
@@ -13,6 +14,7 @@ from .tanh import FastTanh
 
 __all__ = [
     "Adam",
+    "AsyncCollector",
     "FastTanh",
     "Ranks",
     "Run",
