@@ -21,7 +21,18 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    clip_gradients,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -116,6 +127,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_hold": 16,
     },
 }
+SUPPORTS = Supports(actions=(spaces.Discrete,))
 
 
 class RunningMoments(nn.Module):
@@ -139,20 +151,30 @@ class RunningMoments(nn.Module):
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+class DuelingHead(OutputLinear):
+    """A last layer that learns the state's value and then each action's advantage, and gives the actions' values."""
+
+    def __init__(self, inputs: int, actions: int) -> None:
+        super().__init__(inputs, 1 + actions)
+
+    def forward(self, x: Tensor) -> Tensor:
+        value, advantages = super().forward(x).split([1, self.out_features - 1], dim=1)
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
+
+def mlp(inputs: int, hidden: int, outputs: int, head: type[OutputLinear] = OutputLinear) -> nn.Sequential:
+    first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), head(hidden, outputs))
 
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        assert isinstance(space, spaces.Discrete)
-        self.first_action, self.choices, self.dueling = int(space.start), int(space.n), args.dueling
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.network = mlp(self.obs_size, args.hidden_size, self.choices + args.dueling)
+        head = DuelingHead if args.dueling else OutputLinear
+        self.network = mlp(self.obs_size, args.hidden_size, self.actions.size, head)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -163,16 +185,9 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
-    def action_values(self, output: Tensor) -> Tensor:
-        """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
-        if not self.dueling:
-            return output
-        value, advantages = output.split([1, self.choices], dim=1)
-        return advantages + (value - advantages.mean(1, keepdim=True))
-
     def forward(self, obs: Tensor) -> Tensor:
         """The greedy action, for evaluation and export."""
-        return self.action_values(self.network(self.features(obs))).argmax(1) + self.first_action
+        return self.actions(self.network(self.features(obs)).argmax(1))
 
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
@@ -186,30 +201,15 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
     return torch.where(terminated, reward, reward + discount * next_value)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
-
-
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    space = env.single_action_space
-    if not isinstance(space, spaces.Discrete):
-        raise RunError(f"DQN needs Discrete actions, and {args.env_id} has {space}: try td3_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
     target_network = copy.deepcopy(policy.network).requires_grad_(False)
-    weights: list[Tensor] = list(policy.parameters())
-    target_weights: list[Tensor] = list(target_network.parameters())
-    optimizer = Adam(weights, args.learning_rate)
+    optimizer = Adam(policy.parameters(), args.learning_rate)
     epsilon = torch.zeros((), device=run.device)
     held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
 
@@ -222,19 +222,14 @@ def main(args: Args) -> dict[str, Any]:
     else:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
 
-    def action_values(network: nn.Sequential, features: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded values would drown the small differences between actions."""
-        with run.autocast():
-            hidden = network[:-1](features)
-        return policy.action_values(network[-1](hidden.float()))
-
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        greedy = action_values(policy.network, policy.features(obs, learn_moments=True)).argmax(1)
+        with run.autocast():
+            greedy = policy.network(policy.features(obs, learn_moments=True)).argmax(1)
         explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
-        held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.choices + 1), held))
+        held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions.size + 1), held))
         action = torch.where(held > 0, held - 1, greedy)
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
@@ -242,20 +237,18 @@ def main(args: Args) -> dict[str, Any]:
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
-        with torch.no_grad():
-            next_features = policy.features(batch["next_obs"])
-            next_values = action_values(target_network, next_features)
-            next_action = (action_values(policy.network, next_features) if args.double else next_values).argmax(1)
-            next_value = chosen(next_values, next_action)
-            target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
-
-        value = chosen(action_values(policy.network, policy.features(batch["obs"])), batch["action"])
+        features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        with torch.no_grad(), run.autocast():
+            next_values = target_network(next_features)
+            next_action = (policy.network(next_features) if args.double else next_values).argmax(1)
+        target = td_target(batch["reward"], chosen(next_values, next_action), batch["terminated"], batch["discount"])
+        with run.autocast():
+            value = chosen(policy.network(features), batch["action"])
         error = value - target
         loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_network, policy.network, args.tau)
         if isinstance(replay, PrioritizedReplayBuffer):
             replay.update_priorities(batch["index"], error)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}

@@ -2,8 +2,12 @@
 
 Lowe et al., "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments" (2017), arXiv:1706.02275.
 
-Agents share no weights. Theirs are stacked, so that one matrix product serves all of them.
-Unlike the paper's code, one draw from replay serves every agent, and all networks update at once rather than in turn.
+In the paper's terms, agent i has the actor μ_i(o_i) and the critic Q_i(x, a_1, ..., a_N), where x is all observations.
+Agents share no weights. Theirs are stacked, so that one matrix product serves all of them: replay and the environment
+have [batch, agents, features], and the networks [agents, features, batch]. Smaller agents are padded with zeros.
+
+As in the paper's code, though not in its text, noise goes on the actors' logits, in updates too, and large logits are
+penalised. Unlike that code, one draw from replay serves every agent, and all networks update at once, not in turn.
 The defaults are tuned for wall time; `--preset original` has the settings of the paper's code.
 
     python maddpg_gpu.py --env-id simple_tag --env-kwargs num_adversaries=4
@@ -20,7 +24,19 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    Run,
+    RunArgs,
+    RunError,
+    StackedLinear,
+    StackedOutputLinear,
+    Supports,
+    check_flags,
+    gumbel_noise,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -67,8 +83,6 @@ class Args(RunArgs):
     buffer_on_cpu: bool = False
     """keep replay in main memory while learning on a GPU"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the matrix products in updates; auto is bf16 where the hardware has it"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 1_000
@@ -102,57 +116,29 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "long": {"total_timesteps": 4_000_000, "learning_rate": 3e-3, "eval_interval": 1_000_000},
 }
-
-
-class StackedLinear(nn.Module):
-    """A separate linear layer for each agent: [agents, inputs, batch] to [agents, outputs, batch].
-
-    The batch comes last because products and softmaxes with a short last axis are several times slower.
-    """
-
-    def __init__(self, agents: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # nn.Linear's
-        self.weight = nn.Parameter(torch.empty(agents, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(agents, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
-
-
-class Output(StackedLinear):
-    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
+SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 
 
 def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
+    """A separate network for each agent: [agents, inputs, batch] to [agents, outputs, batch]."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes[:-1]):
         layers += [StackedLinear(agents, inputs, outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, Output(agents, *sizes[-2:]))
+    return nn.Sequential(*layers, StackedOutputLinear(agents, *sizes[-2:]))
 
 
 class Policy(nn.Module):
-    """Every agent's actor. In training an action is a vector between 0 and 1, with zeros for padding."""
+    """Every agent's actor. In training an action's entries are from 0 to 1, and a discrete action is one-hot."""
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         assert env.agents is not None
-        space, sizes = env.single_action_space, torch.tensor(env.agents.action_sizes)
-        self.discrete = not isinstance(space, spaces.Box)
-        self.softmax = self.discrete or args.squash == "softmax"
-        self.action_size = max(env.agents.action_sizes)
-        hidden = args.hidden_size
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
+        self.softmax = self.actions.discrete or args.squash == "softmax"
+        self.action_size, hidden = max(env.agents.action_sizes), args.hidden_size
         self.actors = stacked_mlp(len(env.agents), max(env.agents.obs_sizes), hidden, hidden, self.action_size)
-        self.real = nn.Buffer((torch.arange(self.action_size)[:, None] < sizes[:, None, None]).float())
-        if isinstance(space, spaces.Box):
-            self.low = nn.Buffer(torch.tensor(space.low))
-            self.high = nn.Buffer(torch.tensor(space.high))
+        real = torch.arange(self.action_size) < torch.tensor(env.agents.action_sizes)[:, None]
+        self.real = nn.Buffer(real[..., None].float())  # 1 for an entry that the agent has, and 0 for padding
 
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""
@@ -160,32 +146,38 @@ class Policy(nn.Module):
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [agents, action, batch]."""
-        if not self.softmax:
-            return (logits + noise * torch.randn_like(logits) if noise else logits).sigmoid() * self.real
         if noise:
-            logits = logits - noise * (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
-        action = (logits + self.real.log()).softmax(1)
-        if not self.discrete:
-            return action
-        chosen = torch.zeros_like(action).scatter(1, action.argmax(1, keepdim=True), 1.0)
-        return chosen + (action - action.detach())  # one-hot, with the gradient of the softmax
+            logits = logits + noise * (gumbel_noise(logits) if self.softmax else torch.randn_like(logits))
+        if not self.softmax:
+            return logits.sigmoid() * self.real
+        soft = logits.masked_fill(self.real == 0, -torch.inf).softmax(1)
+        if not self.actions.discrete:
+            return soft
+        one_hot = torch.zeros_like(soft).scatter(1, soft.argmax(1, keepdim=True), 1.0)
+        return one_hot + (soft - soft.detach())  # straight through: the gradient is the softmax's
+
+    def act(self, obs: Tensor, noise: float) -> Tensor:
+        """Each agent's action from its own observation, [batch, agents, action]."""
+        return self.sample(self.logits(obs), noise).permute(2, 0, 1)
 
     def to_env(self, action: Tensor) -> Tensor:
-        """[batch, agents, action] as the environment takes it."""
-        return action.argmax(2) if self.discrete else torch.lerp(self.low, self.high, action.to(self.low.dtype))
+        return self.actions(action.argmax(2) if self.actions.discrete else 2 * action - 1)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.sample(self.logits(obs.float()), noise=0.0).permute(2, 0, 1))
+        return self.to_env(self.act(obs.float(), noise=0.0))
 
 
 class Critics(nn.Module):
-    """Every agent's value of the joint observation [batch, agents, obs] and action [batch, agents, action]."""
+    """Every agent's value [agents, batch] of all observations and all actions, each [batch, agents, features]."""
 
     def __init__(self, agents: int, obs_size: int, action_size: int, hidden: int) -> None:
         super().__init__()
         self.first = StackedLinear(agents, agents * (obs_size + action_size), hidden)
         self.rest = stacked_mlp(agents, hidden, hidden, 1)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.value(self.first_layer(obs, action))
 
     def first_layer(self, obs: Tensor, action: Tensor) -> Tensor:
         """[agents, hidden, batch]. All critics read the same input, so this is one plain product."""
@@ -194,21 +186,18 @@ class Critics(nn.Module):
         return hidden.unflatten(0, self.first.weight.shape[:2])
 
     def value(self, first_layer: Tensor) -> Tensor:
-        """[agents, batch]."""
         return self.rest(first_layer.relu()).squeeze(1)
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.value(self.first_layer(obs, action))
+    def with_own_action(self, first_layer: Tensor, replayed: Tensor, own: Tensor) -> Tensor:
+        """Critic i's value when agent i alone swaps its `replayed` action for its `own` [agents, action, batch].
 
-    def with_own_change(self, first_layer: Tensor, change: Tensor) -> Tensor:
-        """Each critic's value when its own agent's action alone moves by `change` [agents, action, batch].
-
-        The first layer is linear, so only that agent's slice of it is redone.
+        The first layer is linear, so the swap adds critic i's weights for action i times the change to it. That spares
+        a whole new first layer, which is most of the work once there are many agents.
         """
-        agents, size, _ = change.shape
-        action_weights = self.first.weight.detach()[..., -agents * size :].unflatten(2, (agents, size))
-        own_weights = action_weights.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        return self.value(torch.baddbmm(first_layer.detach(), own_weights, change))
+        agents, size, _ = own.shape
+        on_actions = self.first.weight.detach()[..., -agents * size :].unflatten(2, (agents, size))
+        on_own_action = torch.einsum("ihia->iha", on_actions)  # from [critic, hidden, agent, action]
+        return self.value(torch.baddbmm(first_layer.detach(), on_own_action, own - replayed.permute(1, 2, 0)))
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -223,7 +212,7 @@ def critic_loss(value: Tensor, target: Tensor) -> Tensor:
 
 
 def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float) -> Tensor:
-    """Each agent's negated value, plus a penalty that keeps its real logits from saturating. [agents]."""
+    """Each agent's negated value, plus a penalty that keeps its logits from saturating, [agents]. Padding has none."""
     mean_square = (logits.square().mean(2, keepdim=True) * real).sum((1, 2)) / real.sum((1, 2))
     return logit_penalty * mean_square - value.mean(1)
 
@@ -240,30 +229,23 @@ def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, distributed=True)
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
-    has_choice = "continuous_actions" in gpu_envs.default_kwargs(args.env_id)
-    env_kwargs = {"continuous_actions": True, **args.env_kwargs} if has_choice else args.env_kwargs
+    env_kwargs = args.env_kwargs
+    if "continuous_actions" in gpu_envs.default_kwargs(args.env_id):
+        env_kwargs = {"continuous_actions": True, **env_kwargs}
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
-    if env.agents is None:
-        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent: use td3_gpu.")
-    if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
-        raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
     obs = env.reset(seed=ranks.seed)[0].float()
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
+    SUPPORTS.check(env, args.env_id)
+    assert env.agents is not None
     agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
 
-    example = {
-        "obs": obs,
-        "action": obs.new_zeros(num_envs, agents, action_size),
-        "reward": obs.new_zeros(num_envs, agents),
-        "next_obs": obs,
-        "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
-    }
-    storage_device = "cpu" if args.buffer_on_cpu else None
-    options: dict[str, Any] = {"storage_dtypes": {"obs": torch.float16}} if args.buffer_in_half else {}
+    example = {"obs": obs, "action": obs.new_zeros(num_envs, agents, action_size)}
+    example |= {"reward": obs.new_zeros(num_envs, agents), "next_obs": obs}
+    example |= {"terminated": obs.new_zeros(num_envs, dtype=torch.bool)}
+    storage = "cpu" if args.buffer_on_cpu else None
+    half = {"obs": torch.float16} if args.buffer_in_half else {}
     try:
         replay = ReplayBuffer(
-            buffer_size, example, run.device, storage_device, successors={"obs": "next_obs"}, **options
+            buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
         )
     except BufferSizeError as error:
         raise RunError(f"{error} For many agents, use maddpg_swarm_gpu.") from None
@@ -274,33 +256,34 @@ def main(args: Args) -> dict[str, Any]:
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
-    weights: list[Tensor] = [*policy.parameters(), *critics.parameters()]
-    target_weights: list[Tensor] = [*target_policy.parameters(), *target_critics.parameters()]
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = policy.sample(policy.logits(obs), args.exploration_noise).permute(2, 0, 1)
+        with run.autocast():
+            action = policy.act(obs, args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
-        replay.add(
-            obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), terminated=terminated
-        )
+        final_obs = info["final_obs"].float()  # where an episode ended, next_obs is already the next one's first
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
         obs.copy_(next_obs)
-        return {"action": action, "observation": info["final_obs"], "reward": reward}
+        return {"action": action, "observation": final_obs, "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(batch_size)
-        with torch.no_grad(), run.autocast():
-            next_action = target_policy.sample(target_policy.logits(batch["next_obs"]), args.exploration_noise)
-            next_value = target_critics(batch["next_obs"], next_action.permute(2, 0, 1))
-            target = td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma)
 
+        # Q_i(x, a_1, ..., a_N) learns r_i + γ Q'_i(x', a'_1, ..., a'_N), where each a'_k is its target actor's.
+        with torch.no_grad(), run.autocast():
+            next_action = target_policy.act(batch["next_obs"], args.exploration_noise)
+            next_value = target_critics(batch["next_obs"], next_action)
         with run.autocast():
             first_layer = critics.first_layer(batch["obs"], batch["action"])
             value = critics.value(first_layer)
+        critic_losses = critic_loss(value, td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma))
+
+        # μ_i climbs Q_i(x, a_1, ..., μ_i(o_i), ..., a_N), where the others' actions stay as they were replayed.
+        with run.autocast():
             logits = policy.logits(batch["obs"])
-            change = policy.sample(logits, args.exploration_noise) - batch["action"].permute(1, 2, 0)
-            own_value = critics.with_own_change(first_layer, change)
-        critic_losses = critic_loss(value, target)
+            own_action = policy.sample(logits, args.exploration_noise)
+            own_value = critics.with_own_action(first_layer, batch["action"], own_action)
         actor_losses = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
@@ -308,8 +291,8 @@ def main(args: Args) -> dict[str, Any]:
         actor_gradients = ranks.average(actor_optimizer.gradients(actor_losses.sum()))
         critic_optimizer.step(clip_per_agent(critic_gradients, args.max_grad_norm))
         actor_optimizer.step(clip_per_agent(actor_gradients, args.max_grad_norm))
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_policy, policy, args.tau)
+        soft_update(target_critics, critics, args.tau)
         return {
             "losses/qf_loss": critic_losses.detach(),
             "losses/qf_values": value.detach(),
@@ -317,17 +300,9 @@ def main(args: Args) -> dict[str, Any]:
         }
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
-    run.restore(
-        env,
-        obs,
-        policy=policy,
-        critics=critics,
-        target_policy=target_policy,
-        target_critics=target_critics,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        replay=replay,
-    )
+    parts: dict[str, Any] = {"critics": critics, "target_policy": target_policy, "target_critics": target_critics}
+    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(env, obs, policy=policy, **parts, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)

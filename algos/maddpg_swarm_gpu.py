@@ -18,7 +18,18 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    OutputLinear,
+    Run,
+    RunArgs,
+    Supports,
+    check_flags,
+    clip_gradients,
+    gumbel_noise,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -64,9 +75,11 @@ class Args(RunArgs):
     """scale of the noise on the logits: Gaussian for continuous actions, Gumbel for discrete ones"""
     logit_penalty: float = 1e-3
     """weight of the mean squared logit in the actor's loss"""
+    max_grad_norm: float = 0.0
+    """largest norm of the actor's whole gradient, and of the critic's; 0 turns clipping off"""
+    buffer_on_cpu: bool = False
+    """keep replay in main memory while learning on a GPU"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the matrix products in updates; auto is bf16 where the hardware has it"""
     eval_interval: int = 128_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 200
@@ -76,12 +89,13 @@ class Args(RunArgs):
         check_flags(
             self,
             positive="batch_size buffer_size steps_per_update hidden_size",
-            non_negative="neighbors learning_rate learning_starts exploration_noise logit_penalty",
+            non_negative="neighbors learning_rate learning_starts exploration_noise logit_penalty max_grad_norm",
             fractions="gamma tau",
         )
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 
 
 class RunningMoments(nn.Module):
@@ -121,31 +135,19 @@ class KindLinear(nn.Module):
         return self.linear(x) + self.kinds @ self.bias
 
 
-class Output(nn.Linear):
-    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
-
-
 class Policy(nn.Module):
     """The shared actor. In training an action is a vector between 0 and 1, with zeros for padding."""
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
         assert env.agents is not None
-        space, sizes, hidden = env.single_action_space, torch.tensor(env.agents.action_sizes), args.hidden_size
-        self.discrete = not isinstance(space, spaces.Box)
-        self.real = nn.Buffer((torch.arange(int(sizes.max())) < sizes[:, None]).float())
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
+        sizes, hidden = torch.tensor(env.agents.action_sizes), args.hidden_size
+        self.real = nn.Buffer((torch.arange(int(sizes.max())) < sizes[:, None]).float())  # 0 for padding
         self.obs_moments = RunningMoments(max(env.agents.obs_sizes))
         first = KindLinear(kinds_of(env.agents), max(env.agents.obs_sizes), hidden)
-        last = Output(hidden, self.real.shape[1])
+        last = OutputLinear(hidden, self.real.shape[1])
         self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
-        if isinstance(space, spaces.Box):
-            self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
 
     def features(self, obs: Tensor) -> Tensor:
         """Standardised. Neighbours draw closer as a swarm grows, and their raw offsets would fade."""
@@ -153,16 +155,16 @@ class Policy(nn.Module):
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [batch, agents, action]."""
-        if not self.discrete:
-            return (logits + noise * torch.randn_like(logits) if noise else logits).sigmoid() * self.real
         if noise:
-            logits = logits - noise * (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
-        action = (logits + self.real.log()).softmax(2)
-        chosen = torch.zeros_like(action).scatter(2, action.argmax(2, keepdim=True), 1.0)
-        return chosen + (action - action.detach())  # one-hot, with the gradient of the softmax
+            logits = logits + noise * (gumbel_noise(logits) if self.actions.discrete else torch.randn_like(logits))
+        if not self.actions.discrete:
+            return logits.sigmoid() * self.real
+        soft = logits.masked_fill(self.real == 0, -torch.inf).softmax(2)
+        one_hot = torch.zeros_like(soft).scatter(2, soft.argmax(2, keepdim=True), 1.0)
+        return one_hot + (soft - soft.detach())  # straight through: the gradient is the softmax's
 
     def to_env(self, action: Tensor) -> Tensor:
-        return action.argmax(2) if self.discrete else torch.lerp(self.low, self.high, action.to(self.low.dtype))
+        return self.actions(action.argmax(2) if self.actions.discrete else 2 * action - 1)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -177,7 +179,7 @@ class Critic(nn.Module):
         self.shares = nn.Buffer(kinds / kinds.sum(0))
         self.of_obs, self.of_action = KindLinear(kinds, obs_size, hidden), nn.Linear(action_size, hidden, bias=False)
         self.of_own, self.of_pool = nn.Linear(hidden, hidden), nn.Linear(kinds.shape[1] * hidden, hidden, bias=False)
-        self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), Output(hidden, 1))
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), OutputLinear(hidden, 1))
 
     def embed(self, obs: Tensor, action: Tensor) -> Tensor:
         """[batch, agents, hidden]. The action is stretched to about the spread of a standardised observation."""
@@ -216,30 +218,27 @@ def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__)
+    run = Run(args, __file__, distributed=True)
+    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
+    num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
     wanted: dict[str, Any] = {"continuous_actions": True}
     wanted |= dict.fromkeys(("num_agent_neighbors", "num_landmark_neighbors"), args.neighbors or None)
     known = gpu_envs.default_kwargs(args.env_id)
     env_kwargs = {**{name: value for name, value in wanted.items() if name in known}, **args.env_kwargs}
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
-    if env.agents is None:
-        raise RunError(f"MADDPG needs a multi-agent environment, and {args.env_id} has a single agent: use td3_gpu.")
-    if isinstance(env.single_action_space, spaces.Box) and not env.single_action_space.is_bounded():
-        raise RunError(f"MADDPG needs bounded actions, and {args.env_id} has {env.single_action_space}.")
-    obs = env.reset(seed=args.seed, options={"training_rewards": args.train_on != "own"})[0].float()
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"MADDPG would ignore the action masks of {args.env_id}: use mappo_gpu or qmix_gpu.")
+    env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
+    obs = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})[0].float()
+    SUPPORTS.check(env, args.env_id)
+    assert env.agents is not None
     agents, action_size = len(env.agents), max(env.agents.action_sizes)
 
-    example = {
-        "obs": obs,
-        "action": obs.new_zeros(args.num_envs, agents, action_size),
-        "reward": obs.new_zeros(args.num_envs, agents),
-        "next_obs": obs,
-        "terminated": obs.new_zeros(args.num_envs, dtype=torch.bool),
-    }
-    dtypes = {"obs": torch.float16} if args.buffer_in_half else {}
-    replay = ReplayBuffer(args.buffer_size, example, run.device, successors={"obs": "next_obs"}, storage_dtypes=dtypes)
+    example = {"obs": obs, "action": obs.new_zeros(num_envs, agents, action_size)}
+    example |= {"reward": obs.new_zeros(num_envs, agents), "next_obs": obs}
+    example |= {"terminated": obs.new_zeros(num_envs, dtype=torch.bool)}
+    storage = "cpu" if args.buffer_on_cpu else None
+    half = {"obs": torch.float16} if args.buffer_in_half else {}
+    replay = ReplayBuffer(
+        buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
+    )
 
     policy = Policy(env, args).to(run.device)
     critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size).to(run.device)
@@ -248,13 +247,12 @@ def main(args: Args) -> dict[str, Any]:
     target_critic = copy.deepcopy(critic).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critic.parameters(), args.learning_rate)
-    weights: list[Tensor] = [*policy.parameters(), *critic.parameters()]
-    target_weights: list[Tensor] = [*target_policy.parameters(), *target_critic.parameters()]
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         policy.obs_moments.update(obs.flatten(0, 1))
-        action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
+        with run.autocast():
+            action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
         signal = info.get(f"{args.train_on}_reward", reward).float()
         if args.norm_reward:
@@ -264,7 +262,7 @@ def main(args: Args) -> dict[str, Any]:
         return {"action": action, "observation": info["final_obs"], "reward": reward, "training reward": signal}
 
     def update() -> dict[str, Tensor]:
-        batch = replay.sample(args.batch_size)
+        batch = replay.sample(batch_size)
         # Replay holds raw values, so that old rows are scaled by today's moments.
         seen, next_seen = policy.features(batch["obs"]), policy.features(batch["next_obs"])
         with torch.no_grad(), run.autocast():
@@ -281,11 +279,12 @@ def main(args: Args) -> dict[str, Any]:
         critic_loss = (value - target).square().mean()
         policy_loss = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
-        critic_gradients = critic_optimizer.gradients(critic_loss)
-        actor_optimizer.step(actor_optimizer.gradients(policy_loss))
-        critic_optimizer.step(critic_gradients)
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        critic_gradients = ranks.average(critic_optimizer.gradients(critic_loss))
+        actor_gradients = ranks.average(actor_optimizer.gradients(policy_loss))
+        critic_optimizer.step(clip_gradients(critic_gradients, args.max_grad_norm)[0])
+        actor_optimizer.step(clip_gradients(actor_gradients, args.max_grad_norm)[0])
+        soft_update(target_policy, policy, args.tau)
+        soft_update(target_critic, critic, args.tau)
         return {
             "losses/qf_loss": critic_loss.detach(),
             "losses/qf_values": value.detach(),
@@ -293,20 +292,12 @@ def main(args: Args) -> dict[str, Any]:
         }
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
-    run.restore(
-        env,
-        obs,
-        policy=policy,
-        critic=critic,
-        target_policy=target_policy,
-        target_critic=target_critic,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        reward_moments=reward_moments,
-        replay=replay,
-    )
+    parts: dict[str, Any] = {"critic": critic, "target_policy": target_policy, "target_critic": target_critic}
+    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(env, obs, policy=policy, **parts, reward_moments=reward_moments, replay=replay)
 
-    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+    collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
+    update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
 
     with run:
         while run.step < args.total_timesteps:
@@ -316,6 +307,7 @@ def main(args: Args) -> dict[str, Any]:
                 critic_optimizer.learning_rate.fill_(learning_rate)
             run.step += args.num_envs
             run.watch(collect_fast())
+            ranks.merge_moments(policy.obs_moments, reward_moments)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import Adam, OutputLinear, Run, RunArgs, Supports, check_flags, clip_gradients, launch
 
 
 @dataclass
@@ -72,6 +72,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.Discrete,))
 
 
 class RunningMoments(nn.Module):
@@ -98,15 +99,14 @@ class RunningMoments(nn.Module):
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space, hidden = env.single_action_space, args.hidden_size
-        assert isinstance(space, spaces.Discrete)
-        self.first_action, self.choices = int(space.start), int(space.n)
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
+        hidden = args.hidden_size
         self.network = nn.Sequential(
             *(nn.Linear(self.obs_size, hidden), nn.LayerNorm(hidden), nn.ReLU()),
             *(nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()),
-            nn.Linear(hidden, self.choices),
+            OutputLinear(hidden, self.actions.size),
         )
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
@@ -120,44 +120,28 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The greedy action, for evaluation and export."""
-        return self.network(self.features(obs)).argmax(1) + self.first_action
+        return self.actions(self.network(self.features(obs)).argmax(1))
 
 
 def lambda_returns(
     reward: Tensor, next_value: Tensor, terminated: Tensor, done: Tensor, gamma: float, q_lambda: float
 ) -> Tensor:
     """Peng's Q(λ), from the best action's value at each successor. Every tensor is [steps, environments]."""
-    # The share of each target that comes from the next step's. None does at the end of an episode or of the rollout.
-    carry = gamma * q_lambda * nn.functional.pad(~done[:-1], (0, 0, 0, 1))
-    # A time limit is not the end of the task, so only termination stops the bootstrap.
-    returns = reward + (gamma - carry) * torch.where(terminated, 0.0, next_value)
-    # returns[t] += carry[t] * returns[t + 1] from the end, in log2(steps) passes that each double the reach.
-    for doubling in range((len(reward) - 1).bit_length()):
-        shift = (0, 0, -(2**doubling), 2**doubling)
-        returns = returns + carry * nn.functional.pad(returns, shift)
-        carry = carry * nn.functional.pad(carry, shift)
+    # A time limit is not the end of the task, so only termination stops the bootstrap. Both stop the sum.
+    next_value = torch.where(terminated, 0.0, next_value)
+    returns = reward + gamma * next_value
+    decay = gamma * q_lambda * ~done
+    for t in reversed(range(len(reward) - 1)):
+        returns[t] += decay[t] * (returns[t + 1] - next_value[t])
     return returns
-
-
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:
     product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
     run = Run(args, __file__, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    space = env.single_action_space
-    if not isinstance(space, spaces.Discrete):
-        raise RunError(f"PQN needs Discrete actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed, options={"stagger": True})[0].float()
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate)
@@ -169,30 +153,28 @@ def main(args: Args) -> dict[str, Any]:
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets = torch.zeros_like(rollout["reward"])
 
-    def action_values(obs: Tensor, learn_moments: bool = False) -> Tensor:
-        """The last layer stays in float32: rounded values would drown the small differences between actions."""
-        with run.autocast():
-            hidden = policy.network[:-1](policy.features(obs, learn_moments))
-        return policy.network[-1](hidden.float())
-
     @torch.no_grad()
     def collect() -> None:
-        greedy = action_values(obs, learn_moments=True).argmax(1)
-        action = torch.where(torch.rand_like(number) < epsilon, torch.randint_like(greedy, policy.choices), greedy)
-        next_obs, reward, terminated, truncated, info = env.step(action + policy.first_action)
+        with run.autocast():
+            greedy = policy.network(policy.features(obs, learn_moments=True)).argmax(1)
+        explores = torch.rand_like(number) < epsilon
+        action = torch.where(explores, torch.randint_like(greedy, policy.actions.size), greedy)
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         rollout.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
 
     @torch.no_grad()
     def prepare() -> None:
-        next_value = action_values(rollout["next_obs"]).amax(1).view_as(targets)
+        with run.autocast():
+            next_value = policy.network(policy.features(rollout["next_obs"])).amax(1).view_as(targets)
         ends = rollout["terminated"], rollout["done"]
         targets.copy_(lambda_returns(rollout["reward"], next_value, *ends, args.gamma, args.q_lambda))
 
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", "action", target=targets)
-        value = action_values(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
+        with run.autocast():
+            value = policy.network(policy.features(batch["obs"])).gather(1, batch["action"][:, None]).squeeze(1)
         loss = (value - batch["target"]).square().mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
@@ -212,8 +194,7 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
             collect_fast()
             run.step += args.num_envs * args.num_steps
-            seen = {"observation": "obs", "next observation": "next_obs", "reward": "reward"}
-            run.watch({label: rollout[name] for label, name in seen.items()}, steps=args.num_steps)
+            run.watch_rollout(rollout)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

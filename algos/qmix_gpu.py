@@ -20,7 +20,18 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, FastTanh, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    clip_gradients,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -67,8 +78,6 @@ class Args(RunArgs):
     max_grad_norm: float = 10.0
     """largest norm of the whole gradient; 0 turns clipping off"""
 
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
-    """of the matrix products in the mixer; auto is bf16 where the hardware has it"""
     eval_interval: int = 200_000
     """environment steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 1_000
@@ -86,6 +95,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.MultiDiscrete,), masks=True, agents="one team")
 
 
 class Policy(nn.Module):
@@ -95,24 +105,22 @@ class Policy(nn.Module):
         super().__init__()
         assert env.agents is not None
         sizes, hidden = torch.tensor(env.agents.action_sizes), args.hidden_size
-        self.real = nn.Buffer(torch.arange(int(sizes.max())) < sizes[:, None])
-        self.first, self.last = nn.Linear(max(env.agents.obs_sizes), hidden), nn.Linear(hidden, self.real.shape[1])
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
+        self.real = nn.Buffer(torch.arange(int(sizes.max())) < sizes[:, None])  # an agent's choices, not its padding
+        self.first, self.last = nn.Linear(max(env.agents.obs_sizes), hidden), OutputLinear(hidden, self.real.shape[1])
         self.identity = nn.Parameter(0.1 * torch.randn(len(sizes), hidden))
         self.of_input, self.of_hidden = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, 3 * hidden)
-        self.tanh = FastTanh()
-        self.extra_inputs: dict[str, Tensor] = {"hidden": torch.zeros(len(sizes), hidden)}
-        if "action_mask" in env.info_shapes:
-            self.extra_inputs["action_mask"] = self.real
+        self.extra_inputs = {"hidden": torch.zeros(len(sizes), hidden), **gpu_envs.mask_inputs(env)}
 
     def encode(self, obs: Tensor) -> Tensor:
         """The part of a step that needs no memory, so a whole sequence's can be done at once."""
         return self.of_input((self.first(obs) + self.identity).relu())
 
     def remember(self, encoded: Tensor, hidden: Tensor) -> Tensor:
-        """A gated recurrent unit's next state, [..., agents, hidden]."""
-        given, recalled = encoded.chunk(3, dim=-1), self.of_hidden(hidden).chunk(3, dim=-1)
+        """A gated recurrent unit's next state, [..., agents, hidden]. Its gates are float32 at any precision."""
+        given, recalled = encoded.float().chunk(3, dim=-1), self.of_hidden(hidden).float().chunk(3, dim=-1)
         reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
-        return self.tanh(given[2] + reset * recalled[2]).lerp(hidden, keep)
+        return (given[2] + reset * recalled[2]).tanh().lerp(hidden, keep)
 
     def unroll(self, obs: Tensor, next_obs: Tensor, hidden: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
         """Action values at every step of a sequence and at its successor, each [steps, batch, agents, actions]."""
@@ -132,17 +140,7 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor, hidden: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The greedy action and the next hidden state, which is zeros at an episode's start."""
         hidden = self.remember(self.encode(obs.float()), hidden)
-        return self.best(self.last(hidden), action_mask), hidden
-
-
-class Output(nn.Linear):
-    """A last layer stays in float32 under bf16: rounded values would drown the small differences between actions."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
+        return self.actions(self.best(self.last(hidden), action_mask)), hidden
 
 
 class Mixer(nn.Module):
@@ -152,7 +150,7 @@ class Mixer(nn.Module):
         super().__init__()
         self.sizes = [agents * hidden, hidden, hidden, 1]
         self.hypernetwork = nn.Sequential(
-            nn.Linear(state_size, 2 * hidden), nn.ReLU(), Output(2 * hidden, sum(self.sizes))
+            nn.Linear(state_size, 2 * hidden), nn.ReLU(), OutputLinear(2 * hidden, sum(self.sizes))
         )
 
     def forward(self, values: Tensor, state: Tensor) -> Tensor:
@@ -179,21 +177,11 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: flo
     return torch.where(terminated, reward, reward + gamma * next_value)
 
 
-def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down together if their joint norm is too large, and that norm."""
-    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm
-
-
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is None or len(set(env.agents.teams)) > 1 or isinstance(env.single_action_space, spaces.Box):
-        raise RunError(
-            f"QMIX needs one team of agents with discrete actions, which {args.env_id} is not: try mappo_gpu."
-        )
     obs, info = env.reset(seed=args.seed)
+    SUPPORTS.check(env, args.env_id)
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -207,13 +195,11 @@ def main(args: Args) -> dict[str, Any]:
 
     policy = Policy(env, args).to(run.device)
     state_size = math.prod(env.info_shapes.get("state", obs.shape[1:]))
-    mixer = Mixer(len(env.agents), state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
+    mixer = Mixer(obs.shape[1], state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
     mixer = mixer.to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_mixer = copy.deepcopy(mixer).requires_grad_(False)
-    weights: list[Tensor] = [*policy.parameters(), *mixer.parameters()]
-    target_weights: list[Tensor] = [*target_policy.parameters(), *target_mixer.parameters()]
-    optimizer = Adam(weights, args.learning_rate)
+    optimizer = Adam([*policy.parameters(), *mixer.parameters()], args.learning_rate)
     hidden = torch.zeros(*obs.shape[:2], args.hidden_size, device=run.device)
     epsilon = torch.zeros((), device=run.device)
 
@@ -227,10 +213,12 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         seen = view(obs, carried)
-        greedy, next_hidden = policy(seen["obs"], hidden, seen.get("action_mask"))
-        random = policy.best(torch.rand(args.num_envs, *policy.real.shape, device=obs.device), seen.get("action_mask"))
+        with run.autocast():
+            next_hidden = policy.remember(policy.encode(seen["obs"]), hidden)
+        values, mask = policy.last(next_hidden), seen.get("action_mask")
+        greedy, random = policy.best(values, mask), policy.best(torch.rand_like(values), mask)
         action = torch.where(torch.rand_like(hidden[..., 0]) < epsilon, random, greedy)
-        next_obs, reward, terminated, truncated, info = env.step(action)
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         final, done = view(info["final_obs"], info, "final_"), terminated | truncated
         outcome = {"reward": reward.float().mean(1), "terminated": terminated, "done": done}
         replay.add(**seen, hidden=hidden, action=action, **final, **outcome)
@@ -243,18 +231,19 @@ def main(args: Args) -> dict[str, Any]:
     def update() -> dict[str, Tensor]:
         batch = replay.sample_sequences(args.batch_size, args.sequence_length)
         sequence = batch["obs"], batch["final_obs"], batch["hidden"][0], batch["done"]
-        values, next_values = policy.unroll(*sequence)
-        with torch.no_grad():
-            next_action = policy.best(next_values, batch.get("final_action_mask"))
-            next_own = chosen(target_policy.unroll(*sequence)[1], next_action, batch.get("final_alive"))
         with run.autocast():
+            values, next_values = policy.unroll(*sequence)
             value = mixer(chosen(values, batch["action"], batch.get("alive")), state_of(batch))
+        with torch.no_grad(), run.autocast():
+            next_action = policy.best(next_values, batch.get("final_action_mask"))
+            _, target_values = target_policy.unroll(*sequence)
+            next_own = chosen(target_values, next_action, batch.get("final_alive"))
             next_value = target_mixer(next_own, state_of(batch, "final_"))
         loss = (value - td_target(batch["reward"], next_value, batch["terminated"], args.gamma)).square().mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_policy, policy, args.tau)
+        soft_update(target_mixer, mixer, args.tau)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)

@@ -20,7 +20,19 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    Categorical,
+    OutputLinear,
+    Run,
+    RunArgs,
+    StackedLinear,
+    StackedOutputLinear,
+    Supports,
+    check_flags,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -78,6 +90,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
+SUPPORTS = Supports(actions=(spaces.Discrete,))
 
 
 class RunningMoments(nn.Module):
@@ -102,37 +115,24 @@ class RunningMoments(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
-
-
-class StackedLinear(nn.Module):
-    """A separate linear layer for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
-
-    def __init__(self, critics: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # nn.Linear's
-        self.weight = nn.Parameter(torch.empty(critics, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(critics, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
+    first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
 def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [StackedLinear(critics, *sizes) for sizes in ((inputs, hidden), (hidden, hidden), (hidden, outputs))]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+    """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
+    last = StackedOutputLinear(critics, hidden, outputs)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
 
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        assert isinstance(space, spaces.Discrete)
-        self.first_action, self.choices = int(space.start), int(space.n)
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, self.choices)
+        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -143,9 +143,18 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
+    def log_probs(self, features: Tensor) -> Tensor:
+        """[actions, batch], as the stacked critics have their values."""
+        return self.actor(features).T.log_softmax(0)
+
     def forward(self, obs: Tensor) -> Tensor:
         """The most likely action, for evaluation and export."""
-        return self.actor(self.features(obs)).argmax(1) + self.first_action
+        return self.actions(self.actor(self.features(obs)).argmax(1))
+
+
+def q_values(critics: nn.Sequential, features: Tensor) -> Tensor:
+    """Both critics' values of every action, [2, actions, batch]."""
+    return critics(features.T.expand(2, -1, -1))
 
 
 def soft_value(log_probs: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
@@ -166,75 +175,52 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    space = env.single_action_space
-    if not isinstance(space, spaces.Discrete):
-        raise RunError(f"Discrete SAC needs Discrete actions, and {args.env_id} has {space}: try sac_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
-    if "action_mask" in env.info_shapes:
-        raise RunError(f"{args.env_id} has action masks: use ppo_rnn_gpu, or --env-kwargs action_masks=False.")
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.choices).to(run.device)
+    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.actions.size).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
-    weights: list[Tensor] = list(critics.parameters())
-    target_weights: list[Tensor] = list(target_critics.parameters())
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    target_entropy = args.target_entropy_scale * math.log(policy.choices)
+    target_entropy = args.target_entropy_scale * math.log(policy.actions.size)
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs, "terminated": number.bool()}
     replay = ReplayBuffer(args.buffer_size, example, run.device)
 
-    def apply(network: nn.Sequential, x: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded values would drown the small differences between actions."""
-        with run.autocast():
-            hidden = network[:-1](x)
-        return network[-1](hidden.float())
-
-    def values(networks: nn.Sequential, features: Tensor) -> Tensor:
-        """Both critics' values of every action, [2, actions, batch]."""
-        return apply(networks, features.T.expand(2, -1, -1))
-
-    def log_probs_at(features: Tensor) -> Tensor:
-        """[actions, batch]. Softmaxes over a short last axis are several times slower."""
-        return apply(policy.actor, features).T.log_softmax(0)
-
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        logits = torch.where(acts_randomly, 0.0, log_probs_at(policy.features(obs, learn_moments=True)))
-        action = (logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()).argmax(0)  # the Gumbel-max trick
-        next_obs, reward, terminated, _, info = env.step(action + policy.first_action)
+        with run.autocast():
+            logits = policy.actor(policy.features(obs, learn_moments=True))
+        action = Categorical(torch.where(acts_randomly, 0.0, logits)).sample()
+        next_obs, reward, terminated, _, info = env.step(policy.actions(action))
         final_obs = info["final_obs"].float()
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
         obs.copy_(next_obs)
         return {"observation": final_obs, "reward": reward}
 
     def update() -> dict[str, Tensor]:
-        batch = replay.sample(args.batch_size)
-        with torch.no_grad():
-            alpha, features = log_alpha.exp(), policy.features(batch["obs"])
-            next_features = policy.features(batch["next_obs"])
-            next_value = soft_value(log_probs_at(next_features), values(target_critics, next_features), alpha)
-            target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
-        every_value = values(critics, features)
+        batch, alpha = replay.sample(args.batch_size), log_alpha.detach().exp()
+        features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        with torch.no_grad(), run.autocast():
+            next_value = soft_value(policy.log_probs(next_features), q_values(target_critics, next_features), alpha)
+        target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
+        with run.autocast():
+            every_value, log_probs = q_values(critics, features), policy.log_probs(features)
         value = every_value.gather(1, batch["action"].expand(2, 1, -1)).squeeze(1)
         critic_losses = (value - target).square().mean(1)
         # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
-        log_probs = log_probs_at(features)
         entropy = -(log_probs.exp() * log_probs).sum(0).mean()
         actor_loss = -soft_value(log_probs, every_value.detach(), alpha).mean()
         loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
         actor_optimizer.step(actor_optimizer.gradients(loss))
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_critics, critics, args.tau)
         return {
             "losses/qf_loss": critic_losses.detach(),
             "losses/qf_values": value.detach(),

@@ -1,9 +1,12 @@
 """SAC: a stochastic actor that seeks both value and entropy, at a temperature that tunes itself.
 
 Haarnoja et al., "Soft Actor-Critic Algorithms and Applications" (2018), arXiv:1812.05905.
+`--her` adds hindsight experience replay (arXiv:1707.01495).
 
 The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations are
 normalised, the temperature is learned as its logarithm, and many environments fill the buffer together.
+An `--n-step` target has the entropy of the step that it bootstraps from, and none of the steps in between. So values
+count one step's entropy in n, while the actor's loss still has all of the present step's.
 
     python sac_gpu.py --preset mujoco --env-id envpool:Hopper-v5
 """
@@ -18,8 +21,21 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
+from gpu_buffers.run import (
+    Adam,
+    Normal,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    StackedLinear,
+    StackedOutputLinear,
+    Supports,
+    check_flags,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -55,12 +71,18 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
+    n_step: int = 1
+    """steps of real reward in a target, before it bootstraps"""
     alpha: float = 0.2
     """the temperature, which weighs entropy against reward; with --autotune, its first value"""
     autotune: bool = True
     """move the temperature until the policy has the target entropy"""
     target_entropy_scale: float = 1.0
     """the target entropy is minus this for each entry of an action, where -1 to 1 spans its bounds"""
+    her: bool = False
+    """replace goals by ones reached later in the episode; needs an environment with goals"""
+    her_share: float = 0.8
+    """the share of a batch whose goals are replaced"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -70,10 +92,14 @@ class Args(RunArgs):
     def __post_init__(self) -> None:
         check_flags(
             self,
-            positive="batch_size buffer_size steps_per_update hidden_size alpha",
+            positive="batch_size buffer_size steps_per_update hidden_size n_step alpha",
             non_negative="learning_rate learning_starts target_entropy_scale",
-            fractions="gamma tau",
+            fractions="gamma tau her_share",
         )
+        if self.buffer_size < (least := self.n_step * self.num_envs):
+            raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
+        if self.her and self.n_step > 1:
+            raise RunError("--her relabels single steps: add --n-step 1.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -91,6 +117,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_episodes": 20,
     },
 }
+SUPPORTS = Supports(actions=(spaces.Box,))
 
 
 class RunningMoments(nn.Module):
@@ -115,26 +142,15 @@ class RunningMoments(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
-
-
-class StackedLinear(nn.Module):
-    """A separate linear layer for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
-
-    def __init__(self, critics: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # nn.Linear's
-        self.weight = nn.Parameter(torch.empty(critics, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(critics, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
+    first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
 def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [StackedLinear(critics, *sizes) for sizes in ((inputs, hidden), (hidden, hidden), (hidden, outputs))]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+    """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
+    last = StackedOutputLinear(critics, hidden, outputs)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
 
 
 class Policy(nn.Module):
@@ -142,13 +158,10 @@ class Policy(nn.Module):
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        assert isinstance(space, spaces.Box)
-        self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-        self.action_size = self.low.numel()
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, 2 * self.action_size)
+        self.actor = mlp(self.obs_size, args.hidden_size, 2 * self.actions.size)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -159,27 +172,30 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
-    def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action.reshape(-1, *self.low.shape).to(self.low.dtype) + 1) / 2)
-
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.actor(self.features(obs))[:, : self.action_size].tanh())
+        return self.actions(self.actor(self.features(obs))[:, : self.actions.size].tanh())
 
 
-def squashed_gaussian(output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action [batch, entries] and its log-probability [batch], from means and log deviations side by side."""
+def q_values(critics: nn.Sequential, features: Tensor, action: Tensor) -> Tensor:
+    """Both critics' values, [2, batch]."""
+    return critics(torch.cat([features.T, action.T]).expand(2, -1, -1)).squeeze(1)
+
+
+def squashed_gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
+    """An action [batch, entries] and its log-probability [batch], from means and log deviations side by side."""
     mean, log_std = output.chunk(2, dim=1)
-    log_std = log_std.clamp(-20, 2)
-    drawn = mean + log_std.exp() * noise
+    normal = Normal(mean, log_std.clamp(-20, 2).exp())
+    drawn = normal.sample()
     # log(1 − tanh²), in a form that keeps its value and gradient where the tanh rounds to 1.
     log_jacobian = 2 * (math.log(2) - drawn - nn.functional.softplus(-2 * drawn))
-    return drawn.tanh(), (-0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian).sum(1)
+    return drawn.tanh(), (normal.log_prob(drawn) - log_jacobian).sum(1)
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
+    """Every tensor is [batch]. `reward` may be the sum of several steps', and `discount` is then γ to that power."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    return torch.where(terminated, reward, reward + gamma * next_value)
+    return torch.where(terminated, reward, reward + discount * next_value)
 
 
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
@@ -190,73 +206,70 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    space = env.single_action_space
-    if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
-        raise RunError(f"SAC needs bounded Box actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(2, policy.obs_size + policy.action_size, args.hidden_size, 1).to(run.device)
+    critics = stacked_mlp(2, policy.obs_size + policy.actions.size, args.hidden_size, 1).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
-    weights: list[Tensor] = list(critics.parameters())
-    target_weights: list[Tensor] = list(target_critics.parameters())
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    target_entropy = -args.target_entropy_scale * policy.action_size
+    target_entropy = -args.target_entropy_scale * policy.actions.size
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.action_size), "reward": number}
-    replay = ReplayBuffer(args.buffer_size, example | {"next_obs": obs, "terminated": number.bool()}, run.device)
+    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
+    example |= {"next_obs": obs, "terminated": number.bool()}
+    if args.her or args.n_step > 1:
+        example["done"] = number.bool()  # only these follow an episode past one step
+    if not args.her:
+        replay = ReplayBuffer(args.buffer_size, example, run.device)
+    elif env.goals:
+        replay = HindsightReplayBuffer(args.buffer_size, example, run.device, **vars(env.goals))
+    else:
+        raise RunError(f"--her needs an environment that declares its goals, such as reach. {args.env_id} does not.")
 
-    def apply(network: nn.Sequential, x: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded values would drown the small differences between actions."""
-        with run.autocast():
-            hidden = network[:-1](x)
-        return network[-1](hidden.float())
-
-    def values(networks: nn.Sequential, features: Tensor, action: Tensor) -> Tensor:
-        """Both critics' values, [2, batch]."""
-        return apply(networks, torch.cat([features.T, action.T]).expand(2, -1, -1)).squeeze(1)
-
-    def act(features: Tensor) -> tuple[Tensor, Tensor]:
-        noise = torch.randn(len(features), policy.action_size, device=features.device)
-        return squashed_gaussian(apply(policy.actor, features), noise)
+    def sample() -> dict[str, Tensor]:
+        if isinstance(replay, HindsightReplayBuffer):
+            return replay.sample_relabelled(args.batch_size, args.her_share)
+        if args.n_step > 1:
+            return replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
+        return replay.sample(args.batch_size)
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = act(policy.features(obs, learn_moments=True))[0]
+        with run.autocast():
+            action, _ = squashed_gaussian(policy.actor(policy.features(obs, learn_moments=True)))
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
-        final_obs = info["final_obs"].float()
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        ends = {"terminated": terminated} | ({"done": terminated | truncated} if "done" in example else {})
+        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
-        return {"action": action, "observation": final_obs, "reward": reward}
+        return {"action": action, "observation": info["final_obs"], "reward": reward}
 
     def update() -> dict[str, Tensor]:
-        batch = replay.sample(args.batch_size)
-        with torch.no_grad():
-            alpha, features = log_alpha.exp(), policy.features(batch["obs"])
-            next_features = policy.features(batch["next_obs"])
-            next_action, next_log_prob = act(next_features)
-            next_value = values(target_critics, next_features, next_action).amin(0) - alpha * next_log_prob
-            target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
-        value = values(critics, features, batch["action"])
+        batch, alpha = sample(), log_alpha.detach().exp()
+        features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        with torch.no_grad(), run.autocast():
+            next_action, next_log_prob = squashed_gaussian(policy.actor(next_features))
+            next_value = q_values(target_critics, next_features, next_action).amin(0) - alpha * next_log_prob
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
+        with run.autocast():
+            value = q_values(critics, features, batch["action"])
         critic_losses = (value - target).square().mean(1)
         # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
-        action, log_prob = act(features)
+        with run.autocast():
+            action, log_prob = squashed_gaussian(policy.actor(features))
+            least_value = q_values(critics, features, action).amin(0)
         entropy = -log_prob.mean()
-        actor_loss = -values(critics, features, action).amin(0).mean() - alpha * entropy
+        actor_loss = -least_value.mean() - alpha * entropy
         loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
         actor_optimizer.step(actor_optimizer.gradients(loss))
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_critics, critics, args.tau)
         return {
             "losses/qf_loss": critic_losses.detach(),
             "losses/qf_values": value.detach(),
@@ -270,7 +283,8 @@ def main(args: Args) -> dict[str, Any]:
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     run.restore(env, obs, policy=policy, replay=replay, **parts)
 
-    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    update_fast = run.accelerate(update, capturable=env.capturable or not args.her)  # relabelling asks the environment
 
     with run:
         while run.step < args.total_timesteps:

@@ -20,7 +20,19 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, check_flags, launch
+from gpu_buffers.run import (
+    Adam,
+    OutputLinear,
+    Run,
+    RunArgs,
+    RunError,
+    StackedLinear,
+    StackedOutputLinear,
+    Supports,
+    check_flags,
+    launch,
+    soft_update,
+)
 
 
 @dataclass
@@ -109,6 +121,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_episodes": 20,
     },
 }
+SUPPORTS = Supports(actions=(spaces.Box,))
 
 
 class RunningMoments(nn.Module):
@@ -133,27 +146,15 @@ class RunningMoments(nn.Module):
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
-
-
-class StackedLinear(nn.Module):
-    """A separate linear layer for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
-
-    def __init__(self, critics: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # nn.Linear's
-        self.weight = nn.Parameter(torch.empty(critics, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(critics, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Given inputs for fewer critics than there are, it applies the first few."""
-        return torch.baddbmm(self.bias[: len(x)], self.weight[: len(x)], x)
+    first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
 def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = [StackedLinear(critics, *sizes) for sizes in ((inputs, hidden), (hidden, hidden), (hidden, outputs))]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+    """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
+    last = StackedOutputLinear(critics, hidden, outputs)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
 
 
 class Policy(nn.Module):
@@ -161,13 +162,10 @@ class Policy(nn.Module):
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        space = env.single_action_space
-        assert isinstance(space, spaces.Box)
-        self.low, self.high = nn.Buffer(torch.tensor(space.low)), nn.Buffer(torch.tensor(space.high))
-        self.action_size = self.low.numel()
+        self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, self.action_size)
+        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -178,12 +176,14 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
-    def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action.reshape(-1, *self.low.shape).to(self.low.dtype) + 1) / 2)
-
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.to_env(self.actor(self.features(obs)).tanh())
+        return self.actions(self.actor(self.features(obs)).tanh())
+
+
+def q_values(critics: nn.Sequential, features: Tensor, action: Tensor, count: int) -> Tensor:
+    """The first `count` critics' values, [count, batch]."""
+    return critics(torch.cat([features.T, action.T]).expand(count, -1, -1)).squeeze(1)
 
 
 def add_noise(action: Tensor, deviation: float, limit: float = math.inf) -> Tensor:
@@ -199,26 +199,20 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    if env.agents is not None:
-        raise RunError(f"This script trains one agent, and {args.env_id} has {len(env.agents)}: use mappo_gpu.")
-    space = env.single_action_space
-    if not isinstance(space, spaces.Box) or not (space.high - space.low < 1e9).all():
-        raise RunError(f"TD3 needs bounded Box actions, and {args.env_id} has {space}: try ppo_gpu.")
     obs = env.reset(seed=args.seed)[0].float()
+    SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(args.num_critics, policy.obs_size + policy.action_size, args.hidden_size, 1).to(run.device)
+    critics = stacked_mlp(args.num_critics, policy.obs_size + policy.actions.size, args.hidden_size, 1).to(run.device)
     target_actor = copy.deepcopy(policy.actor).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
-    weights: list[Tensor] = [*policy.parameters(), *critics.parameters()]
-    target_weights: list[Tensor] = [*target_actor.parameters(), *target_critics.parameters()]
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.action_size), "reward": number}
+    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
@@ -227,16 +221,6 @@ def main(args: Args) -> dict[str, Any]:
     else:
         raise RunError(f"--her needs an environment that declares its goals, such as reach. {args.env_id} does not.")
 
-    def apply(network: nn.Sequential, x: Tensor) -> Tensor:
-        """The last layer stays in float32: rounded values would drown the small differences between actions."""
-        with run.autocast():
-            hidden = network[:-1](x)
-        return network[-1](hidden.float())
-
-    def values(networks: nn.Sequential, features: Tensor, action: Tensor, count: int = args.num_critics) -> Tensor:
-        """The first `count` critics' values, [count, batch]."""
-        return apply(networks, torch.cat([features.T, action.T]).expand(count, -1, -1)).squeeze(1)
-
     def sample(steps: int) -> dict[str, Tensor]:
         if isinstance(replay, HindsightReplayBuffer):
             return replay.sample_relabelled(args.batch_size, args.her_share)
@@ -244,9 +228,10 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        action = add_noise(apply(policy.actor, policy.features(obs, learn_moments=True)).tanh(), args.exploration_noise)
+        with run.autocast():
+            action = add_noise(policy.actor(policy.features(obs, learn_moments=True)).tanh(), args.exploration_noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
@@ -254,12 +239,12 @@ def main(args: Args) -> dict[str, Any]:
 
     def update_critics() -> dict[str, Tensor]:
         batch = sample(args.n_step)
-        with torch.no_grad():
-            next_features = policy.features(batch["next_obs"])
-            next_action = add_noise(apply(target_actor, next_features).tanh(), args.policy_noise, args.noise_clip)
-            next_value = values(target_critics, next_features, next_action).amin(0)
-            target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
-        value = values(critics, policy.features(batch["obs"]), batch["action"])
+        features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        with run.autocast():
+            next_action = add_noise(target_actor(next_features).tanh(), args.policy_noise, args.noise_clip)
+            next_value = q_values(target_critics, next_features, next_action, args.num_critics).amin(0)
+            value = q_values(critics, features, batch["action"], args.num_critics)
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
         losses = (value - target).square().mean(1)
         # No weight belongs to two critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(losses.sum()))
@@ -267,10 +252,11 @@ def main(args: Args) -> dict[str, Any]:
 
     def update_actor() -> dict[str, Tensor]:
         features = policy.features(sample(1)["obs"])
-        loss = -values(critics, features, apply(policy.actor, features).tanh(), count=1).mean()
+        with run.autocast():
+            loss = -q_values(critics, features, policy.actor(features).tanh(), count=1).mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
-        with torch.no_grad():
-            torch._foreach_lerp_(target_weights, weights, args.tau)
+        soft_update(target_actor, policy.actor, args.tau)
+        soft_update(target_critics, critics, args.tau)
         return {"losses/actor_loss": loss.detach()}
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
