@@ -21,18 +21,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    clip_gradients,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
 
 
 @dataclass
@@ -151,20 +141,9 @@ class RunningMoments(nn.Module):
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
 
-class DuelingHead(OutputLinear):
-    """A last layer that learns the state's value and then each action's advantage, and gives the actions' values."""
-
-    def __init__(self, inputs: int, actions: int) -> None:
-        super().__init__(inputs, 1 + actions)
-
-    def forward(self, x: Tensor) -> Tensor:
-        value, advantages = super().forward(x).split([1, self.out_features - 1], dim=1)
-        return advantages + (value - advantages.mean(1, keepdim=True))
-
-
-def mlp(inputs: int, hidden: int, outputs: int, head: type[OutputLinear] = OutputLinear) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), head(hidden, outputs))
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
 class Policy(nn.Module):
@@ -173,8 +152,8 @@ class Policy(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        head = DuelingHead if args.dueling else OutputLinear
-        self.network = mlp(self.obs_size, args.hidden_size, self.actions.size, head)
+        self.dueling = args.dueling
+        self.network = mlp(self.obs_size, args.hidden_size, self.actions.size + args.dueling)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
@@ -185,9 +164,16 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
+    def action_values(self, output: Tensor) -> Tensor:
+        """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
+        if not self.dueling:
+            return output
+        value, advantages = output.split([1, self.actions.size], dim=1)
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
     def forward(self, obs: Tensor) -> Tensor:
         """The greedy action, for evaluation and export."""
-        return self.actions(self.network(self.features(obs)).argmax(1))
+        return self.actions(self.action_values(self.network(self.features(obs))).argmax(1))
 
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
@@ -225,7 +211,7 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         with run.autocast():
-            greedy = policy.network(policy.features(obs, learn_moments=True)).argmax(1)
+            greedy = policy.action_values(policy.network(policy.features(obs, learn_moments=True))).argmax(1)
         explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
         held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions.size + 1), held))
         action = torch.where(held > 0, held - 1, greedy)
@@ -239,11 +225,12 @@ def main(args: Args) -> dict[str, Any]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
         with torch.no_grad(), run.autocast():
-            next_values = target_network(next_features)
-            next_action = (policy.network(next_features) if args.double else next_values).argmax(1)
-        target = td_target(batch["reward"], chosen(next_values, next_action), batch["terminated"], batch["discount"])
+            next_values = policy.action_values(target_network(next_features))
+            choose_by = policy.action_values(policy.network(next_features)) if args.double else next_values
+            next_value = chosen(next_values, choose_by.argmax(1))
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
         with run.autocast():
-            value = chosen(policy.network(features), batch["action"])
+            value = chosen(policy.action_values(policy.network(features)), batch["action"])
         error = value - target
         loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)

@@ -2,7 +2,10 @@
 
 Lowe et al., "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments" (2017), arXiv:1706.02275.
 
-In the paper's terms, agent i has the actor μ_i(o_i) and the critic Q_i(x, a_1, ..., a_N), where x is all observations.
+This is its Algorithm 1, without the extensions that infer the others' policies or train ensembles of policies. Agent i
+has the actor μ_i(o_i) and the critic Q_i(x, a_1, ..., a_N), where x is all observations. A prime marks a target network
+or the next step. Only the actors are needed to act.
+
 Agents share no weights. Theirs are stacked, so that one matrix product serves all of them: replay and the environment
 have [batch, agents, features], and the networks [agents, features, batch]. Smaller agents are padded with zeros.
 
@@ -24,19 +27,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    Run,
-    RunArgs,
-    RunError,
-    StackedLinear,
-    StackedOutputLinear,
-    Supports,
-    check_flags,
-    gumbel_noise,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
 
 
 @dataclass
@@ -128,7 +120,7 @@ def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
 
 
 class Policy(nn.Module):
-    """Every agent's actor. In training an action's entries are from 0 to 1, and a discrete action is one-hot."""
+    """Every agent's actor μ_i. In training an action's entries are from 0 to 1, and a discrete action is one-hot."""
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
@@ -145,7 +137,7 @@ class Policy(nn.Module):
         return self.actors(obs.permute(1, 2, 0))
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
-        """A noisy action that gradients pass through, [agents, action, batch]."""
+        """A noisy action that gradients pass through, [agents, action, batch]. A softmax makes it a Gumbel-softmax."""
         if noise:
             logits = logits + noise * (gumbel_noise(logits) if self.softmax else torch.randn_like(logits))
         if not self.softmax:
@@ -161,6 +153,7 @@ class Policy(nn.Module):
         return self.sample(self.logits(obs), noise).permute(2, 0, 1)
 
     def to_env(self, action: Tensor) -> Tensor:
+        """As the environment takes it: a choice's index, or numbers within the bounds."""
         return self.actions(action.argmax(2) if self.actions.discrete else 2 * action - 1)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -169,7 +162,7 @@ class Policy(nn.Module):
 
 
 class Critics(nn.Module):
-    """Every agent's value [agents, batch] of all observations and all actions, each [batch, agents, features]."""
+    """Every agent's Q_i: values [agents, batch] of all observations and actions, each [batch, agents, features]."""
 
     def __init__(self, agents: int, obs_size: int, action_size: int, hidden: int) -> None:
         super().__init__()
@@ -186,6 +179,7 @@ class Critics(nn.Module):
         return hidden.unflatten(0, self.first.weight.shape[:2])
 
     def value(self, first_layer: Tensor) -> Tensor:
+        """The layers after the first. They are apart so that `with_own_action` can reuse the first one's output."""
         return self.rest(first_layer.relu()).squeeze(1)
 
     def with_own_action(self, first_layer: Tensor, replayed: Tensor, own: Tensor) -> Tensor:
@@ -195,13 +189,14 @@ class Critics(nn.Module):
         a whole new first layer, which is most of the work once there are many agents.
         """
         agents, size, _ = own.shape
-        on_actions = self.first.weight.detach()[..., -agents * size :].unflatten(2, (agents, size))
-        on_own_action = torch.einsum("ihia->iha", on_actions)  # from [critic, hidden, agent, action]
-        return self.value(torch.baddbmm(first_layer.detach(), on_own_action, own - replayed.permute(1, 2, 0)))
+        action_weights = self.first.weight.detach()[..., -agents * size :].unflatten(2, (agents, size))
+        own_weights = torch.einsum("ihia->iha", action_weights)  # of [critic, hidden, agent, action], critic = agent
+        change = own - replayed.permute(1, 2, 0)
+        return self.value(torch.baddbmm(first_layer.detach(), own_weights, change))  # first_layer + weights @ change
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
-    """Reward and value are [agents, batch]; `terminated` is [batch]."""
+    """The paper's y. Reward and value are [agents, batch]; `terminated` is [batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
     return torch.where(terminated, reward, reward + gamma * next_value)
 
@@ -218,7 +213,7 @@ def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float
 
 
 def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
-    """Limit each agent's slice of each tensor on its own, so that no agent's gradient scales another's."""
+    """Limit each agent's slice of each tensor on its own, as the paper's code does. No agent scales another's."""
     if not max_norm:
         return gradients
     norms = [torch.linalg.vector_norm(gradient, dim=(1, 2), keepdim=True) for gradient in gradients]
@@ -230,7 +225,7 @@ def main(args: Args) -> dict[str, Any]:
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
     env_kwargs = args.env_kwargs
-    if "continuous_actions" in gpu_envs.default_kwargs(args.env_id):
+    if "continuous_actions" in gpu_envs.default_kwargs(args.env_id):  # the particle environments offer both kinds
         env_kwargs = {"continuous_actions": True, **env_kwargs}
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
     obs = env.reset(seed=ranks.seed)[0].float()
@@ -238,12 +233,16 @@ def main(args: Args) -> dict[str, Any]:
     assert env.agents is not None
     agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
 
-    example = {"obs": obs, "action": obs.new_zeros(num_envs, agents, action_size)}
-    example |= {"reward": obs.new_zeros(num_envs, agents), "next_obs": obs}
-    example |= {"terminated": obs.new_zeros(num_envs, dtype=torch.bool)}
+    example = {
+        "obs": obs,
+        "action": obs.new_zeros(num_envs, agents, action_size),
+        "reward": obs.new_zeros(num_envs, agents),
+        "next_obs": obs,
+        "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
+    }
     storage = "cpu" if args.buffer_on_cpu else None
     half = {"obs": torch.float16} if args.buffer_in_half else {}
-    try:
+    try:  # `successors` stores an observation once, though it is in two transitions
         replay = ReplayBuffer(
             buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
         )
@@ -270,14 +269,15 @@ def main(args: Args) -> dict[str, Any]:
     def update() -> dict[str, Tensor]:
         batch = replay.sample(batch_size)
 
-        # Q_i(x, a_1, ..., a_N) learns r_i + γ Q'_i(x', a'_1, ..., a'_N), where each a'_k is its target actor's.
+        # Q_i(x, a_1, ..., a_N) learns r_i + γ Q'_i(x', a'_1, ..., a'_N), where a'_k is μ'_k(o'_k).
         with torch.no_grad(), run.autocast():
             next_action = target_policy.act(batch["next_obs"], args.exploration_noise)
             next_value = target_critics(batch["next_obs"], next_action)
+        target = td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma)
         with run.autocast():
             first_layer = critics.first_layer(batch["obs"], batch["action"])
             value = critics.value(first_layer)
-        critic_losses = critic_loss(value, td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma))
+        critic_losses = critic_loss(value, target)
 
         # μ_i climbs Q_i(x, a_1, ..., μ_i(o_i), ..., a_N), where the others' actions stay as they were replayed.
         with run.autocast():
@@ -287,6 +287,7 @@ def main(args: Args) -> dict[str, Any]:
         actor_losses = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
+        # An optimiser takes gradients for its own weights only, so the actors' losses leave the critics alone.
         critic_gradients = ranks.average(critic_optimizer.gradients(critic_losses.sum()))
         actor_gradients = ranks.average(actor_optimizer.gradients(actor_losses.sum()))
         critic_optimizer.step(clip_per_agent(critic_gradients, args.max_grad_norm))

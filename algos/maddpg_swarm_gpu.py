@@ -18,18 +18,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    OutputLinear,
-    Run,
-    RunArgs,
-    Supports,
-    check_flags,
-    clip_gradients,
-    gumbel_noise,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, clip_gradients, gumbel_noise, soft_update
 
 
 @dataclass
@@ -231,9 +221,13 @@ def main(args: Args) -> dict[str, Any]:
     assert env.agents is not None
     agents, action_size = len(env.agents), max(env.agents.action_sizes)
 
-    example = {"obs": obs, "action": obs.new_zeros(num_envs, agents, action_size)}
-    example |= {"reward": obs.new_zeros(num_envs, agents), "next_obs": obs}
-    example |= {"terminated": obs.new_zeros(num_envs, dtype=torch.bool)}
+    example = {
+        "obs": obs,
+        "action": obs.new_zeros(num_envs, agents, action_size),
+        "reward": obs.new_zeros(num_envs, agents),
+        "next_obs": obs,
+        "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
+    }
     storage = "cpu" if args.buffer_on_cpu else None
     half = {"obs": torch.float16} if args.buffer_in_half else {}
     replay = ReplayBuffer(
@@ -281,14 +275,18 @@ def main(args: Args) -> dict[str, Any]:
 
         critic_gradients = ranks.average(critic_optimizer.gradients(critic_loss))
         actor_gradients = ranks.average(actor_optimizer.gradients(policy_loss))
-        critic_optimizer.step(clip_gradients(critic_gradients, args.max_grad_norm)[0])
-        actor_optimizer.step(clip_gradients(actor_gradients, args.max_grad_norm)[0])
+        critic_gradients, critic_norm = clip_gradients(critic_gradients, args.max_grad_norm)
+        actor_gradients, actor_norm = clip_gradients(actor_gradients, args.max_grad_norm)
+        critic_optimizer.step(critic_gradients)
+        actor_optimizer.step(actor_gradients)
         soft_update(target_policy, policy, args.tau)
         soft_update(target_critic, critic, args.tau)
         return {
             "losses/qf_loss": critic_loss.detach(),
             "losses/qf_values": value.detach(),
             "losses/actor_loss": policy_loss.detach(),
+            "losses/qf_grad_norm": critic_norm,
+            "losses/actor_grad_norm": actor_norm,
         }
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, OutputLinear, Run, RunArgs, Supports, check_flags, clip_gradients, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, clip_gradients
 
 
 @dataclass

@@ -20,18 +20,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    clip_gradients,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
 
 
 @dataclass

@@ -20,19 +20,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    Categorical,
-    OutputLinear,
-    Run,
-    RunArgs,
-    StackedLinear,
-    StackedOutputLinear,
-    Supports,
-    check_flags,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, OutputLinear, StackedLinear, StackedOutputLinear, soft_update
 
 
 @dataclass

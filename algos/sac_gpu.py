@@ -5,8 +5,8 @@ Haarnoja et al., "Soft Actor-Critic Algorithms and Applications" (2018), arXiv:1
 
 The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations are
 normalised, the temperature is learned as its logarithm, and many environments fill the buffer together.
-An `--n-step` target has the entropy of the step that it bootstraps from, and none of the steps in between. So values
-count one step's entropy in n, while the actor's loss still has all of the present step's.
+An `--n-step` target has the entropy of the step that it bootstraps from, but not of the replayed steps before that.
+So values count the entropy of one step in n. The actor's loss and the target entropy are as they are with one step.
 
     python sac_gpu.py --preset mujoco --env-id envpool:Hopper-v5
 """
@@ -22,20 +22,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    Normal,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    StackedLinear,
-    StackedOutputLinear,
-    Supports,
-    check_flags,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, StackedLinear, StackedOutputLinear, soft_update
 
 
 @dataclass
@@ -71,14 +59,14 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and deviation"""
-    n_step: int = 1
-    """steps of real reward in a target, before it bootstraps"""
     alpha: float = 0.2
     """the temperature, which weighs entropy against reward; with --autotune, its first value"""
     autotune: bool = True
     """move the temperature until the policy has the target entropy"""
     target_entropy_scale: float = 1.0
     """the target entropy is minus this for each entry of an action, where -1 to 1 spans its bounds"""
+    n_step: int = 1
+    """steps of real reward in a target, before it bootstraps"""
     her: bool = False
     """replace goals by ones reached later in the episode; needs an environment with goals"""
     her_share: float = 0.8
@@ -172,9 +160,12 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.actions(action)
+
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.actor(self.features(obs))[:, : self.actions.size].tanh())
+        return self.to_env(self.actor(self.features(obs))[:, : self.actions.size].tanh())
 
 
 def q_values(critics: nn.Sequential, features: Tensor, action: Tensor) -> Tensor:
@@ -182,14 +173,15 @@ def q_values(critics: nn.Sequential, features: Tensor, action: Tensor) -> Tensor
     return critics(torch.cat([features.T, action.T]).expand(2, -1, -1)).squeeze(1)
 
 
-def squashed_gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
+def squashed_gaussian(output: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """An action [batch, entries] and its log-probability [batch], from means and log deviations side by side."""
     mean, log_std = output.chunk(2, dim=1)
-    normal = Normal(mean, log_std.clamp(-20, 2).exp())
-    drawn = normal.sample()
+    log_std = log_std.clamp(-20, 2)
+    noise = torch.randn_like(mean) if noise is None else noise
+    drawn = mean + log_std.exp() * noise
     # log(1 − tanh²), in a form that keeps its value and gradient where the tanh rounds to 1.
     log_jacobian = 2 * (math.log(2) - drawn - nn.functional.softplus(-2 * drawn))
-    return drawn.tanh(), (normal.log_prob(drawn) - log_jacobian).sum(1)
+    return drawn.tanh(), (-0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian).sum(1)
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
@@ -223,7 +215,7 @@ def main(args: Args) -> dict[str, Any]:
     example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool()}
     if args.her or args.n_step > 1:
-        example["done"] = number.bool()  # only these follow an episode past one step
+        example["done"] = number.bool()  # both follow an episode past one step, so they must know where it ends
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
     elif env.goals:
@@ -243,8 +235,10 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             action, _ = squashed_gaussian(policy.actor(policy.features(obs, learn_moments=True)))
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        ends = {"terminated": terminated} | ({"done": terminated | truncated} if "done" in example else {})
+        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+        ends = {"terminated": terminated}
+        if "done" in example:
+            ends["done"] = terminated | truncated
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
         return {"action": action, "observation": info["final_obs"], "reward": reward}

@@ -20,19 +20,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    OutputLinear,
-    Run,
-    RunArgs,
-    RunError,
-    StackedLinear,
-    StackedOutputLinear,
-    Supports,
-    check_flags,
-    launch,
-    soft_update,
-)
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, StackedLinear, StackedOutputLinear, soft_update
 
 
 @dataclass
@@ -176,9 +165,12 @@ class Policy(nn.Module):
             self.obs_moments.update(obs)
         return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
 
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.actions(action)
+
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.actor(self.features(obs)).tanh())
+        return self.to_env(self.actor(self.features(obs)).tanh())
 
 
 def q_values(critics: nn.Sequential, features: Tensor, action: Tensor, count: int) -> Tensor:
@@ -231,7 +223,7 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             action = add_noise(policy.actor(policy.features(obs, learn_moments=True)).tanh(), args.exploration_noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
+        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
         obs.copy_(next_obs)
@@ -240,11 +232,12 @@ def main(args: Args) -> dict[str, Any]:
     def update_critics() -> dict[str, Tensor]:
         batch = sample(args.n_step)
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
-        with run.autocast():
+        with torch.no_grad(), run.autocast():
             next_action = add_noise(target_actor(next_features).tanh(), args.policy_noise, args.noise_clip)
             next_value = q_values(target_critics, next_features, next_action, args.num_critics).amin(0)
-            value = q_values(critics, features, batch["action"], args.num_critics)
         target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
+        with run.autocast():
+            value = q_values(critics, features, batch["action"], args.num_critics)
         losses = (value - target).square().mean(1)
         # No weight belongs to two critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(losses.sum()))
