@@ -130,7 +130,8 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor, hidden: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The greedy action and the next hidden state, which is zeros at an episode's start."""
         hidden = self.remember(self.encode(obs.float()), hidden)
-        return self.actions(self.best(self.last(hidden), action_mask)), hidden
+        action = self.best(self.last(hidden), action_mask)
+        return self.actions(action).view_as(action), hidden
 
 
 class Mixer(nn.Module):
@@ -163,6 +164,7 @@ def chosen(values: Tensor, action: Tensor, alive: Tensor | None) -> Tensor:
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    """Of the team. Every tensor is [steps, batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
     return torch.where(terminated, reward, reward + gamma * next_value)
 
@@ -233,7 +235,8 @@ def main(args: Args) -> dict[str, Any]:
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
         soft_update(target_policy, policy, args.tau)
-        soft_update(target_mixer, mixer, args.tau)
+        if args.mixer == "qmix":  # a sum has no weights
+            soft_update(target_mixer, mixer, args.tau)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)

@@ -152,6 +152,7 @@ def soft_value(log_probs: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    """Every tensor is [batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
     return torch.where(terminated, reward, reward + gamma * next_value)
 

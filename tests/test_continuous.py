@@ -82,6 +82,8 @@ def test_squashed_log_probabilities_match_torchs_and_survive_saturation():
     normal = torch.distributions.Normal(output[:, :3], output[:, 3:].exp())
     squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
     torch.testing.assert_close(log_prob, squashed.log_prob(action).sum(1))
+    narrow = sac.squashed_gaussian(torch.tensor([[1.0, -20.0]]), torch.full((1, 1), 2.0))[1]  # the draw rounds to 1
+    assert narrow.item() == pytest.approx(20 - 2 - 0.5 * math.log(2 * math.pi) - math.log(1 - math.tanh(1) ** 2))
     for mean in (20.0, -20.0):
         output = torch.tensor([[mean, 0.0]], requires_grad=True)
         log_prob = sac.squashed_gaussian(output, torch.zeros(1, 1))[1]
@@ -97,13 +99,56 @@ def test_sac_losses_and_temperature_by_hand(flags, alpha_moves):
     always(found["target_critics"], 11.0, 6.0)
     found["critic_optimizer"].learning_rate.zero_()
     found["replay"].sample, before = mock.Mock(return_value=transition(False)), copy.deepcopy(found["log_alpha"])
-    with mock.patch.object(torch, "randn", torch.zeros):
+    with mock.patch.object(torch, "randn_like", torch.zeros_like):
         logged = found["update"]()
     entropy = 0.5 * math.log(2 * math.pi)  # above the target of −1
     target = 1 + 0.5 * (6 + 2 * entropy)
     assert logged["losses/qf_loss"].tolist() == pytest.approx([(3 - target) ** 2, (2 - target) ** 2])
     assert logged["losses/actor_loss"] == pytest.approx(-2 - 2 * entropy)
     assert (found["log_alpha"] - before).sign() == alpha_moves
+
+
+def fixed_sac(flags):
+    """Its critics say 0. With no noise, its target critics' soft value is 6 plus twice that entropy."""
+    found = set_up("sac_gpu", f"--alpha 2 --gamma 0.5 --learning-rate 0 {flags}")
+    actions = found["policy"].actions.size
+    always(found["policy"].actor, *[0.0] * 2 * actions)
+    always(found["critics"], 0.0, 0.0)
+    always(found["target_critics"], 11.0, 6.0)
+    return found, 6 + 2 * actions * 0.5 * math.log(2 * math.pi)
+
+
+def first_targets(found):
+    """The root of the mean squared target, when every draw is replay's first transition."""
+    with (
+        mock.patch.object(found["replay"], "_draw", return_value=torch.zeros(16, dtype=torch.int64)),
+        mock.patch.object(torch, "randn_like", torch.zeros_like),
+    ):
+        return found["update"]()["losses/qf_loss"].sqrt().tolist()
+
+
+@pytest.mark.parametrize(
+    ("end", "rewards", "discount"),
+    [(None, 1 + 2 / 2 + 8 / 4, 1 / 8), ("truncated", 1 + 2 / 2, 1 / 4), ("terminated", 1 + 2 / 2, 0)],
+)
+def test_sac_n_step_targets_by_hand(end, rewards, discount):
+    """Any end is after the second step. Only the step that is bootstrapped from adds its entropy."""
+    found, soft_value = fixed_sac("--n-step 3 --num-envs 1")
+    obs = found["obs"].clone()
+    for step, reward in enumerate([1.0, 2.0, 8.0, 100.0]):
+        ends = (torch.tensor([step == 1 and end == kind]) for kind in ("terminated", "truncated"))
+        outcome = obs, torch.tensor([reward]), *ends, {"final_obs": obs}
+        with mock.patch.object(found["env"], "step", return_value=outcome):
+            found["collect"]()
+    assert first_targets(found) == pytest.approx([rewards + discount * soft_value] * 2)
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_sac_hindsight_targets_by_hand(share):
+    """The only step so far missed its goal. Relabelled, it reached it, which pays 0 and ends the episode."""
+    found, soft_value = fixed_sac(f"--env-id reach --her --her-share {share} --num-envs 1")
+    found["collect"]()
+    assert first_targets(found) == pytest.approx([0 if share else -1 + 0.5 * soft_value] * 2)
 
 
 @pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
@@ -145,18 +190,28 @@ def test_reach_by_hand_and_its_success_is_that_of_each_first_episode():
     assert gpu_envs.evaluate(half_steer, "reach", 20).summary()["success"] == 0.5
 
 
-def test_hindsight_needs_goals_and_takes_a_gymnasium_simulators():
-    for flags, message in [("", "declares its goals"), ("--env-id reach --n-step 2", "single steps")]:
-        with pytest.raises(RunError, match=message):
-            train("td3_gpu", f"--her {flags}")
-    assert train("td3_gpu", f"--her --env-id {SLIDER} --run-dir run")["env_steps"] == 640
+@pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
+def test_replay_must_hold_n_steps(script):
+    with pytest.raises(RunError, match="--buffer-size of at least 208"):
+        train(script, "--n-step 26")
 
 
 @pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
-def test_it_learns(script):
+def test_hindsight_needs_goals_and_takes_a_gymnasium_simulators(script):
+    for flags, message in [("", "declares its goals"), ("--env-id reach --n-step 2", "single steps")]:
+        with pytest.raises(RunError, match=message):
+            train(script, f"--her {flags}")
+    assert train(script, f"--her --env-id {SLIDER} --run-dir run")["env_steps"] == 640
+
+
+@pytest.mark.parametrize(("script", "flags"), [("td3_gpu", ""), ("sac_gpu", ""), ("sac_gpu", "--n-step 3")])
+def test_it_learns(script, flags):
     """A random policy gets −1,200."""
-    assert train(script, "--total-timesteps 20_000 --num-envs 16", quick=False)["eval_return"] > -400
+    assert train(script, f"--total-timesteps 20_000 --num-envs 16 {flags}", quick=False)["eval_return"] > -400
 
 
-def test_hindsight_learns_a_sparse_reward():
-    assert train("td3_gpu", "--preset reach --her --total-timesteps 32_000", quick=False)["eval_success"] > 0.6
+@pytest.mark.parametrize(
+    ("script", "flags"), [("td3_gpu", "--preset reach"), ("sac_gpu", "--env-id reach --steps-per-update 16")]
+)
+def test_hindsight_learns_a_sparse_reward(script, flags):
+    assert train(script, f"{flags} --her --total-timesteps 32_000", quick=False)["eval_success"] > 0.6

@@ -9,6 +9,7 @@ from torch import nn
 import gpu_envs
 from gpu_algos import maddpg_gpu as maddpg
 from gpu_buffers.run import parse_args
+from gpu_buffers.run.networks import StackedLinear
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -46,7 +47,7 @@ def plain_network(stacked_layers, agent, rows, outputs):
 
 def plain_agents(policy, critics, agents):
     def layers(module):
-        return [layer for layer in module.modules() if isinstance(layer, maddpg.StackedLinear)]
+        return [layer for layer in module.modules() if isinstance(layer, StackedLinear)]
 
     def real(sizes):
         return (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).flatten()

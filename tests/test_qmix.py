@@ -77,6 +77,19 @@ def test_an_update_equals_a_plain_loop_over_steps(env):
     torch.testing.assert_close(step.call_args.args[0], wanted, atol=1e-5, rtol=1e-3)
 
 
+def test_both_target_networks_follow():
+    parts = set_up("qmix_gpu", "--learning-rate 0 --tau 0.25")
+    for _ in range(4):
+        parts["collect"]()
+    for name in ("target_policy", "target_mixer"):
+        for weight in parts[name].parameters():
+            weight.zero_()
+    parts["update"]()
+    for name in ("policy", "mixer"):
+        wanted = [0.25 * weight for weight in parts[name].parameters()]
+        torch.testing.assert_close(list(parts[f"target_{name}"].parameters()), wanted)
+
+
 @pytest.mark.parametrize(("mixer", "score"), [("qmix", 8), ("vdn", 7)])
 @pytest.mark.parametrize("seed", [1, 2])
 def test_the_two_step_game_under_the_papers_full_exploration(mixer, score, seed):
@@ -91,8 +104,12 @@ def test_it_learns_to_remember_within_its_masks():
 
 
 def test_refusals():
-    for flags in ("--env-id simple_tag", "--env-kwargs continuous_actions=True", "--env-id CartPole-v1"):
-        with pytest.raises(RunError, match="one team of agents with discrete actions"):
+    for flags, message in [
+        ("--env-id simple_tag", "in 2 teams, and this script trains one team: use mappo_gpu"),
+        ("--env-kwargs continuous_actions=True", "needs discrete actions: use mappo_gpu"),
+        ("--env-id CartPole-v1", "has one agent, and this script trains one team"),
+    ]:
+        with pytest.raises(RunError, match=message):
             train("qmix_gpu", flags)
     with pytest.raises(RunError, match="at least 32"):
         train("qmix_gpu", "--learning-starts 8")

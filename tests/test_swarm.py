@@ -1,11 +1,17 @@
+import sys
 from unittest import mock
 
 import pytest
+import swarm_on_two_ranks
 import torch
-from support import read_json, rows, set_up, train
+from on_two_ranks import gradients_of
+from support import module_of, read_json, rows, set_up, shell, train
+from test_ranks import LOOPBACK, free_port
 
 import gpu_envs
 from gpu_algos import maddpg_swarm_gpu as swarm
+from gpu_benchmark.capture import identical
+from gpu_buffers import ReplayBuffer
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -77,6 +83,79 @@ def test_the_shaped_reward_trains_but_is_never_reported():
     ]
     own, difference, shaped = (block[:, -8:] for block in blocks)  # rewards are a row's last floats
     assert own.max() < 0 < difference.mean() and (shaped < difference).all()
+
+
+def test_clipping_is_off_by_default_and_limits_each_network_alone():
+    def update(flags):
+        parts = set_up("maddpg_swarm_gpu", flags)
+        parts["collect"]()
+        with (
+            mock.patch.object(parts["critic_optimizer"], "step") as critic_step,
+            mock.patch.object(parts["actor_optimizer"], "step") as actor_step,
+        ):
+            logged = parts["update"]()
+        gradients = [torch.cat([g.flatten() for g in step.call_args.args[0]]) for step in (critic_step, actor_step)]
+        return gradients, [logged["losses/qf_grad_norm"], logged["losses/actor_grad_norm"]]
+
+    (critic, actor), norms = update("")
+    torch.testing.assert_close(norms, [critic.norm(), actor.norm()])
+    assert critic.norm() > 0.5 > actor.norm() > 1e-4
+    torch.testing.assert_close(update("--max-grad-norm 0.5"), ([0.5 * critic / critic.norm(), actor], norms))
+    torch.testing.assert_close(update("--max-grad-norm 1e-4")[0][1] / 1e-4, actor / actor.norm())
+
+
+@pytest.mark.parametrize("script", ["maddpg_gpu", "maddpg_swarm_gpu"])
+@pytest.mark.parametrize(("flags", "storage"), [("", None), ("--buffer-on-cpu", "cpu")])
+def test_replay_on_the_cpu_is_asked_for_and_never_captured(script, flags, storage):
+    module, may_capture = module_of(script), {}
+
+    def accelerate(self, function, capturable=True, calls=1):
+        may_capture[function.__name__] = capturable
+        return function
+
+    with (
+        mock.patch.object(module, "ReplayBuffer", wraps=ReplayBuffer) as made,
+        mock.patch.object(module.Run, "accelerate", accelerate),
+    ):
+        train(script, f"{flags} --total-timesteps 64")
+    assert made.call_args.args[3] == storage and may_capture["collect"] == may_capture["update"] == (not storage)
+
+
+@pytest.mark.cuda
+def test_a_gpu_learns_from_replay_on_the_cpu():
+    parts = set_up("maddpg_swarm_gpu", "--device cuda --buffer-on-cpu")
+    parts["collect"]()
+    assert parts["replay"].storage_device.type == "cpu" and parts["update"]()["losses/qf_loss"].is_cuda
+
+
+@pytest.mark.slow
+def test_two_ranks_are_one_process_on_the_joined_data():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    done = shell([*launcher, "--master-port", free_port(), swarm_on_two_ranks.__file__], env=LOOPBACK)
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(f"{rank}.pt") for rank in (0, 1))
+
+    parts = set_up("maddpg_swarm_gpu", swarm_on_two_ranks.UPDATE)
+    for name, state in first["modules"].items():
+        parts[name].load_state_dict(state)
+    joined = {name: torch.cat([value, second["batch"][name]]) for name, value in first["batch"].items()}
+    with mock.patch.object(ReplayBuffer, "sample", return_value=joined):
+        torch.testing.assert_close(first["gradients"], gradients_of(parts["update"]), rtol=1e-4, atol=1e-6)
+
+    for name in ("whole", "graph"):
+        assert identical(first[name]["modules"], second[name]["modules"])
+        assert len(first[name]["obs"]) == 4 and not torch.equal(first[name]["obs"], second[name]["obs"])
+        assert first[name]["result"]["env_steps"] == 640
+    assert identical(first["resumed"]["modules"], first["whole"]["modules"]) and first["stopped"]["exit"]
+
+    # After one step, the moments are those of both ranks' first observations and rewards.
+    modules = first["one step"]["modules"]
+    for name, mean, variance in [
+        ("obs", modules["policy"]["obs_moments.mean"], modules["policy"]["obs_moments.variance"]),
+        ("reward", modules["reward_moments"]["mean"], modules["reward_moments"]["variance"]),
+    ]:
+        seen = torch.cat([rank["first step"][name] for rank in (first, second)]).reshape(-1, len(mean))
+        torch.testing.assert_close([mean.float(), variance.float()], [seen.mean(0), seen.var(0, correction=0)])
 
 
 def test_it_learns():
