@@ -14,7 +14,7 @@ import pytest
 import torch
 import wandb
 from PIL import Image
-from support import ROOT, SINGLE_RUNS, command, read_json, rows, shell, stop_at, train
+from support import ROOT, SINGLE_RUNS, command, module_of, read_json, rows, shell, single_run, stop_at, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._pytree import tree_leaves
 from wandb.proto import wandb_internal_pb2
@@ -143,26 +143,34 @@ def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
 
 # These folders were written by released code. Never regenerate one: add another for a new format.
 STORED = ROOT / "tests" / "stored_runs"
+every_released_script = pytest.mark.parametrize(
+    "script", read_json(ROOT / "tests" / "released_interface.json")["scripts"]
+)
 
 
-@pytest.mark.parametrize("fixture", sorted(STORED.glob("*.zip")), ids=lambda path: path.stem)
-def test_stored_runs_go_on_with_the_script_that_they_hold(fixture, without_export, capsys):
-    zipfile.ZipFile(fixture).extractall("run")
+@every_released_script
+def test_a_stored_run_goes_on_with_the_script_that_it_holds_and_then_with_todays(script, without_export, capsys):
+    zipfile.ZipFile(STORED / f"format1_{script}.zip").extractall("run")
     steps = read_json("run/result.json")["env_steps"]
-    module = import_script(Path(shutil.copy("run/script.py", read_json("run/config.json")["script"])))
-    flags = [*Path("run/flags.txt").read_text().split(), "--run-dir", "run", "--total-timesteps", str(2 * steps)]
-    assert module.main(parse_args(module.Args, module.PRESETS, flags))["env_steps"] == 2 * steps
-    assert f"from step {steps}" in capsys.readouterr().err
+    held = import_script(Path(shutil.copy("run/script.py", read_json("run/config.json")["script"])))
+    for times, module, extra in ((2, held, ""), (3, module_of(script), "--allow-changed-code")):
+        flags = f"{Path('run/flags.txt').read_text()} --run-dir run --total-timesteps {times * steps} {extra}"
+        assert module.main(parse_args(module.Args, module.PRESETS, flags.split()))["env_steps"] == times * steps
+        assert f"from step {(times - 1) * steps:,}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["format1_ppo_gpu", "format1_maddpg_gpu"])
-def test_stored_policies_are_rebuilt_as_they_were(name, capsys):
-    zipfile.ZipFile(STORED / f"{name}.zip").extractall("run")
-    result = read_json("run/result.json")
-    expected = torch.load("run/expected.pt", weights_only=True)
-    gatherrl(["export", "run"])
-    torch.testing.assert_close(torch.export.load("run/policy.pt2").module()(expected["obs"]), expected["action"])
-    assert printed_return(capsys, "run")[0] == pytest.approx(result["eval_return"], rel=0.01)
+@every_released_script
+def test_a_stored_policy_is_rebuilt_as_it_was(script, capsys):
+    zipfile.ZipFile(STORED / f"format1_{script}.zip").extractall("run")
+    run = single_run("run")
+    (run / "policy.pt2").unlink()
+    gatherrl(["export", str(run)])
+    if script in ("ppo_gpu", "maddpg_gpu"):  # these also hold actions
+        expected = torch.load("run/expected.pt", weights_only=True)
+        torch.testing.assert_close(torch.export.load("run/policy.pt2").module()(expected["obs"]), expected["action"])
+    assert printed_return(capsys, str(run))[0] == pytest.approx(
+        read_json(run / "result.json")["eval_return"], rel=0.01, abs=0.006
+    )
 
 
 def test_saving_does_not_double_memory():

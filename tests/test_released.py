@@ -1,0 +1,114 @@
+"""Whatever a release accepted is still accepted, and means the same. Additions with defaults are free."""
+
+import dataclasses
+import importlib
+
+import pytest
+from interface import NO_DEFAULT, describe, describe_command, describe_script
+from support import ROOT, read_json
+
+from gpu_buffers.run import RunArgs
+
+# Written by interface.py under the released code, commit e155ecf. Never regenerate it: add another for a new release.
+RELEASED = read_json(ROOT / "tests" / "released_interface.json")
+NAMES = [(package, name) for package, names in RELEASED["packages"].items() for name in names]
+# It was private, and its job has gone.
+REMOVED_MODULES = {"gpu_buffers.run.product_fusion"}
+
+
+def signature_breaks(old, new):
+    """How a call that fitted the `old` signature could now fail, or mean something else."""
+    old_order, new_order = ([name for name in each if "POSITIONAL" in each[name]] for each in (old, new))
+    for name, parameter in old.items():
+        (kind, _, default), (new_kind, _, new_default) = (x.partition(" = ") for x in (parameter, new.get(name, "")))
+        if name not in new:
+            yield f"{name} is gone"
+        elif new_kind != kind and (new_kind != "POSITIONAL_OR_KEYWORD" or kind.startswith("VAR_")):
+            yield f"{name} is {new_kind}, not {kind}"
+        elif name in old_order and new_order.index(name) != old_order.index(name):
+            yield f"{name} has moved"
+        elif default not in (NO_DEFAULT, new_default):
+            yield f"{name} defaults to {new_default}, not {default}"
+    for name in new.keys() - old.keys():
+        if new[name].endswith(f" = {NO_DEFAULT}") and not new[name].startswith("VAR_"):
+            yield f"{name} is new and required"
+
+
+def breaks(old, thing):
+    new = describe(thing)
+    yield from signature_breaks(old.get("signature", {}), new.get("signature", {}))
+    yield from (f"it is no {base}" for base in old.get("bases", ()) if base not in new["bases"])
+    yield from (f"{name} is gone" for name in old.get("attributes", ()) if not hasattr(thing, name))
+    for name, signature in old.get("methods", {}).items():
+        now = describe(getattr(thing, name, None)).get("signature")
+        found = ["it is gone"] if now is None else signature_breaks(signature, now)
+        yield from (f"{name}(): {each}" for each in found)
+
+
+@pytest.mark.parametrize(("package", "name"), NAMES)
+def test_a_released_name_takes_the_same_calls(package, name):
+    module = importlib.import_module(package)
+    assert name in getattr(module, "__all__", vars(module))
+    assert not list(breaks(RELEASED["packages"][package][name], getattr(module, name)))
+
+
+@pytest.mark.parametrize("script", RELEASED["scripts"])
+def test_a_released_script_keeps_its_names_flags_and_presets(script):
+    old, new, module = (
+        RELEASED["scripts"][script],
+        describe_script(script),
+        importlib.import_module(f"gpu_algos.{script}"),
+    )
+    assert not [each for name in ("Policy", "main") for each in breaks(old["names"][name], getattr(module, name))]
+    assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"]
+    for preset, flags in old["presets"].items():
+        wanted, now = old["defaults"] | flags, new["defaults"] | new["presets"][preset]
+        assert {name: now[name] for name in wanted} == wanted
+
+
+REPEATS_A_RUN_FLAG = pytest.mark.xfail(
+    raises=AssertionError, strict=True, reason="a repeated field of RunArgs is positional, and comes first"
+)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(name, marks=() if name in ("ppo_gpu", "pqn_gpu") else REPEATS_A_RUN_FLAG)
+        for name in RELEASED["scripts"]
+    ],
+)
+def test_positional_args_mean_what_they_did(script):
+    """The flags of `RunArgs` came last. Giving them by position now raises a TypeError, and so misleads nobody."""
+    args, old = importlib.import_module(f"gpu_algos.{script}").Args, RELEASED["scripts"][script]["names"]["Args"]
+    shared = {field.name for field in dataclasses.fields(RunArgs)}
+    own = {name: parameter for name, parameter in old["signature"].items() if name not in shared}
+    assert list(old["signature"])[: len(own)] == list(own)
+    assert not list(signature_breaks(own, describe(args)["signature"]))
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_released_command_keeps_its_flags(command):
+    assert not list(signature_breaks(RELEASED["commands"][command], describe_command(command)))
+
+
+def test_released_modules_import():
+    for name in set(RELEASED["modules"]) - REMOVED_MODULES:
+        importlib.import_module(name)
+
+
+@pytest.mark.parametrize(
+    ("changed", "found"),
+    [
+        (lambda a, b=1, d=3, *, c=2, e=4: None, []),
+        (lambda a=0, b=1, c=2, **more: None, []),
+        (lambda a, b=1: None, ["c is gone"]),
+        (lambda a, b=2, *, c=2: None, ["b defaults to 2, not 1"]),
+        (lambda a, b, *, c=2: None, ["b defaults to required, not 1"]),
+        (lambda a, d=0, b=1, *, c=2: None, ["b has moved"]),
+        (lambda a, *, b=1, c=2: None, ["b is KEYWORD_ONLY, not POSITIONAL_OR_KEYWORD"]),
+        (lambda a, b=1, *, c=2, d: None, ["d is new and required"]),
+    ],
+)
+def test_a_break_is_found_and_an_addition_is_not(changed, found):
+    assert list(breaks(describe(lambda a, b=1, *, c=2: None), changed)) == found
