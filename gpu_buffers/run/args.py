@@ -1,7 +1,8 @@
 """The flags that every script has, and that no paper mentions."""
 
-from dataclasses import dataclass
-from typing import Literal
+import inspect
+from dataclasses import Field, dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(kw_only=True)
@@ -36,3 +37,12 @@ class RunArgs:
     """wandb's user or team"""
     tensorboard: bool = False
     """copy the metrics to the run folder's tensorboard/"""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A repeated field stays keyword-only. Or it would keep its place from here, ahead of the script's own."""
+        super().__init_subclass__(**kwargs)
+        repeated = inspect.get_annotations(cls).keys() & RunArgs.__dataclass_fields__.keys()
+        for name in () if "__dataclass_fields__" in vars(cls) else repeated:  # slots=True makes the class twice
+            given = getattr(cls, name)
+            setattr(cls, name, own := given if isinstance(given, Field) else field(default=given))
+            own.kw_only = True
