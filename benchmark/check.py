@@ -1,26 +1,24 @@
 """`gatherrl check`: do this script's closures do the same when they are replayed, and what slows them?"""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import gpu_buffers.run
-from gpu_buffers.run import Run, RunError, parse_args
-from gpu_buffers.run.checkpoint import gather_state, name_parts
+from gpu_buffers.run import RunError
+from gpu_buffers.run.checkpoint import gather_state
 from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
-from gpu_buffers.run.execution import name_of, repeated, tell_of_capture
-from gpu_buffers.run.metrics import History
+from gpu_buffers.run.execution import notify_capture_fallback, repeated
+from gpu_buffers.run.metrics import CallHistory
 from gpu_buffers.run.recording import Compiler, RecordedClosure
 
 from .capture import CaptureError, call_on_meta, identical, replayed
 from .fallbacks import describe_fallbacks
-from .scripts import find_script, import_script
+from .instrumented import Closure, DryRun, Enough, run_under
+from .scripts import find_script
 
 REPLAYS = 8
 # Values that a driver changes once an iteration freeze too, so replays must span several iterations.
@@ -50,7 +48,7 @@ def check(script: str, flags: tuple[str, ...] = (), /) -> None:
     eager = probe(path, flags, "eager")
     if not (differing := differences(eager, replay)):
         print(f"Replaying {names} gives exactly the eager results.")
-        compiler = Compiler(tell_of_capture)
+        compiler = Compiler(notify_capture_fallback)
         for name, closure in closures.items():
             print(describe_fallbacks(name, closure, compiler), end="")
         return
@@ -67,48 +65,36 @@ def differences(a: "Probe", b: "Probe") -> list[str]:
     return [name for name in a.seen if name not in b.seen or not identical(a.seen[name], b.seen[name])]
 
 
-class Enough(Exception):
-    """Ends a probed script."""
+class Probe(DryRun):
+    """Stops the script once every closure is exercised."""
 
+    mode: str
 
-class Probe(Run):
-    """Takes the place of a script's `Run`: writes nothing, and stops the script once every closure is exercised."""
-
-    def __init__(self, mode: str, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.mode, self.reads = mode, DriverMayRead()
-        if mode == "meta":
+        if self.mode == "meta":
             self.device = torch.device("meta")
-        self.calls: Counter[str] = Counter()
+        self.reads = DriverMayRead()
         self.uncaptured: list[str] = []
         self.closures: dict[str, RecordedClosure[Any]] = {}
+        self.outputs: dict[str, Any] = {}
         self.seen: dict[str, Any] = {}
         self.iterations_after_capture = 0
 
-    def restore(self, env: Any, obs: torch.Tensor, info: Any = None, episode: Any = None, **parts: Any) -> None:
-        self._parts = name_parts(env, obs, info, episode, parts)
-        self._cleanup.callback(env.close)
-
-    def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:
-        name = name_of(function) + "'" * sum(each.startswith(name_of(function)) for each in self.calls)
+    def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
         self.uncaptured += [name] * (not capturable)
-        self.calls[name] = 0
-        wrapped = repeated(function, calls)
         if self.mode == "replay":
-            wrapped = self.closures[name] = replayed(function, calls, capturable)
-        outputs: list[Any] = []
+            return self.closures.setdefault(name, replayed(function, calls, capturable))
+        return function if self.mode == "meta" else repeated(function, calls)
 
-        def call() -> Any:
-            self.calls[name] += 1
-            if self.mode != "meta":
-                return wrapped()
-            if self.calls[name] <= 2:  # meta is slow, and later calls would show nothing new
-                self.reads.allowed = False
-                outputs.append(call_on_meta(function, name))
-                self.reads.allowed = True
-            return outputs[-1]
-
-        return call
+    def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
+        if self.mode != "meta":
+            return wrapped()
+        if self.calls[name] <= 2:  # meta is slow, and later calls would show nothing new
+            self.reads.allowed = False
+            self.outputs[name] = call_on_meta(wrapped, name)
+            self.reads.allowed = True
+        return self.outputs[name]
 
     def __enter__(self) -> Self:
         if self.mode == "meta":
@@ -122,20 +108,19 @@ class Probe(Run):
 
     watch = log
 
-    def _log_history(self, history: History) -> None:
+    def _log_history(self, history: CallHistory) -> None:
         self.log(dict(zip(history.names, history.rows().unbind(1), strict=True)))
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
-        self._iteration_began = self.step
-        fewest = min(self.calls.values(), default=None)
-        self.iterations_after_capture += fewest is not None and fewest > WARM_UP_CALLS
-        if fewest is None or (self.mode == "meta" and fewest >= 2):
-            raise Enough(self)
-        if fewest > WARM_UP_CALLS + REPLAYS and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
-            self.seen.update(copy.deepcopy(gather_state(self._parts)) if self.mode != "meta" else {})
-            raise Enough(self)
+    def end_iteration(self, evaluate: Closure) -> None:
+        super().end_iteration(evaluate)
+        if not self.calls or (self.mode == "meta" and self.all_called(2)):
+            raise Enough
+        self.iterations_after_capture += self.all_called(WARM_UP_CALLS + 1)
+        if self.all_called(WARM_UP_CALLS + REPLAYS + 1) and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
+            self.seen.update(copy.deepcopy(gather_state(self._checkpointer.parts)))
+            raise Enough
 
-    def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+    def finish(self, evaluate: Closure) -> dict[str, Any]:
         raise RunError(
             f"The run ended before its closures were replayed ({dict(self.calls)}): raise --total-timesteps."
         )
@@ -160,12 +145,7 @@ class DriverMayRead(TorchDispatchMode):
 
 def probe(path: Path, flags: Sequence[str], mode: str) -> Probe:
     """Run the script with a `Probe`, in mode "eager", "replay" or "meta"."""
-    with mock.patch.object(gpu_buffers.run, "Run", lambda *args, **kwargs: Probe(mode, *args, **kwargs)):
-        module = import_script(path)
-        args = parse_args(module.Args, getattr(module, "PRESETS", None), flags)
-        args.device, args.execution = "cpu", "eager"
-        try:
-            module.main(args)
-        except Enough as enough:
-            return enough.args[0]
-    raise RunError(f"{path} never called run.end_iteration(), so it cannot be checked.")
+    run = run_under(Probe, path, flags, lambda args: vars(args).update(device="cpu", execution="eager"), mode=mode)
+    if not run.iterations:
+        raise RunError(f"{path} never called run.end_iteration(), so it cannot be checked.")
+    return run

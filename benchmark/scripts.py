@@ -4,10 +4,12 @@ import importlib.resources
 import importlib.util
 import secrets
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from gpu_buffers.run import RunError
+from gpu_buffers.run import RunError, parse_args
 from gpu_envs.errors import suggest
 
 TEMPLATE = Path(__file__).with_name("my_sim.py")
@@ -62,3 +64,7 @@ def import_script(path: Path) -> ModuleType:
     if missing := [name for name in ("Args", "main") if not hasattr(module, name)]:
         raise RunError(f"{path} is no GatherRL script: it defines no {missing[0]}.")
     return module
+
+
+def parse_flags(script: ModuleType, flags: Sequence[str]) -> Any:
+    return parse_args(script.Args, getattr(script, "PRESETS", None), flags)

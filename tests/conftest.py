@@ -2,6 +2,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 # Tests run side by side, one to a core, and reach no network.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
@@ -45,5 +46,5 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def without_export(monkeypatch):
     """Exporting takes longer than a quick run's training. In this process, policy.pt2 is then an empty file."""
-    monkeypatch.setattr("gpu_buffers.run.run.export_policy", lambda policy, obs: None)
-    monkeypatch.setattr("gpu_buffers.run.run.save_policy", lambda path, program: path.touch())
+    monkeypatch.setattr("gpu_buffers.run.export.export_policy", lambda policy, obs: mock.MagicMock())
+    monkeypatch.setattr("gpu_buffers.run.export.save_policy", lambda path, program: path.touch())

@@ -19,7 +19,7 @@ import gpu_envs
 from gpu_benchmark.capture import call_on_meta
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Run, RunError, checkpoint, execution, hardware, parse_args, tf32
-from gpu_buffers.run.census import Census
+from gpu_buffers.run.op_counter import OpCounter
 from gpu_envs.adapters.upload import in_one_copy, upload
 from gpu_envs.evaluation import Episodes
 
@@ -121,7 +121,7 @@ def test_an_exchange_between_ranks_is_captured_only_if_asked_for(card, exchanges
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         run = run_on_the_card(flags="--execution capture" * asked)
-        run._link.alone = False
+        run._group.alone = False
         step = run.accelerate(lambda: dist.all_reduce(count.add_(1)) if exchanges else count.add_(1))
         for _ in range(7):
             step()
@@ -131,15 +131,15 @@ def test_an_exchange_between_ranks_is_captured_only_if_asked_for(card, exchanges
 
 
 @pytest.mark.parametrize("reads", [False, True])
-def test_each_evaluation_captures_its_step_unless_it_waits_for_the_device(card, reads):
-    told, x = [], torch.zeros(())
-    closures = execution.CudaClosures(CPU, told.append)
-    step = closures.wrap_evaluation(lambda: x.item() if reads else x.add_(1), 1)
+def test_each_evaluation_captures_its_step_unless_it_waits_for_the_device(card, reads, capsys):
+    x, accelerator = torch.zeros(()), Run(module_of("ppo_gpu").Args(device="cpu"), __file__)._accelerator
+    step = accelerator.capture_evaluation(lambda: x.item() if reads else x.add_(1))
     for _ in range(2):
-        for _ in range(10):
-            step()
-        closures.end_evaluation()
-    assert card.events.count("capture") == card.events.count("freed") == 2 * (not reads) and len(told) == reads
+        with accelerator.evaluation(10):
+            for _ in range(10):
+                step()
+    assert card.events.count("capture") == card.events.count("freed") == 2 * (not reads)
+    assert capsys.readouterr().err.count("Evaluation runs eagerly") == reads
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -163,9 +163,9 @@ def test_asking_less_often_whether_all_have_ended_changes_no_score(limit, steps)
         env = gpu_envs.make("CartPole-v1", 9, max_episode_steps=limit)
         playing = Episodes(lambda obs: obs[:, 0].long() * 0, env, "CartPole-v1", 1, lambda step: mock.Mock(wraps=step))
         playing.ask_every = ask_every
-        with Census(CPU) as census:
+        with OpCounter(CPU) as counter:
             scores.append(playing.play().returns)
-    assert torch.equal(*scores) and playing.advance.call_count == steps and census.waits == 2
+    assert torch.equal(*scores) and playing.advance.call_count == steps and counter.waits == 2
 
 
 @given(
@@ -178,9 +178,9 @@ def test_packed_arrays_arrive_unchanged(values):
 
 def test_a_simulators_step_is_one_copy_that_the_host_does_not_wait_for():
     step = {"obs": np.ones((3, 4), np.float32), "reward": np.ones(3), "terminated": np.ones(3, bool)}
-    with Census(META) as packed:
+    with OpCounter(META) as packed:
         assert all(value.is_meta for value in upload(step, META).values())
-    with Census(META) as plain:
+    with OpCounter(META) as plain:
         assert all(torch.from_numpy(value).to(META).is_meta for value in step.values())
     assert (packed.operations.total(), packed.waits, plain.waits) == (1, 0, 3)
 

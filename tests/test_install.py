@@ -1,6 +1,7 @@
 """The package as a user gets it: built, installed away from the checkout, and run from a copied script."""
 
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -70,3 +71,9 @@ def test_48_agents_with_a_huge_buffer_are_refused_at_once():
 def test_the_buffers_import_nothing_of_the_run_mechanics():
     code = "import sys, gpu_buffers; print([m for m in ('gpu_buffers.run', 'tyro', 'gpu_envs') if m in sys.modules])"
     assert shell([sys.executable, "-c", code]).stdout == "[]\n"
+
+
+def test_no_source_file_imports_a_mocking_library():
+    files = [path for folder in SOURCES.values() for path in (ROOT / folder).rglob("*.py")]
+    importing = re.compile(r"^\s*(from|import) .*\b(unittest|mock)\b", re.MULTILINE)
+    assert files and not [path for path in files if importing.search(path.read_text(encoding="utf-8"))]

@@ -2,12 +2,13 @@
 
 import dataclasses
 import importlib
+import itertools
 
 import pytest
 from interface import NO_DEFAULT, describe, describe_command, describe_script
 from support import ROOT, read_json
 
-from gpu_buffers.run import RunArgs
+from gpu_buffers.run import RunArgs, metrics, randomness, rank_group
 
 # Written by interface.py under the released code, commit e155ecf. Never regenerate it: add another for a new release.
 RELEASED = read_json(ROOT / "tests" / "released_interface.json")
@@ -66,25 +67,26 @@ def test_a_released_script_keeps_its_names_flags_and_presets(script):
         assert {name: now[name] for name in wanted} == wanted
 
 
-REPEATS_A_RUN_FLAG = pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="a repeated field of RunArgs is positional, and comes first"
-)
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        pytest.param(name, marks=() if name in ("ppo_gpu", "pqn_gpu") else REPEATS_A_RUN_FLAG)
-        for name in RELEASED["scripts"]
-    ],
-)
+@pytest.mark.parametrize("script", RELEASED["scripts"])
 def test_positional_args_mean_what_they_did(script):
-    """The flags of `RunArgs` came last. Giving them by position now raises a TypeError, and so misleads nobody."""
+    """Up to `device`. The flags from there on are those of `RunArgs`, which are given by name."""
     args, old = importlib.import_module(f"gpu_algos.{script}").Args, RELEASED["scripts"][script]["names"]["Args"]
-    shared = {field.name for field in dataclasses.fields(RunArgs)}
-    own = {name: parameter for name, parameter in old["signature"].items() if name not in shared}
-    assert list(old["signature"])[: len(own)] == list(own)
+    own = dict(itertools.takewhile(lambda parameter: parameter[0] != "device", old["signature"].items()))
     assert not list(signature_breaks(own, describe(args)["signature"]))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_run_flag_with_another_default_is_still_given_by_name(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Args(RunArgs):
+        env_id: str = "own"
+        eval_interval: int = 7
+        eval_episodes: int = dataclasses.field(default=3)
+
+    args = Args("given", eval_episodes=5)
+    assert (args.env_id, args.eval_interval, args.eval_episodes, Args().eval_episodes) == ("given", 7, 5, 3)
+    with pytest.raises(TypeError):
+        Args("given", 9)
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
@@ -95,6 +97,15 @@ def test_a_released_command_keeps_its_flags(command):
 def test_released_modules_import():
     for name in set(RELEASED["modules"]) - REMOVED_MODULES:
         importlib.import_module(name)
+
+
+def test_renamed_code_is_found_where_it_was():
+    import gpu_buffers.run.link
+    from gpu_buffers.run.checkpoint import keeping_random_state
+    from gpu_buffers.run.metrics import Readings
+
+    assert gpu_buffers.run.link.Link is rank_group.RankGroup and Readings is metrics.PendingMetrics
+    assert keeping_random_state is randomness.keeping_random_state
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import gpu_envs
 from gpu_buffers.run import Run, folder
 from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
 
+from ..instrumented import Closure
 from ..trained import load_program
 from .watched import WatchedRun, watch
 from .worker import Failed, Job, Skipped
@@ -32,13 +32,13 @@ class Learner(WatchedRun):
         self.threshold, self.best = THRESHOLDS[self._args.env_id], -math.inf
         self._args.eval_interval = self._args.total_timesteps // EVALUATIONS
 
-    def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
+    def _evaluate(self, evaluate: Closure) -> list[dict[str, float]]:
         scores = super()._evaluate(evaluate)
         if self.all_called(WARM_UP_CALLS + 2):  # before that, no graph has done any of the learning
             self.best = max(self.best, statistics.mean(each["episodic_return"] for each in scores))
         return scores
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+    def end_iteration(self, evaluate: Closure) -> None:
         self.job.show_life()
         super().end_iteration(evaluate)
         if self.best >= self.threshold:

@@ -4,10 +4,9 @@ Rounding differences grow as a run goes on. So each short stretch starts from th
 and what it then changes must be what the eager stretch changed.
 """
 
-import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
-from gpu_buffers.run import checkpoint
+from gpu_buffers.run.checkpoint import gather_state, scatter_state
+from gpu_buffers.run.randomness import random_state, set_random_state
 
-from .watched import Enough, WatchedRun, watch
+from ..instrumented import Closure, Enough
+from .watched import WatchedRun, watch
 from .worker import Failed, Job, Skipped
 
 ITERATIONS = 12
@@ -42,7 +43,7 @@ class Scout(WatchedRun):
 
     iterations = 0
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+    def end_iteration(self, evaluate: Closure) -> None:
         self.job.show_life()
         self._iteration_began = self.step
         self.iterations += self.all_called(1)
@@ -53,59 +54,52 @@ class Scout(WatchedRun):
 class Stretches(WatchedRun):
     """Calls `end_stretch` in the compared iterations, with a place that is the same in every run of the script."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.comparing, self.calls_in_iteration = False, 0
+    comparing, calls_in_iteration = False, 0
+    snapshots: dict[Place, Snapshot]
+    """Those of the eager run."""
 
     def end_stretch(self, place: Place) -> None:
         raise NotImplementedError
 
-    def call_closure(self, fast: Callable[[], Any], capturable: bool) -> Any:
+    def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
         if self.comparing and self.calls_in_iteration and not self.calls_in_iteration % STRETCH_CALLS:
             self.end_stretch((self._iteration_began, self.calls_in_iteration))
         self.calls_in_iteration += 1
-        return fast()
+        return super().call_closure(name, wrapped, capturable)
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+    def end_iteration(self, evaluate: Closure) -> None:
         self.job.show_life()
         self.comparing = self.all_called(1)
         if self.comparing:
             self.end_stretch((self.step, 0))
         self._iteration_began, self.calls_in_iteration = self.step, 0
 
-    def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+    def finish(self, evaluate: Closure) -> dict[str, Any]:
         raise Enough
 
 
 class Eager(Stretches):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.snapshots: dict[Place, Snapshot] = {}
-
     def end_stretch(self, place: Place) -> None:
-        state = tree_map_only(Tensor, lambda x: x.detach().clone(), checkpoint.gather_state(self._parts))
-        self.snapshots[place] = Snapshot(state, checkpoint.random_state(self.device), self._readings.pop_means())
+        state = tree_map_only(Tensor, lambda x: x.detach().clone(), gather_state(self._checkpointer.parts))
+        self.snapshots[place] = Snapshot(state, random_state(self.device), self._pending.pop_means())
 
 
 class Fast(Stretches):
-    def __init__(self, snapshots: Mapping[Place, Snapshot], *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.snapshots = snapshots
-        self.before: Snapshot | None = None
-        self.errors: dict[int, dict[str, float]] = {}
-        """For each iteration: by name, the largest difference from eager, as a share of what is allowed."""
+    before: Snapshot | None = None
+    errors: dict[int, dict[str, float]]
+    """For each iteration: by name, the largest difference from eager, as a share of what is allowed."""
 
     def end_stretch(self, place: Place) -> None:
         if not (after := self.snapshots.get(place)):
             return
-        logged = self._readings.pop_means()
+        logged = self._pending.pop_means()
         if self.before:
-            states = (self.before.state, after.state, checkpoint.gather_state(self._parts))
-            found = state_errors(*(by_group(state, self._modules) for state in states))
+            states = (self.before.state, after.state, gather_state(self._checkpointer.parts))
+            found = state_errors(*(by_group(state, self._checkpointer.modules) for state in states))
             worst = self.errors.setdefault(self._iteration_began, {})
             worst |= {n: max(x, worst.get(n, 0)) for n, x in (found | logged_errors(after.logged, logged)).items()}
-        checkpoint.scatter_state(self._parts, after.state, self.folder)
-        checkpoint.set_random_state(after.random, self.device)
+        scatter_state(self._checkpointer.parts, after.state, self.folder)
+        set_random_state(after.random, self.device)
         self.before = after
 
 
@@ -155,8 +149,8 @@ def logged_errors(eager: Mapping[str, float], fast: Mapping[str, float]) -> dict
 def match(job: Job, script: str, execution: str) -> dict[str, Any]:
     steps = watch(job, script, "--execution eager", Scout, repeatable=True).step
     flags = f"--total-timesteps {steps} --execution"
-    snapshots = watch(job, script, f"{flags} eager", Eager, repeatable=True).snapshots
-    run = watch(job, script, f"{flags} {execution}", functools.partial(Fast, snapshots), repeatable=True)
+    snapshots = watch(job, script, f"{flags} eager", Eager, repeatable=True, snapshots={}).snapshots
+    run = watch(job, script, f"{flags} {execution}", Fast, repeatable=True, snapshots=snapshots, errors={})
     if run.execution != execution:
         raise Skipped(f"Nothing can be compiled here, so it ran in {run.execution} mode.")
     if len(run.errors) < ITERATIONS:

@@ -5,21 +5,21 @@ import importlib.util
 import os
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpu_buffers.run.census import Census
 from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.run.op_counter import OpCounter
 from gpu_buffers.run.process import peak_bytes
 
+from ..instrumented import Closure, Enough
 from ..speed import ppo, sampling
 from ..speed.peers import REJAX
 from ..speed.timing import torch_wait
-from .watched import Enough, WatchedRun, watch
+from .watched import WatchedRun, watch
 from .worker import Job, Skipped
 
 SECONDS, MOST_COUNTED, REPEATS = 2.0, 20, 3
@@ -28,12 +28,12 @@ SECONDS, MOST_COUNTED, REPEATS = 2.0, 20, 3
 class Lists(TorchFunctionMode):
     """On a CPU `tolist` is no operation, but it is a read that a GPU would wait for."""
 
-    def __init__(self, census: Census) -> None:
+    def __init__(self, counter: OpCounter) -> None:
         super().__init__()
-        self.census = census
+        self.counter = counter
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.census.waits += func is torch.Tensor.tolist and self.census.device.type == "cpu"
+        self.counter.waits += func is torch.Tensor.tolist and self.counter.device.type == "cpu"
         return func(*args, **(kwargs or {}))
 
 
@@ -45,18 +45,18 @@ class Timer(WatchedRun):
         # `auto` has chosen for the script's own budget.
         self._args.total_timesteps, self._args.eval_interval = 2**50, 0
         self.figures: dict[str, Any] = {}
-        self.census, self.replays = Census(self.device), 0
+        self.counter, self.replays = OpCounter(self.device), 0
         self.counting = False
         self.stages = self.measure()
 
-    def call_closure(self, fast: Callable[[], Any], capturable: bool) -> Any:
+    def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
         if not self.counting:
-            return fast()
+            return super().call_closure(name, wrapped, capturable)
         self.replays += capturable
         with _disable_current_modes() if capturable else contextlib.nullcontext(), torch._C.DisableTorchFunction():
-            return fast()
+            return wrapped()
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
+    def end_iteration(self, evaluate: Closure) -> None:
         super().end_iteration(evaluate)
         next(self.stages)
 
@@ -76,22 +76,22 @@ class Timer(WatchedRun):
             yield
         wait()
         self.figures = {
-            "execution": self.execution + ", partly eager" * bool(self._eager_closures),
+            "execution": self.execution + ", partly eager" * bool(self._accelerator.eager),
             "steps_per_second": (self.step - first_step) / (time.perf_counter() - began),
             "startup_seconds": self._clock.spent["startup"],
             "peak_bytes": peak_bytes(),
             "peak_gpu_bytes": torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None,
         }
         self.counting, counted = True, min(iterations, MOST_COUNTED)
-        with self.census, Lists(self.census):
+        with self.counter, Lists(self.counter):
             for _ in range(counted):
                 self.job.show_life()
                 yield
-        loose = self.census.operations
+        loose = self.counter.operations
         self.figures |= {
             "launches": (self.replays + loose.total()) / counted,
             "loose_operations": loose.total() / counted,
-            "host_syncs": self.census.waits / counted,
+            "host_syncs": self.counter.waits / counted,
             "loose_by_name": {name: count / counted for name, count in loose.most_common()},
         }
         raise Enough

@@ -6,23 +6,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
-from unittest import mock
+from typing import Any
 
 import psutil
 import torch
 
-import gpu_buffers.run
 from gpu_buffers.memory import free_bytes
-from gpu_buffers.run import Run, RunError, parse_args
+from gpu_buffers.run import RunError
 from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
 from gpu_buffers.run.execution import RECORDED
 from gpu_buffers.run.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 
-from ..scripts import find_script, import_script
+from ..instrumented import Closure, DryRun, Enough, run_under
+from ..scripts import find_script
 from .process import cause_in
 
 DOUBLINGS = tuple(2**power for power in range(4, 25))
@@ -75,55 +74,37 @@ def try_count(script: Path, flags: Sequence[str], limit: float) -> dict[str, Any
         return cause_in(Path(log.name)).removeprefix("Error: ") if process.returncode else json.loads(out.read_text())
 
 
-class Measured(Exception):
-    """Ends the script, with the figures."""
+class Timed(DryRun):
+    """Times iterations once every closure is warm."""
 
+    began: tuple[int, float] | None = None
+    figures: dict[str, Any] | None = None
 
-class Timed(Run):
-    """Takes the place of a script's `Run`: writes nothing, and times iterations once every closure is warm."""
-
-    def restore(self, env: Any, obs: torch.Tensor, info: Any = None, episode: Any = None, **parts: Any) -> None:
-        self._cleanup.callback(env.close)
+    def restore(self, *args: Any, **parts: Any) -> None:
+        super().restore(*args, **parts)
         self._args.total_timesteps = 2**62  # the execution mode has been chosen from the real total
-        self.calls: list[int] = []
-        self.began: tuple[int, float] | None = None
 
-    def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:
-        fast, index = super().accelerate(function, capturable, calls), len(self.calls)
-        self.calls.append(0)
-
-        def call() -> Any:
-            self.calls[index] += 1
-            return fast()
-
-        return call
-
-    def __enter__(self) -> Self:
-        return self
-
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
-        self._iteration_began = self.step
+    def end_iteration(self, evaluate: Closure) -> None:
+        super().end_iteration(evaluate)
         if self.began and time.perf_counter() - self.began[1] < SECONDS:
             return
-        self._readings.read()  # which also waits for a GPU
+        self._pending.read()  # which also waits for a GPU
         if self.began:
             on_gpu = self.device.type == "cuda"
             memory = torch.cuda.max_memory_reserved() if on_gpu else peak_bytes() or psutil.Process().memory_info().rss
             speed = (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
-            raise Measured({"steps_per_second": speed, "bytes": memory, "execution": self.execution})
-        if min(self.calls, default=1) > (WARM_UP_CALLS if self.execution in RECORDED else 0):
+            self.figures = {"steps_per_second": speed, "bytes": memory, "execution": self.execution}
+            raise Enough
+        if self.all_called(WARM_UP_CALLS + 1 if self.execution in RECORDED else 1):
             self.began = self.step, time.perf_counter()
 
 
 def measure(script: Path, flags: Sequence[str]) -> dict[str, Any]:
-    with mock.patch.object(gpu_buffers.run, "Run", Timed):
-        module = import_script(script)
-        try:
-            module.main(parse_args(module.Args, getattr(module, "PRESETS", None), flags))
-        except Measured as measured:
-            return measured.args[0]
-        except torch.OutOfMemoryError:
-            raise RunError("does not fit in the GPU's memory.") from None
+    try:
+        if figures := run_under(Timed, script, flags).figures:
+            return figures
+    except torch.OutOfMemoryError:
+        raise RunError("does not fit in the GPU's memory.") from None
     raise RunError(f"{script} never called run.end_iteration(), so it cannot be timed.")
 
 

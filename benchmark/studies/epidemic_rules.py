@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import gpu_envs
-from gpu_envs.evaluation import EVALUATION_SEED, separate_randomness
+from gpu_buffers.run.randomness import keeping_random_state
+from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.science.epidemic_economy import LEVELS
 
 Rule = tuple[float, int, int, int]
@@ -18,7 +19,7 @@ FINALISTS = 8
 
 def returns_of(rules: Sequence[Rule], kwargs: Mapping[str, Any], episodes: int) -> list[float]:
     """Each rule's mean return, with all of them side by side in one batch."""
-    with separate_randomness():
+    with keeping_random_state(torch.device("cpu")):
         env = gpu_envs.make("epidemic_economy", len(rules) * episodes, **kwargs)
         assert isinstance(env, gpu_envs.BatchedEnv) and env.max_episode_steps
         env.reset(seed=EVALUATION_SEED)

@@ -6,17 +6,15 @@ so that a busy neighbour slows both. Only multiplications and additions inside a
 
 import math
 import statistics
-from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 
-import gpu_buffers.run
-from gpu_buffers.run import Run, accelerate, parse_args
+from gpu_buffers.run import accelerate
 from gpu_buffers.run.process import tune_process
 
-from ..scripts import find_script, import_script
+from ..instrumented import Closure, DryRun, Enough, run_under
+from ..scripts import find_script
 from ..speed.timing import seconds_of
 
 PPO = "--ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
@@ -31,31 +29,15 @@ RUNS = [
 TURNS, SIDE = 40, 256
 
 
-class Ready(Exception):
-    """Ends a script, with its update."""
+class UntilFirstUpdate(DryRun):
+    update: Any
 
-
-class UntilFirstUpdate(Run):
-    def restore(self, *args: Any, **kwargs: Any) -> None:
-        """Writes no run folder."""
-
-    def accelerate(self, function: Callable[[], Any], capturable: bool = True, calls: int = 1) -> Callable[[], Any]:
+    def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
         def stop() -> None:
-            raise Ready(function)
+            self.update = accelerate(function, "graph", self.device)
+            raise Enough
 
-        return stop if function.__name__ == "update" else accelerate(function, "eager", self.device, calls)
-
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
-        self._iteration_began = self.step
-
-
-def update_of(script: str, flags: str) -> Any:
-    with mock.patch.object(gpu_buffers.run, "Run", UntilFirstUpdate):
-        module = import_script(find_script(script))
-        try:
-            module.main(parse_args(module.Args, module.PRESETS, f"--device cpu --no-progress {flags}".split()))
-        except Ready as ready:
-            return accelerate(ready.args[0], "graph", torch.device("cpu"))
+        return stop if name == "update()" else accelerate(function, "eager", self.device, calls)
 
 
 def main() -> None:
@@ -65,7 +47,7 @@ def main() -> None:
     products = [accelerate(lambda: (torch.mm(x, x, out=out), None)[1], mode, x.device) for mode in ("graph", "eager")]
     print("| Update | Milliseconds | GFLOP/s | Peak | Share |\n|---|---|---|---|---|")
     for script, flags in RUNS:
-        update = update_of(script, flags)
+        update = run_under(UntilFirstUpdate, find_script(script), f"--device cpu {flags}".split()).update
         seconds_of(update, 3)
         loops = [kernel.loop for step in update.program.plan if isinstance(step, list) for kernel in step]
         work = sum(2 * math.prod(each.shape) * each.product.sources[0].shape[2] for each in loops if each.product)

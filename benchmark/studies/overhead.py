@@ -7,14 +7,14 @@ import shlex
 import tempfile
 import time
 from typing import Any
-from unittest import mock
 
 import tyro
 
-from gpu_buffers.run import Run, parse_args
+from gpu_buffers.run import Run, RunArgs
 from gpu_buffers.run.process import tune_process
 
-from ..scripts import find_script, import_script
+from ..instrumented import run_under
+from ..scripts import find_script
 
 
 def main(script: str = "maddpg_gpu", flags: str = "") -> None:
@@ -29,15 +29,14 @@ def main(script: str = "maddpg_gpu", flags: str = "") -> None:
         return method
 
     tune_process()
-    module = import_script(find_script(script))
-    timed_run = type("TimedRun", (Run,), {name: timed(name) for name in seconds})
-    with tempfile.TemporaryDirectory() as run, mock.patch.object(module, "Run", timed_run):
-        argv = [*shlex.split(flags), "--run-dir", run, "--eval-interval", "0", "--checkpoint-seconds", "0"]
-        result = module.main(parse_args(module.Args, module.PRESETS, argv))
+    timed_run: Any = type("TimedRun", (Run,), {name: timed(name) for name in seconds})
+    with tempfile.TemporaryDirectory() as folder:
+        argv = [*shlex.split(flags), "--run-dir", folder, "--eval-interval", "0", "--checkpoint-seconds", "0"]
+        result = run_under(timed_run, find_script(script), argv)._result
     save = seconds.pop("_save")
     training = result["env_steps"] / result["steps_per_second"] - save
     print(f"Logging and divergence checks: {sum(seconds.values()) / training:.2%} of {training:.1f} s.")
-    print(f"The last checkpoint: {save:.2f} s, or {save / module.Args.checkpoint_seconds:.2%} at the default interval.")
+    print(f"The last checkpoint: {save:.2f} s, or {save / RunArgs.checkpoint_seconds:.2%} at the default interval.")
 
 
 if __name__ == "__main__":

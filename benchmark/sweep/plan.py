@@ -14,14 +14,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpu_buffers.run import RunError, folder, parse_args
+from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.flags import spell
 from gpu_buffers.run.run import check_common_flags
 from gpu_envs import EnvError
 from gpu_envs.registry import factory_of
 from gpu_envs.sources import allow_imports_from
 
-from ..scripts import find_script, import_script, shipped_scripts
+from ..scripts import find_script, import_script, parse_flags, shipped_scripts
 from .file import Setting, read_sweep, require_distinct
 from .job import Job, digest
 
@@ -125,7 +125,7 @@ def parse_quietly(module: ModuleType, flags: tuple[str, ...]) -> Any:
     said = io.StringIO()
     try:
         with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
-            return parse_args(module.Args, getattr(module, "PRESETS", None), flags)
+            return parse_flags(module, flags)
     except SystemExit:  # tyro's way to refuse a value
         words = re.sub(r"\x1b\[[\d;]*m|[─│╭╮╰╯]", " ", said.getvalue()).split()
         raise RunError(" ".join(words).partition(" For full helptext")[0][:400]) from None

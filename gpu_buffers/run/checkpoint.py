@@ -1,30 +1,91 @@
 """Everything needed to go on, as one file that loads with `weights_only=True`."""
 
-import contextlib
 import pickle
-import random
+import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..memory import free_bytes
 from .errors import RunError
-from .folder import FORMAT, replacing, require_intact_archive
+from .folder import CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
+from .metrics import Diverged
+from .randomness import derive_seed, random_state, seed_everything, set_random_state
+from .rank_group import RankGroup
+
+OBS_SAMPLE = 64
+Tensors = Mapping[str, Tensor] | None
 
 
-def name_parts(
-    env: Any,
-    obs: Tensor,
-    info: Mapping[str, Tensor] | None,
-    episode: Mapping[str, Tensor] | None,
-    parts: Mapping[str, Any],
-) -> dict[str, Any]:
+class Checkpointer:
+    """Saves and loads the parts that a script names, with the random state. Each rank has a file of its own."""
+
+    def __init__(self, folder: Path, device: torch.device, group: RankGroup) -> None:
+        self.folder, self.device, self.group, self.ranks = folder, device, group, group.ranks
+        self.saved_step: int | None = None
+        self.saved_at = time.monotonic()
+
+    def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
+        self.env, self.obs, self.info, self.parts = env, obs, info or {}, name_parts(env, obs, info, episode, parts)
+        self.modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+
+    def path(self, step: Any) -> Path:
+        return self.folder / CHECKPOINT if self.ranks.first else rank_file(self.folder, self.ranks.rank, step)
+
+    def header(self, step: int) -> dict[str, Any]:
+        """What rebuilding the policy needs, besides its weights."""
+        return {"step": step, "interface": self.env.interface(), "obs_sample": self.obs[:OBS_SAMPLE].clone()}
+
+    def save(self, step: int, bookkeeping: Mapping[str, Any]) -> None:
+        state = gather_state(self.parts)
+        # A gradient can ruin the weights while its loss is still finite. A simulator's state is its own business.
+        if name := first_non_finite({n: part for n, part in state.items() if n != "env"}, self.modules):
+            raise Diverged(name, step)
+        if drifted := " and ".join(self.group.drifted_modules(self.modules)):
+            self.group.notify(f"The ranks' {drifted} differ: pass each gradient through run.ranks.average().")
+        content = {**self.header(step), "state": state, "random": random_state(self.device), **bookkeeping}
+        path = self.path(step)
+
+        def commit() -> None:
+            save_checkpoint(path, content)
+            # These describe an earlier checkpoint: that of a finished run now extended, or of an export on the way.
+            (self.folder / RESULT).unlink(missing_ok=True)
+            (self.folder / POLICY).unlink(missing_ok=True)
+
+        # The first rank's file names the step. So it comes after the others', and they keep their last one until then.
+        if not self.ranks.first:
+            save_checkpoint(path, content)
+        self.group.gather(None)
+        self.group.on_first_rank(commit)
+        for earlier in () if self.ranks.first else set(self.folder.glob(f"rank-{self.ranks.rank}.*.pt")) - {path}:
+            earlier.unlink()
+        self.saved_step, self.saved_at = step, time.monotonic()
+
+    def load(self) -> dict[str, Any]:
+        """Returns the whole checkpoint. A rank other than the first must have been told the `saved_step`."""
+        saved = load_checkpoint(path := self.path(self.saved_step))
+        self.saved_step = saved["step"]
+        # Whatever has no saved random state gets a new stream, not a replay of the run's first.
+        seed_everything(seed := derive_seed(f"{self.ranks.seed} {self.saved_step}"))
+        if restarts := "env" not in self.parts:
+            self.group.notify("An outside simulator's state cannot be saved, so its episodes restart.")
+            obs, info = self.env.reset(seed=seed)
+            for own, new in ((self.obs, obs), *((value, info[name]) for name, value in self.info.items())):
+                own.copy_(new)
+        scatter_state(self.parts, saved["state"], path)
+        for part in self.parts.values():
+            if restarts and hasattr(part, "end_episodes"):  # replay must not join the old episodes to the new ones
+                part.end_episodes()
+        set_random_state(saved["random"], self.device)
+        return saved
+
+
+def name_parts(env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> dict[str, Any]:
     """What a checkpoint holds. Running episodes are part of it only if the environment can be saved."""
     if not hasattr(env, "state_dict"):
         return dict(parts)
@@ -118,35 +179,3 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     if checkpoint["format"] != FORMAT:
         raise RunError(f"{path} has format {checkpoint['format']}, not {FORMAT}: upgrade GatherRL.")
     return checkpoint
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    kind, key, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(key).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-
-
-@contextlib.contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
-    state = random_state(device)
-    yield
-    set_random_state(state, device)
-
-
-def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    """A device whose state was not saved keeps the seed that it has."""
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"].clone())
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"].clone(), device)

@@ -14,6 +14,7 @@ class Clock:
         self.started = started
         self.device = device
         self.spent = {"startup": 0.0, "aside": 0.0}
+        self.earlier_training = 0.0
 
     def wall(self) -> float:
         return time.perf_counter() - self.started
@@ -21,9 +22,9 @@ class Clock:
     def training(self) -> float:
         return self.wall() - sum(self.spent.values())
 
-    def charge_startup(self, training_so_far: float) -> None:
+    def charge_startup(self) -> None:
         """Count as start-up all the time that is not otherwise accounted for."""
-        self.spent["startup"] += self.training() - training_so_far
+        self.spent["startup"] += self.training() - self.earlier_training
 
     @contextlib.contextmanager
     def charging(self, account: str) -> Iterator[None]:
@@ -36,11 +37,11 @@ class Clock:
     def state_dict(self) -> dict[str, float]:
         return {"wall": self.wall(), **self.spent}
 
-    def resume(self, state: Mapping[str, float]) -> float:
-        """Add the time of earlier processes, and return their training time."""
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        """Add the time of earlier processes."""
         self.started -= state["wall"]
         self.spent = {account: state[account] for account in self.spent}
-        return state["wall"] - sum(self.spent.values())
+        self.earlier_training = state["wall"] - sum(self.spent.values())
 
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":

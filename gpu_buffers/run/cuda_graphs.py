@@ -7,8 +7,6 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from .census import Census
-
 T = TypeVar("T")
 Starting = Callable[[], contextlib.AbstractContextManager[Any]]
 WARM_UP_CALLS = 3
@@ -68,20 +66,3 @@ def without_collecting() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def after_a_trial(
-    function: Callable[[], T], device: torch.device, choose: Callable[[Census], Callable[[], T]]
-) -> Callable[[], T]:
-    """The first call is `function` itself. What it asked of the device chooses what the later ones are."""
-    chosen: list[Callable[[], T]] = []
-
-    def call() -> T:
-        if chosen:
-            return chosen[0]()
-        with Census(device) as census:
-            outputs = function()
-        chosen.append(choose(census))
-        return outputs
-
-    return call

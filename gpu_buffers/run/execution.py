@@ -1,22 +1,29 @@
 """One closure, four ways to run it: as written, recorded and replayed, the same after compiling, or torch.compile."""
 
+import contextlib
+import functools
+import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from .census import Census
-from .cuda_graphs import CudaGraph, Starting, after_a_trial
+from .clock import Clock
+from .cuda_graphs import CudaGraph, Starting
 from .errors import RunError, notify
 from .hardware import missing_compiler
+from .op_counter import OpCounter
+from .rank_group import RankGroup
 from .recording import Compiler, Problem, RecordedClosure
 from .threads import stop_idle_spinning
 
 T = TypeVar("T")
 RECORDED = ("capture", "graph")
+# Steps of all evaluations together, from which compiling them pays.
+LONG_EVALUATION = 10_000
 
 
 def accelerate(
@@ -29,7 +36,7 @@ def accelerate(
     if execution not in ("eager", "compile", *RECORDED):
         raise ValueError(f"execution must be eager, capture, graph or compile, not {execution!r}.")
     if execution in RECORDED and device.type == "cpu":
-        compiler = Compiler(tell_of_capture) if execution == "graph" else None
+        compiler = Compiler(notify_capture_fallback) if execution == "graph" else None
         return RecordedClosure(function, calls, compiler, lambda problem: refuse(function, execution, problem))
     missing = execution in ("compile", "graph") and missing_compiler(device)
     if missing and execution == "compile":
@@ -44,7 +51,7 @@ def name_of(function: Callable[[], Any]) -> str:
     return f"{getattr(function, '__name__', 'a closure')}()"
 
 
-def tell_of_capture(cause: str) -> None:
+def notify_capture_fallback(cause: str) -> None:
     notify(f"{cause}, so this goes on in capture mode, which is slower.")
 
 
@@ -53,98 +60,110 @@ def refuse(function: Callable[[], Any], execution: str, problem: Problem) -> NoR
     raise RunError(f"{execution} mode cannot replay {name_of(function)}, which {problem}\n{remedy}")
 
 
-class CpuClosures:
-    """A run's closures in capture or graph mode on a CPU. Unless `strict`, one that cannot be replayed runs eagerly."""
+class Accelerator:
+    """Chooses how each closure of a run is wrapped. Unless `strict`, one that cannot be replayed runs eagerly."""
 
-    def __init__(
-        self, execution: str, strict: bool, on_capture: Callable[[], None], tell: Callable[[str], None]
-    ) -> None:
-        def without_compiler(cause: str) -> None:
-            tell_of_capture(cause)
-            on_capture()
-
-        stop_idle_spinning()
-        self.execution, self.strict, self.tell = execution, strict, tell
-        self.compiler = Compiler(without_compiler) if execution == "graph" else None
-        self.count = 0
+    def __init__(self, clock: Clock, group: RankGroup, strict: bool, on_capture: Callable[[], None]) -> None:
+        self.device, self.group, self.strict, self.on_capture = clock.device, group, strict, on_capture
+        self.starting = functools.partial(clock.charging, "startup")
+        self.counting = functools.partial(OpCounter, self.device)
+        self.evaluating = self.long_evaluation = False
+        self.training_graphs: list[CudaGraph[Any]] = []
+        self.evaluation_graphs: list[CudaGraph[Any]] = []
+        self.numbers = itertools.count()
         self.eager: dict[int, str] = {}
         """Why, by the closure's number. A checkpoint keeps this, so that a resumed run rounds as it did before."""
 
-    def wrap(self, function: Callable[[], T], capturable: bool, calls: int, starting: Starting) -> Callable[[], T]:
-        number, self.count = self.count, self.count + 1
+    def wrap(self, function: Callable[[], T], execution: str, capturable: bool, calls: int) -> Callable[[], T]:
+        if execution in RECORDED and self.device.type == "cpu":
+            stop_idle_spinning()
+            if self.evaluating:
+                return self.record_evaluation(function, execution, calls)
+            return self.record(function, execution, capturable, calls)
+        if execution in RECORDED and capturable:
+            if self.evaluating:
+                return self.capture_evaluation(repeated(function, calls))
+            return self.capture(function, execution, calls)
+        if execution == "compile" and capturable and not self.evaluating:
+            return after_first_call(accelerate(function, "compile", self.device, calls), self.starting)
+        return repeated(function, calls)
+
+    @functools.cached_property
+    def compiler(self) -> Compiler:
+        def fall_back(cause: str) -> None:
+            notify_capture_fallback(cause)
+            self.on_capture()
+
+        return Compiler(fall_back)
+
+    def record(self, function: Callable[[], T], execution: str, capturable: bool, calls: int) -> Callable[[], T]:
+        number, compiler = next(self.numbers), self.compiler if execution == "graph" else None
 
         def give_up(problem: Problem) -> None:
             if self.strict:
-                refuse(function, self.execution, problem)
+                refuse(function, execution, problem)
             self.eager[number] = f"{name_of(function)} runs eagerly, which is slower, because it {problem}"
-            self.tell(self.eager[number])
+            self.group.notify(self.eager[number])
 
         if number in self.eager and not self.strict:
-            self.tell(self.eager[number])
+            self.group.notify(self.eager[number])
             return repeated(function, calls)
-        return RecordedClosure(function, calls, self.compiler, give_up, not capturable, starting)
+        return RecordedClosure(function, calls, compiler, give_up, not capturable, self.starting)
 
-    def wrap_evaluation(self, function: Callable[[], T], calls: int, long: bool) -> Callable[[], T]:
-        """Compiled only if it is `long` enough to repay that. A problem here never stops the run."""
+    def record_evaluation(self, function: Callable[[], T], execution: str, calls: int) -> Callable[[], T]:
+        compiler = self.compiler if execution == "graph" and self.long_evaluation else None
+        return RecordedClosure(function, calls, compiler, lambda problem: self.evaluate_eagerly(f"it {problem}"))
 
-        def give_up(problem: Problem) -> None:
-            self.tell(f"Evaluation runs eagerly, which is slower, because it {problem}")
-
-        return RecordedClosure(function, calls, self.compiler if long else None, give_up)
-
-
-class CudaClosures:
-    """A run's closures in capture or graph mode on CUDA."""
-
-    def __init__(self, device: torch.device, tell: Callable[[str], None]) -> None:
-        self.device, self.tell = device, tell
-        self.training: list[CudaGraph[Any]] = []
-        self.evaluation: list[CudaGraph[Any]] = []
-
-    def wrap(
-        self, function: Callable[[], T], calls: int, starting: Starting, compiled: bool, with_exchanges: bool
-    ) -> Callable[[], T]:
+    def capture(self, function: Callable[[], T], execution: str, calls: int) -> Callable[[], T]:
         """Capturing exchanges between GPUs works only with some versions of NCCL, so it must be asked for."""
-        fast = repeated(compile_whole(function, self.device) if compiled else function, calls)
-        self.training.append(graph := CudaGraph(fast, starting))
-        if with_exchanges:
+        fast = repeated(compile_whole(function, self.device) if execution == "graph" else function, calls)
+        self.training_graphs.append(graph := CudaGraph(fast, self.starting))
+        if self.group.alone or self.strict:
             return graph
-        uncaptured = starting_once(fast, starting)
-        return after_a_trial(repeated(function, calls), self.device, lambda did: uncaptured if did.exchanges else graph)
+        trial, uncaptured = repeated(function, calls), after_first_call(fast, self.starting)
+        return after_first_call(trial, self.counting, lambda did: uncaptured if did.exchanges else graph)
 
-    def wrap_evaluation(self, function: Callable[[], T], calls: int) -> Callable[[], T]:
-        function = repeated(function, calls)
-
-        def choose(did: Census) -> Callable[[], T]:
+    def capture_evaluation(self, function: Callable[[], T]) -> Callable[[], T]:
+        def choose(did: OpCounter) -> Callable[[], T]:
             if did.waits:
-                self.tell("Evaluation runs eagerly, which is slower, because the policy or its step waits for the GPU.")
+                self.evaluate_eagerly("the policy or its step waits for the GPU.")
                 return function
-            self.evaluation.append(graph := CudaGraph(function))
+            self.evaluation_graphs.append(graph := CudaGraph(function))
             return graph
 
-        return after_a_trial(function, self.device, choose)
+        return after_first_call(function, self.counting, choose)
 
-    def end_evaluation(self) -> None:
-        """The next one captures anew, and so sees whatever Python has changed by then."""
-        for graph in self.evaluation:
+    def evaluate_eagerly(self, cause: str) -> None:
+        """A problem in evaluation never stops the run."""
+        self.group.notify(f"Evaluation runs eagerly, which is slower, because {cause}")
+
+    @contextlib.contextmanager
+    def evaluation(self, steps_in_all: float) -> Iterator[None]:
+        """Each evaluation captures anew, and so sees whatever Python has changed by then."""
+        self.evaluating, self.long_evaluation = True, steps_in_all >= LONG_EVALUATION
+        yield
+        self.evaluating = False
+        for graph in self.evaluation_graphs:
             graph.release()
 
     def release(self) -> None:
-        for graph in self.training:
+        for graph in self.training_graphs:
             graph.release()
 
 
-def starting_once(function: Callable[[], T], starting: Starting) -> Callable[[], T]:
-    """The first call, which compiles, is made in the context `starting()`."""
-    started = False
+def after_first_call(
+    function: Callable[[], T], context: Starting, choose: Callable[[Any], Callable[[], T]] | None = None
+) -> Callable[[], T]:
+    """The first call is made in `context()`. From what that gives, `choose` may pick another closure for the rest."""
+    chosen: list[Callable[[], T]] = []
 
     def call() -> T:
-        nonlocal started
-        if started:
-            return function()
-        started = True
-        with starting():
-            return function()
+        if chosen:
+            return chosen[0]()
+        with context() as seen:
+            outputs = function()
+        chosen.append(choose(seen) if choose else function)
+        return outputs
 
     return call
 

@@ -1,13 +1,77 @@
-"""The deterministic policy as a file that torch alone can run."""
+"""What a finished run leaves: the deterministic policy as a file that torch alone can run, and the result."""
 
 import copy
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .folder import replacing
+from . import folder
+from .checkpoint import save_checkpoint
+from .clock import Clock
+from .members import Members, own_columns
+from .metrics import mean_of, read_rows, write_rows
+from .process import peak_bytes
+
+
+class Exporter:
+    """Writes policy.pt2, or for a population a run folder for each member, and then result.json."""
+
+    def __init__(self, run: Path, members: Members | None, clock: Clock) -> None:
+        self.run, self.members, self.clock = run, members, clock
+
+    def write(self, policy: Any, header: Mapping[str, Any], scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+        """Returns the result. `header` is that of the last checkpoint, and `scores` has each member's."""
+        if not self.members:
+            with self.clock.charging("aside"):
+                save_policy(self.run / folder.POLICY, export_policy(policy, header["obs_sample"]))
+        costs = {
+            "env_steps": (step := header["step"]),
+            "wall_seconds": self.clock.wall(),
+            "startup_seconds": self.clock.spent["startup"],
+            "steps_per_second": step / self.clock.training(),
+            "peak_bytes": peak_bytes(),
+        }
+        result, *own_results = (
+            {**costs, **{f"eval_{name.removeprefix('episodic_')}": value for name, value in each.items()}}
+            for each in (mean_of(scores), *scores)
+        )
+        if self.members:
+            self.write_members(self.members, policy, header, own_results)
+        folder.write_json(self.run / folder.RESULT, result)
+        returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
+        print(f"{returns} after {step:,} steps and {result['wall_seconds']:.1f} s, in {self.run}")
+        return result
+
+    def write_members(
+        self, members: Members, policy: Any, header: Mapping[str, Any], results: Sequence[object]
+    ) -> None:
+        """`policy.member(number)` is one member's policy."""
+        config, rows, program = folder.read_config(self.run), read_rows(self.run / folder.METRICS), None
+        del config["members"]
+        for number, (name, flags, result) in enumerate(zip(members.names, members.flags, results, strict=True)):
+            path, own = self.run / name, policy.member(number).cpu()
+            path.mkdir(parents=True, exist_ok=True)
+            (path / folder.RESULT).unlink(missing_ok=True)
+            differences = {
+                "args": {**config["args"], **flags},
+                "member": number,
+                "run_id": f"{config['run_id']}-{number}",
+            }
+            folder.write_json(path / folder.CONFIG, {**config, **differences})
+            with folder.replacing(path / folder.SCRIPT) as file:
+                file.write((self.run / folder.SCRIPT).read_bytes())
+            write_rows(path / folder.METRICS, [own_columns(row, f"{name}/") for row in rows])
+            save_checkpoint(path / folder.CHECKPOINT, {**header, "state": {"policy": own.state_dict()}})
+            # Members differ only in their tensors, and exporting takes much longer than copying those.
+            program = program or export_policy(own, header["obs_sample"])
+            with torch.no_grad():
+                for key, value in own.state_dict().items():
+                    program.state_dict[key].copy_(value)
+            save_policy(path / folder.POLICY, program)
+            folder.write_json(path / folder.RESULT, result)
 
 
 def export_policy(policy: nn.Module, obs: Tensor) -> Any:
@@ -29,5 +93,5 @@ def export_policy(policy: nn.Module, obs: Tensor) -> Any:
 
 
 def save_policy(path: Path, program: Any) -> None:
-    with replacing(path) as file:
+    with folder.replacing(path) as file:
         torch.export.save(program, file)

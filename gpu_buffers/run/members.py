@@ -1,15 +1,9 @@
-"""A population's members: their own columns while it trains, and a run folder for each when it has finished."""
+"""A population's members: their flags, and their own columns in its rows."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from . import checkpoint, folder
-from .export import export_policy, save_policy
-from .metrics import read_rows, write_rows
 
 PREFIX = "members/"
 
@@ -50,32 +44,6 @@ class Members:
 
     def load_state_dict(self, state: Mapping[str, tuple[Tensor, int]]) -> None:
         self.totals = {name: (total.clone(), count) for name, (total, count) in state.items()}
-
-    def write(self, run: Path, policy: Any, saved: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) -> None:
-        """`policy.member(number)` is one member's policy, and `saved` what else rebuilding it needs."""
-        config, rows, program = folder.read_config(run), read_rows(run / folder.METRICS), None
-        del config["members"]
-        for number, (name, flags, result) in enumerate(zip(self.names, self.flags, results, strict=True)):
-            path, own = run / name, policy.member(number).cpu()
-            path.mkdir(parents=True, exist_ok=True)
-            (path / folder.RESULT).unlink(missing_ok=True)
-            differences = {
-                "args": {**config["args"], **flags},
-                "member": number,
-                "run_id": f"{config['run_id']}-{number}",
-            }
-            folder.write_json(path / folder.CONFIG, {**config, **differences})
-            with folder.replacing(path / folder.SCRIPT) as file:
-                file.write((run / folder.SCRIPT).read_bytes())
-            write_rows(path / folder.METRICS, [own_columns(row, f"{name}/") for row in rows])
-            checkpoint.save_checkpoint(path / folder.CHECKPOINT, {**saved, "state": {"policy": own.state_dict()}})
-            # Members differ only in their tensors, and exporting takes much longer than copying those.
-            program = program or export_policy(own, saved["obs_sample"])
-            with torch.no_grad():
-                for key, value in own.state_dict().items():
-                    program.state_dict[key].copy_(value)
-            save_policy(path / folder.POLICY, program)
-            folder.write_json(path / folder.RESULT, result)
 
 
 def own_columns(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:

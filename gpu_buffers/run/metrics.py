@@ -25,7 +25,7 @@ class Diverged(RunError):
         super().__init__(f"Training diverged: {name} was the first to be non-finite ({value}), near step {step:,}.")
 
 
-class Waiting(NamedTuple):
+class PendingValues(NamedTuple):
     names: tuple[str, ...]
     steps: Sequence[int]
     logged: bool
@@ -33,7 +33,7 @@ class Waiting(NamedTuple):
     """One for each name, step after step."""
 
 
-class History:
+class CallHistory:
     """The means of a closure's outputs in each of its last `calls` calls, which the closure itself writes down."""
 
     def __init__(self, calls: int, device: torch.device) -> None:
@@ -63,12 +63,12 @@ class History:
         return call_and_keep
 
 
-class Readings:
+class PendingMetrics:
     """Numbers that wait on the device, in order, to be read in one transfer, checked and averaged."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.waiting: list[Waiting] = []
+        self.waiting: list[PendingValues] = []
         self.totals: dict[str, tuple[float, int]] = {}
 
     def add(self, values: Mapping[str, Tensor | float], step: int, logged: bool) -> None:
@@ -80,20 +80,20 @@ class Readings:
             if isinstance(value, Tensor)
         }
         if tensors:
-            self._wait(Waiting(tuple(tensors), [step], logged, torch.stack(list(tensors.values())).detach()))
+            self._wait(PendingValues(tuple(tensors), [step], logged, torch.stack(list(tensors.values())).detach()))
         if floats := {name: float(value) for name, value in values.items() if name not in tensors}:
-            self._wait(Waiting(tuple(floats), [step], logged, list(floats.values())))
+            self._wait(PendingValues(tuple(floats), [step], logged, list(floats.values())))
 
     def add_rollout(self, values: Mapping[str, Tensor], steps: Sequence[int]) -> None:
         """Values whose first axis is `steps`."""
         sums = [value.detach().reshape(len(steps), -1).sum(1, dtype=torch.float32) for value in values.values()]
-        self._wait(Waiting(tuple(values), steps, False, torch.stack(sums, dim=1).flatten()))
+        self._wait(PendingValues(tuple(values), steps, False, torch.stack(sums, dim=1).flatten()))
 
     def add_rows(self, names: tuple[str, ...], rows: Tensor, step: int) -> None:
         """Numbers to log, [calls, names]."""
-        self._wait(Waiting(names, [step] * len(rows), True, rows.clone().view(-1)))
+        self._wait(PendingValues(names, [step] * len(rows), True, rows.clone().view(-1)))
 
-    def _wait(self, entry: Waiting) -> None:
+    def _wait(self, entry: PendingValues) -> None:
         self.waiting.append(entry)
         if len(self.waiting) >= MAX_WAITING:
             self.read()
@@ -159,8 +159,9 @@ class MetricsFile:
             raise RunError(f"Could not write {self.path}: {error.strerror}.") from None
         self.size += len(line)
 
-    def sync(self) -> None:
+    def sync(self) -> int:
         os.fsync(self.file.fileno())
+        return self.size
 
     def close(self) -> None:
         self.file.close()

@@ -1,8 +1,6 @@
 """The bookkeeping around a script's loop. The script calls it; it never calls the script's loop."""
 
 import contextlib
-import functools
-import hashlib
 import math
 import signal
 import time
@@ -14,26 +12,27 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import checkpoint, execution, folder, hardware, settings
+from . import folder, hardware, settings
 from .args import RunArgs
+from .checkpoint import Checkpointer, require_host_memory
 from .clock import Clock
 from .errors import RunError, notify
-from .export import export_policy, save_policy
+from .execution import Accelerator
+from .export import Exporter
 from .flags import check_flags
-from .link import Link
+from .logger import Logger
 from .members import Members
-from .metrics import Diverged, History, MetricsFile, Readings, mean_of, weighted_mean_of
-from .process import peak_bytes, start_time
+from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
+from .process import start_time
+from .randomness import keeping_random_state, seed_everything
+from .rank_group import RankGroup
 from .ranks import Ranks
 from .recording import note_host_value
 from .signals import Signals
 from .tf32 import tf32_products
-from .trackers import Trackers, require_installed
+from .trackers import require_installed
 
 T = TypeVar("T")
-# Steps of all evaluations together, from which compiling them pays.
-LONG_EVALUATION = 10_000
-OBS_SAMPLE = 64
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
@@ -69,36 +68,34 @@ class Run:
     ) -> None:
         check_common_flags(args)
         self.ranks = Ranks(args)
-        self._link = link = Link(self.ranks)
-        if not (link.alone or distributed):
+        self._group = group = RankGroup(self.ranks)
+        if not (group.alone or distributed):
             raise RunError(f"{Path(script).name} is one process: torchrun is for ppo_gpu, mappo_gpu and maddpg_gpu.")
-        self.device = hardware.choose_device(link.own_device(args.device))
-        link.connect(self.device)
+        self.device = hardware.choose_device(group.local_device(args.device))
+        group.connect(self.device)
         on_cpu, on_cuda = "graph", hardware.mode_for_length(args)
         if not isinstance(args, RunArgs):  # such a script may rely on its closures' Python running at every call
-            on_cpu, on_cuda = "compile" if compile_pays else "eager", "graph" if link.alone else "compile"
+            on_cpu, on_cuda = "compile" if compile_pays else "eager", "graph" if group.alone else "compile"
         self.execution = hardware.choose_execution(args.execution, self.device, on_cpu, on_cuda)
         self.precision = hardware.choose_precision(args.precision, self.device)
         hardware.choose_products(self.device, product_size)
-        self._step = 0
-        self._closures: execution.CpuClosures | None = None
-        self._graphs = execution.CudaClosures(self.device, self._tell)
-        self._eager_closures: dict[int, str] = {}
-        self._evaluating = self._owns_folder = False
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
         name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
-        self.folder = Path(link.gather(name)[0])
+        self.folder = Path(group.gather(name)[0])
         self._clock = Clock(start_time(), self.device)
-        self._readings = Readings(self.device)
+        self._pending = PendingMetrics(self.device)
         self._members = Members(members) if members else None
+        self._accelerator = Accelerator(self._clock, group, args.execution != "auto", self._fall_back_to_capture)
+        self._checkpointer = Checkpointer(self.folder, self.device, group)
+        self._logger = Logger(self._pending, self._members, self._clock, group)
+        self._exporter = Exporter(self.folder, self._members, self._clock)
         self._signals = Signals()
         self._cleanup = contextlib.ExitStack()
-        self._iteration_began = 0
-        self._saved_step: int | None = None
-        self._trained_seconds = 0.0
+        self._step = self._iteration_began = 0
+        self._owns_folder = False
         self._result: dict[str, Any] | None = None
-        checkpoint.seed_everything(self.ranks.seed)
+        seed_everything(self.ranks.seed)
 
     @property
     def step(self) -> int:
@@ -126,22 +123,21 @@ class Run:
         """
         if "policy" not in parts:
             raise TypeError("restore() needs policy=, the module to export.")
-        self._env, self._obs, self._info = env, obs, info or {}
-        self._parts = checkpoint.name_parts(env, obs, info, episode, parts)
-        self._parts |= {"members": self._members} if self._members else {}
-        self._modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+        self._env, checkpointer = env, self._checkpointer
+        parts |= {"members": self._members} if self._members else {}
+        checkpointer.register(env, obs, info, episode, parts)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
             if self.device.type != "cpu":
-                checkpoint.require_host_memory(self._parts, self._args.total_timesteps, self._link.count_here)
-            self._link.copy_first(self._modules)
-            agreed = self._link.from_first(lambda: self._open_folder(cleanup))
-            self._result, self._saved_step, self.execution, self.precision = agreed
+                require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
+            self._group.broadcast_modules(checkpointer.modules)
+            agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
+            self._result, checkpointer.saved_step, self.execution, self.precision = agreed
             hardware.choose_convolutions(self.device, self.precision)
             if self._result:
                 self.step = self._result["env_steps"]
-            elif self._saved_step is not None and not self.ranks.first:
-                self._load(checkpoint.rank_file(self.folder, self.ranks.rank, self._saved_step))
+            elif checkpointer.saved_step is not None and not self.ranks.first:
+                self._load()
             self._cleanup = cleanup.pop_all()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
@@ -149,28 +145,13 @@ class Run:
 
         On a CPU the work around that simulator is still recorded.
         """
-        starting = functools.partial(self._clock.charging, "startup")
-        if self.device.type == "cpu" and self.execution in execution.RECORDED:
-            closures = self._cpu_closures()
-            if not self._evaluating:
-                return closures.wrap(function, capturable, calls, starting)
-            evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
-            long = evaluations * (self._env.max_episode_steps or 0) >= LONG_EVALUATION
-            return closures.wrap_evaluation(function, calls, long)
-        if self.execution in execution.RECORDED and capturable:
-            if self._evaluating:
-                return self._graphs.wrap_evaluation(function, calls)
-            with_exchanges = self._link.alone or self._args.execution != "auto"
-            return self._graphs.wrap(function, calls, starting, self.execution == "graph", with_exchanges)
-        if self.execution == "compile" and capturable and not self._evaluating:
-            return execution.starting_once(execution.accelerate(function, "compile", self.device, calls), starting)
-        return execution.repeated(function, calls)
+        return self._accelerator.wrap(function, self.execution, capturable, calls)
 
     def accelerate_and_log(
         self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
     ) -> Callable[[], None]:
         """As `log(accelerate(function)())` in a loop of `calls`, but with no Python between the calls."""
-        history = History(calls, self.device)
+        history = CallHistory(calls, self.device)
         fast = self.accelerate(history.keeping(function), calls=calls)
 
         def call() -> None:
@@ -190,21 +171,21 @@ class Run:
     def __enter__(self) -> Self:
         self._signals.install()
         self._cleanup.callback(self._signals.uninstall)
-        self._cleanup.callback(self._graphs.release)  # closing the process group can hang while a graph holds it
+        self._cleanup.callback(self._accelerator.release)  # closing the process group can hang if a graph holds it
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._args.total_timesteps
         self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
         self._cleanup.callback(self._bar.close)
-        self._clock.charge_startup(self._trained_seconds)
-        self._saved_at = time.monotonic()
+        self._clock.charge_startup()
+        self._checkpointer.saved_at = time.monotonic()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._cleanup.close()
-        if error and self._link.is_loss(error):
-            raise self._link.explained(error) from None
+        if error and self._group.is_disconnect(error):
+            raise self._group.disconnect_error(error) from None
         if isinstance(error, Diverged):
-            saved = self._saved_step
+            saved = self._checkpointer.saved_step
             kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
             error.args = (f"{error} {kept}",)
 
@@ -218,14 +199,14 @@ class Run:
         List them in the order in which they arise. For a whole rollout, `steps` is the length of their first axis.
         """
         if steps is None:
-            self._readings.add(values, self.step, logged=False)
+            self._pending.add(values, self.step, logged=False)
         else:
             stride = self._args.num_envs
-            self._readings.add_rollout(values, range(self.step - (steps - 1) * stride, self.step + 1, stride))
+            self._pending.add_rollout(values, range(self.step - (steps - 1) * stride, self.step + 1, stride))
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""
-        self._readings.add(values, self.step, logged=True)
+        self._pending.add(values, self.step, logged=True)
         if self._members:
             self._members.add(values)
 
@@ -237,48 +218,37 @@ class Run:
             self._write_row([])
         self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
         self._iteration_began = self.step
-        due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._saved_at
-        save, stop = self._link.largest((due, self._signals.stop or 0))
+        due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._checkpointer.saved_at
+        save, stop = self._group.maximum((due, self._signals.stop or 0))
         if save or stop:
             self._signals.save = False
             if stop == signal.SIGTERM and self.ranks.first:
-                self._trackers.mark_preempted()  # first, since saving may outlast the warning
+                self._logger.trackers.mark_preempted()  # first, since saving may outlast the warning
             self._save()
             if stop:
-                self._tell(
+                self._group.notify(
                     f"{signal.Signals(stop).name}: saved step {self.step:,}. "
                     f"To go on, run the same command with --run-dir {self.folder}"
                 )
-                self._link.close_at_exit()
+                self._group.close_at_exit()
                 raise SystemExit(128 + stop)
 
     def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
         """Write the last checkpoint, policy.pt2 and then result.json, which marks the run as finished."""
         if self._result:
-            self._tell(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
+            self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
         else:
             self._bar.close()
-            if self._saved_step != self.step:
+            if self._checkpointer.saved_step != self.step:
                 self._save()
-            self._result = self._link.from_first(lambda: self._write_result(evaluate))
-        self._link.close_at_exit()
+            self._result = self._group.on_first_rank(lambda: self._export(evaluate))
+        self._group.close_at_exit()
         return self._result
 
-    def _log_history(self, history: History) -> None:
+    def _log_history(self, history: CallHistory) -> None:
         if self._members:
             raise TypeError("A population has a value for each member: use log(), not accelerate_and_log().")
-        self._readings.add_rows(history.names, history.rows(), self.step)
-
-    def _tell(self, message: str) -> None:
-        if self.ranks.first:
-            notify(message)
-
-    def _cpu_closures(self) -> execution.CpuClosures:
-        if not self._closures:
-            strict = self._args.execution != "auto"
-            self._closures = execution.CpuClosures(self.execution, strict, self._fall_back_to_capture, self._tell)
-            self._closures.eager = self._eager_closures
-        return self._closures
+        self._pending.add_rows(history.names, history.rows(), self.step)
 
     def _fall_back_to_capture(self) -> None:
         self.execution = "capture"
@@ -292,7 +262,7 @@ class Run:
         cleanup.callback(folder.claim(self.folder).release)
         config = settings.make_config(self._args, self._env, self._script, self._source)
         config |= {"members": self._members.names} if self._members else {}
-        config |= {} if self._link.alone else {"ranks": self.ranks.count}
+        config |= {} if self._group.alone else {"ranks": self.ranks.count}
         old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
         if old:
             settings.require_same_run(self.folder, old, config)
@@ -302,40 +272,14 @@ class Run:
             config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
             settings.write_config(self.folder, config, old, self._source)
             self._owns_folder = True
-            self._metrics = MetricsFile(self.folder / folder.METRICS, metrics_bytes)
-            cleanup.callback(self._metrics.close)
-            with checkpoint.keeping_random_state(self.device):
-                self._trackers = Trackers(self.folder, config, self.step)
-            cleanup.callback(lambda: self._trackers.close(self._result))
-        return self._result, self._saved_step, self.execution, self.precision
-
-    def _write_result(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
-        scores = self._evaluate(evaluate)
-        if not self._members:
-            with self._clock.charging("aside"):
-                save_policy(self.folder / folder.POLICY, export_policy(self._parts["policy"], self._obs))
-        costs = {
-            "env_steps": self.step,
-            "wall_seconds": self._clock.wall(),
-            "startup_seconds": self._clock.spent["startup"],
-            "steps_per_second": self.step / self._clock.training(),
-            "peak_bytes": peak_bytes(),
-        }
-        result, *own_results = (
-            {**costs, **{f"eval_{name.removeprefix('episodic_')}": value for name, value in each.items()}}
-            for each in (mean_of(scores), *scores)
-        )
-        if self._members:
-            self._members.write(self.folder, self._parts["policy"], self._for_rebuilding(), own_results)
-        folder.write_json(self.folder / folder.RESULT, result)
-        returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
-        print(f"{returns} after {self.step:,} steps and {result['wall_seconds']:.1f} s, in {self.folder}")
-        return result
+            self._logger.open(self.folder, config, self.step, metrics_bytes)
+            cleanup.callback(lambda: self._logger.close(self._result))
+        return self._result, self._checkpointer.saved_step, self.execution, self.precision
 
     def _resume(self, old: Mapping[str, Any]) -> int:
         """Load the checkpoint, if there is one, and return how many bytes of metrics it vouches for."""
-        args, path = self._args, self.folder / folder.CHECKPOINT
-        if not path.exists():
+        args = self._args
+        if not (self.folder / folder.CHECKPOINT).exists():
             notify(f"The run in {self.folder} has no checkpoint, so it starts over.")
             return 0
         if torch.device(old["resolved"]["device"]).type == self.device.type:
@@ -343,102 +287,41 @@ class Run:
                 self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device)
             if args.precision == "auto":
                 self.precision = old["resolved"]["precision"]
-        metrics_bytes = self._load(path)
+        metrics_bytes = self._load()
         notify(f"Resuming the run in {self.folder} from step {self.step:,}.")
         if args.total_timesteps > old["args"]["total_timesteps"]:
             notify(f"Extending it to {args.total_timesteps:,} steps: annealed schedules jump to match the new total.")
         return metrics_bytes
 
-    def _load(self, path: Path) -> int:
-        saved = checkpoint.load_checkpoint(path)
-        self.step = self._iteration_began = self._saved_step = saved["step"]
-        # Whatever has no saved random state gets a new stream, not a replay of the run's first.
-        new_seed = int.from_bytes(hashlib.sha256(f"{self.ranks.seed} {self.step}".encode()).digest()[:4])
-        checkpoint.seed_everything(new_seed)
-        if "env" not in self._parts:
-            self._tell("An outside simulator's state cannot be saved, so its episodes restart.")
-            obs, info = self._env.reset(seed=new_seed)
-            for own, new in ((self._obs, obs), *((value, info[name]) for name, value in self._info.items())):
-                own.copy_(new)
-        checkpoint.scatter_state(self._parts, saved["state"], path)
-        for part in self._parts.values() if "env" not in self._parts else ():
-            if hasattr(part, "end_episodes"):  # a replay buffer must not join the old episodes to the new ones
-                part.end_episodes()
-        checkpoint.set_random_state(saved["random"], self.device)
-        self._readings.totals = saved["unwritten_metrics"]
-        self._eager_closures |= {} if self._args.allow_changed_code else saved.get("eager_closures", {})
-        self._trained_seconds = self._clock.resume(saved["seconds"])
+    def _load(self) -> int:
+        saved = self._checkpointer.load()
+        self.step = self._iteration_began = saved["step"]
+        self._pending.totals = saved["unwritten_metrics"]
+        self._accelerator.eager |= {} if self._args.allow_changed_code else saved.get("eager_closures", {})
+        self._clock.load_state_dict(saved["seconds"])
         return saved["metrics_bytes"]
+
+    def _save(self) -> None:
+        rows = self._logger.sync()
+        bookkeeping = {"seconds": self._clock.state_dict(), **rows, "eager_closures": self._accelerator.eager}
+        self._checkpointer.save(self.step, bookkeeping)
 
     def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
         """One summary, or one for each member."""
-        self._readings.read()  # if training has diverged, name the cause rather than a bad score
-        with self._clock.charging("aside"), checkpoint.keeping_random_state(self.device):
-            self._evaluating = True
+        self._pending.read()  # if training has diverged, name the cause rather than a bad score
+        evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
+        steps = evaluations * (self._env.max_episode_steps or 0)
+        with self._clock.charging("aside"), keeping_random_state(self.device), self._accelerator.evaluation(steps):
             scores = [each.summary() for each in (evaluate() if self._members else [evaluate()])]
-            self._evaluating = False
-            self._graphs.end_evaluation()
-        self._readings.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
-        self._readings.read()
+        self._pending.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
+        self._pending.read()
         return scores
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
-        means, finished = self._readings.pop_means(), 0 if self._link.alone else self._env.count_finished_episodes()
-        each_episodes = self._env.pop_episode_statistics_by_group(len(self._members.names) if self._members else 1)
-        episodes = mean_of(each_episodes)
-        if not self._link.alone:
-            all_means, all_episodes, counts = zip(*self._link.gather((means, episodes, finished)), strict=True)
-            if not self.ranks.first:
-                return
-            means, episodes = mean_of(all_means), weighted_mean_of(all_episodes, counts)
-        row = {
-            "step": self.step,
-            "wall_seconds": round(self._clock.wall(), 4),
-            "charts/SPS": round(self.step / self._clock.training(), 1),
-            **{f"charts/{name}": value for name, value in episodes.items()},
-            **means,
-            **{f"eval/{name}": value for name, value in mean_of(scores).items() if name != "episodes"},
-            **(self._members.pop_columns(each_episodes, scores) if self._members else {}),
-        }
-        self._metrics.write(row)
-        self._trackers.write(row)
+        row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
             self._bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
 
-    def _for_rebuilding(self) -> dict[str, Any]:
-        return {"step": self.step, "interface": self._env.interface(), "obs_sample": self._obs[:OBS_SAMPLE].clone()}
-
-    def _save(self) -> None:
-        self._readings.read()
-        state = checkpoint.gather_state(self._parts)
-        # A gradient can ruin the weights while its loss is still finite. A simulator's state is its own business.
-        if name := checkpoint.first_non_finite({n: part for n, part in state.items() if n != "env"}, self._modules):
-            raise Diverged(name, self.step)
-        if differing := self._link.differing(self._modules):
-            self._tell(f"The ranks' {' and '.join(differing)} differ: pass each gradient through run.ranks.average().")
-        content = {
-            **self._for_rebuilding(),
-            "state": state,
-            "random": checkpoint.random_state(self.device),
-            "seconds": self._clock.state_dict(),
-            "metrics_bytes": self._metrics.size if self.ranks.first else 0,
-            "unwritten_metrics": self._readings.totals,
-            "eager_closures": self._eager_closures,
-        }
-
-        def commit() -> None:
-            self._metrics.sync()
-            checkpoint.save_checkpoint(self.folder / folder.CHECKPOINT, content)
-            # These describe an earlier checkpoint: that of a finished run now extended, or of an export on the way.
-            (self.folder / folder.RESULT).unlink(missing_ok=True)
-            (self.folder / folder.POLICY).unlink(missing_ok=True)
-
-        # The first rank's file names the step. So it comes after the others', and they keep their last one until then.
-        own = checkpoint.rank_file(self.folder, self.ranks.rank, self.step)
-        if not self.ranks.first:
-            checkpoint.save_checkpoint(own, content)
-        self._link.gather(None)
-        self._link.from_first(commit)
-        for earlier in () if self.ranks.first else set(self.folder.glob(f"rank-{self.ranks.rank}.*.pt")) - {own}:
-            earlier.unlink()
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+    def _export(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+        scores = self._evaluate(evaluate)
+        return self._exporter.write(self._checkpointer.parts["policy"], self._checkpointer.header(self.step), scores)

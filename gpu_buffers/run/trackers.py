@@ -36,7 +36,7 @@ class Wandb:
             "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS),
         }
         mode = wandb.setup().settings.mode
-        self.run = None
+        self.run: Any = None
         if mode in ("online", "run"):
             try:
                 if not wandb.login(prompt=False, verify=False):
@@ -52,15 +52,12 @@ class Wandb:
         self.run.save(str(folder / SCRIPT), base_path=str(folder), policy="now", glob=False)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        assert self.run is not None
         self.run.log({"global_step": step, **values})
 
     def mark_preempted(self) -> None:
-        assert self.run is not None
         self.run.mark_preempting()
 
     def close(self, result: Mapping[str, Any] | None) -> None:
-        assert self.run is not None
         self.run.summary.update(dict(result or {}))
         self.run.finish(exit_code=0 if result else 1)
 

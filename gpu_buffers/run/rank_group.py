@@ -1,4 +1,4 @@
-"""How the ranks of a run find each other, agree on what comes next, and notice a loss."""
+"""How the ranks of a run find each other, agree on what comes next, and notice a disconnect."""
 
 import atexit
 import contextlib
@@ -12,22 +12,27 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import RunError
+from .errors import RunError, notify
 from .ranks import Ranks
 
 T = TypeVar("T")
 TIMEOUT_VARIABLE, TIMEOUT_SECONDS = "GATHERRL_RANK_TIMEOUT", 600
 
 
-class Link:
+class RankGroup:
     """What `Run` exchanges between ranks, outside the closures."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.alone = ranks, ranks.count == 1
-        self.count_here = 1 if self.alone else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.local_count = 1 if self.alone else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         """The ranks on this machine."""
 
-    def own_device(self, flag: str) -> str:
+    def notify(self, message: str) -> None:
+        """Once, and not by every rank."""
+        if self.ranks.first:
+            notify(message)
+
+    def local_device(self, flag: str) -> str:
         """The --device of this rank: on CUDA, the GPU with its number on this machine."""
         if self.alone or not (flag.startswith("cuda") or (flag == "auto" and torch.cuda.is_available())):
             return flag
@@ -41,7 +46,7 @@ class Link:
         seconds = os.environ.get(TIMEOUT_VARIABLE, str(TIMEOUT_SECONDS))
         if not seconds.isdecimal() or not int(seconds):
             raise RunError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, not {seconds!r}.")
-        with self.noticing_losses():
+        with self.explaining_disconnects():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=timedelta(seconds=int(seconds)))
 
@@ -51,21 +56,21 @@ class Link:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     @contextlib.contextmanager
-    def noticing_losses(self) -> Iterator[None]:
+    def explaining_disconnects(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if self.is_loss(error):
-                raise self.explained(error) from None
+            if self.is_disconnect(error):
+                raise self.disconnect_error(error) from None
             raise
 
-    def is_loss(self, error: BaseException | None) -> bool:
+    def is_disconnect(self, error: BaseException | None) -> bool:
         """gloo reports a lost rank as a plain RuntimeError."""
         if self.alone or not isinstance(error, RuntimeError) or isinstance(error, RunError):
             return False
         return isinstance(error, dist.DistError) or bool(re.search("gloo|NCCL", str(error)))
 
-    def explained(self, error: BaseException) -> RunError:
+    def disconnect_error(self, error: BaseException) -> RunError:
         cause = re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0]).partition(". ")[0]
         return RunError(
             f"Rank {self.ranks.rank} lost contact with another rank ({cause}). The same command with the same "
@@ -76,11 +81,11 @@ class Link:
         """Every rank's value, once all have arrived."""
         values = [value] * self.ranks.count
         if not self.alone:
-            with self.noticing_losses():
+            with self.explaining_disconnects():
                 dist.all_gather_object(values, value)
         return values
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def on_first_rank(self, work: Callable[[], T]) -> T:
         """Only the first rank does it. The others get its result, or end in silence if it refuses."""
         try:
             outcome = [work()] if self.ranks.first else []
@@ -91,19 +96,19 @@ class Link:
             raise SystemExit(1)
         return outcome[0]
 
-    def largest(self, numbers: Sequence[int]) -> Sequence[int]:
+    def maximum(self, numbers: Sequence[int]) -> Sequence[int]:
         if self.alone:
             return numbers
         return self.ranks.join(torch.tensor([numbers])).amax(0).tolist()
 
-    def copy_first(self, modules: dict[str, torch.nn.Module]) -> None:
-        with self.noticing_losses():
+    def broadcast_modules(self, modules: dict[str, torch.nn.Module]) -> None:
+        with self.explaining_disconnects():
             for module in () if self.alone else modules.values():
                 for tensor in module.state_dict().values():
                     dist.broadcast(whole := tensor.contiguous(), src=0)
                     tensor.copy_(whole)
 
-    def differing(self, modules: dict[str, torch.nn.Module]) -> list[str]:
+    def drifted_modules(self, modules: dict[str, torch.nn.Module]) -> list[str]:
         """The modules that have drifted apart by more than the rounding of unlike processors."""
         if self.alone:
             return []

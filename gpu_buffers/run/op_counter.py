@@ -15,7 +15,7 @@ INDEXING = (aten.index, aten.index_put, aten.index_put_)
 HOST_READS = (aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
 
 
-class Census(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     """Counts operations on `device`, the times that the host waits for it, and exchanges between ranks."""
 
     @classmethod
