@@ -9,6 +9,7 @@ from .flags import check_flags, parse_args
 from .process import launch
 from .ranks import Ranks
 from .run import Run
+from .supports import Supports
 from .tanh import FastTanh
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Run",
     "RunArgs",
     "RunError",
+    "Supports",
     "accelerate",
     "check_flags",
     "launch",

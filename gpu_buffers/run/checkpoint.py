@@ -15,6 +15,7 @@ from ..memory import free_bytes
 from .errors import RunError
 from .folder import CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
 from .metrics import Diverged
+from .migration import migrated
 from .randomness import derive_seed, random_state, seed_everything, set_random_state
 from .rank_group import RankGroup
 
@@ -135,7 +136,7 @@ def scatter_state(parts: Mapping[str, Any], state: Mapping[str, Any], path: Path
             raise RunError(f"{path} has no {name!r}, which this script restores: use another --run-dir.")
         try:
             if not isinstance(part, Tensor):
-                part.load_state_dict(state[name])
+                part.load_state_dict(migrated(state[name], part))
             elif part.shape == state[name].shape:
                 part.detach().copy_(state[name])
             else:

@@ -33,6 +33,13 @@ from .tf32 import tf32_products
 from .trackers import require_installed
 
 T = TypeVar("T")
+WATCHED = {
+    "obs": "observation",
+    "action": "action",
+    "next_obs": "next observation",
+    "next_value": "value of the next observation",
+    "reward": "reward",
+}
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 
 
@@ -203,6 +210,11 @@ class Run:
         else:
             stride = self._args.num_envs
             self._pending.add_rollout(values, range(self.step - (steps - 1) * stride, self.step + 1, stride))
+
+    def watch_rollout(self, rollout: Any) -> None:
+        """`watch` the observations, actions and rewards of a `RolloutBuffer` that has just been filled."""
+        fields = {label: rollout[name] for name, label in WATCHED.items() if name in rollout}
+        self.watch({label: x for label, x in fields.items() if x.is_floating_point()}, rollout.num_steps)
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Watch these, and put their means in the next row of metrics.jsonl."""
