@@ -8,15 +8,15 @@ import tyro
 
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
-    "copy": ("scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
-    "check": ("check", "check", "test that a script is safe to replay, and show what is left to torch"),
-    "check-env": ("check_env", "check_env", "test an environment, alone or beside its original"),
-    "eval": ("evaluate", "evaluate", "score a run's policy, and draw it"),
-    "export": ("export", "export", "rebuild a run's policy.pt2, and write ONNX"),
-    "sweep": ("sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
-    "report": ("report.command", "report", "draw figures and tables from runs"),
-    "doctor": ("doctor.command", "doctor", "prove and time every script on this machine's GPU or CPU"),
-    "speed": ("speed.command", "speed", "time GatherRL beside its peers"),
+    "copy": (".scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
+    "check": (".check", "check", "test that a script is safe to replay, and show what is left to torch"),
+    "check-env": (".check_env", "check_env", "test an environment, alone or beside its original"),
+    "eval": (".evaluate", "evaluate", "score a run's policy, and draw it"),
+    "export": (".export", "export", "rebuild a run's policy.pt2, and write ONNX"),
+    "sweep": (".sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
+    "report": (".report.command", "report", "draw figures and tables from runs"),
+    "doctor": (".doctor.command", "doctor", "prove and time every script on this machine's GPU or CPU"),
+    "speed": ("..speed.command", "speed", "time GatherRL beside its peers"),
 }
 
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from gpu_buffers.run.process import refusals_as_messages
 
     module, function, _ = COMMANDS[name]
-    command = getattr(importlib.import_module(f".{module}", __package__), function)
+    command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
     with refusals_as_messages():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 from support import SCRIPTS, module_of, set_up, train
 
 import gpu_envs
-from gpu_benchmark.capture import call_on_meta
+from gpu_benchmark.commands.capture import call_on_meta
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Run, RunError, checkpoint, execution, hardware, parse_args, tf32
 from gpu_buffers.run.op_counter import OpCounter

@@ -15,8 +15,8 @@ import torch
 from support import ROOT, command, quick_flags, read_json, rows, shell, stop_at, train
 
 import gpu_envs
-from gpu_benchmark.capture import identical
-from gpu_benchmark.scripts import import_script
+from gpu_benchmark.commands.capture import identical
+from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, accelerate, parse_args
 from gpu_buffers.run.recording import Compiler, RecordedClosure, compiler
 

@@ -11,10 +11,10 @@ import torch
 from support import ROOT, SCRIPTS, module_of, read_json
 
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.doctor import checks, command, learning, matching, scheduler
-from gpu_benchmark.doctor.checks import Check
-from gpu_benchmark.doctor.worker import Job
-from gpu_benchmark.scripts import shipped_scripts
+from gpu_benchmark.commands.doctor import checks, command, learning, matching, scheduler
+from gpu_benchmark.commands.doctor.checks import Check
+from gpu_benchmark.commands.doctor.worker import Job
+from gpu_benchmark.commands.scripts import shipped_scripts
 
 SKIPS_THE_UPDATE = """
 from gpu_buffers.run.recording import RecordedClosure
@@ -168,7 +168,7 @@ def test_an_error_is_judged_against_what_the_iteration_changed(fast, error):
 
 
 def test_an_environment_without_a_threshold_is_skipped_and_not_passed(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_benchmark.doctor.watched.tune_process", lambda: None)
+    monkeypatch.setattr("gpu_benchmark.commands.doctor.watched.tune_process", lambda: None)
     plant("mine.py", edits=[('env_id: str = "CartPole-v1"', 'env_id: str = "Acrobot-v1"')])
     with pytest.raises(learning.Skipped, match="Acrobot-v1"):
         learning.learn(Job(tmp_path, "cpu"), "mine.py")

@@ -5,7 +5,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from gpu_algos.ppo_gpu import Args, RunningMoments
-from gpu_benchmark.capture import replayed
+from gpu_benchmark.commands.capture import replayed
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunError, accelerate, hardware
 

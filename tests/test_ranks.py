@@ -16,8 +16,8 @@ import torch
 from on_two_ranks import UPDATES, gradients_of
 from support import ROOT, closed_over, command, module_of, read_json, rows, set_up, shell, train
 
-from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import RunError
 from gpu_buffers.run.metrics import weighted_mean_of

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from gpu_benchmark.capture import identical
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import RunError, accelerate
 from gpu_buffers.run.recording import Compiler, RecordedClosure, closure, on_host, operations
 from gpu_buffers.run.recording.check import excess

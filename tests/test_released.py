@@ -3,10 +3,11 @@
 import dataclasses
 import importlib
 import itertools
+import sys
 
 import pytest
 from interface import NO_DEFAULT, describe, describe_command, describe_script
-from support import ROOT, read_json
+from support import ROOT, read_json, shell
 
 from gpu_buffers.run import RunArgs, metrics, randomness, rank_group
 
@@ -97,6 +98,22 @@ def test_a_released_command_keeps_its_flags(command):
 def test_released_modules_import():
     for name in set(RELEASED["modules"]) - REMOVED_MODULES:
         importlib.import_module(name)
+
+
+def test_a_moved_command_is_one_module_under_both_paths():
+    kept = ("gpu_benchmark.__main__", "gpu_benchmark.cli", "gpu_benchmark.speed", "gpu_benchmark.studies")
+    moved = [name for name in RELEASED["modules"] if name.startswith("gpu_benchmark.") and not name.startswith(kept)]
+    for old in (*moved, "gpu_benchmark.speed.num_envs"):
+        new = "gpu_benchmark.commands" + old.removeprefix("gpu_benchmark").removeprefix(".speed")
+        assert importlib.import_module(old) is importlib.import_module(new)
+        assert sys.modules[old].__spec__.name == new
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("gpu_benchmark.sweep.nothing")
+
+
+def test_a_job_that_a_release_queued_unpickles_without_torch():
+    code = "import pickle, sys; print(pickle.loads(b'cgpu_benchmark.sweep.slurm\\nTask\\n.'), 'torch' in sys.modules)"
+    assert shell([sys.executable, "-c", code]).stdout == "<class 'gpu_benchmark.commands.sweep.slurm.Task'> False\n"
 
 
 def test_renamed_code_is_found_where_it_was():

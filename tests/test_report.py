@@ -12,9 +12,9 @@ from rliable import library, metrics
 from support import ROOT, train
 
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.report import figures, statistics
-from gpu_benchmark.report.groups import group_runs
-from gpu_benchmark.report.runs import find_runs, recorded_runs, thin
+from gpu_benchmark.commands.report import figures, statistics
+from gpu_benchmark.commands.report.groups import group_runs
+from gpu_benchmark.commands.report.runs import find_runs, recorded_runs, thin
 from gpu_benchmark.studies import pages
 
 X, Y = (np.random.default_rng(seed).normal(centre, 0.4, (10, 5)).round(1) for seed, centre in enumerate((0.7, 0.5)))

@@ -27,7 +27,7 @@ from support import (
 )
 
 import gpu_envs
-from gpu_benchmark.capture import identical
+from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.studies.kills import kill_repeatedly
 from gpu_buffers.run import Run, RunError, folder
 

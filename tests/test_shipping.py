@@ -20,10 +20,10 @@ from torch.utils._pytree import tree_leaves
 from wandb.proto import wandb_internal_pb2
 
 import gpu_envs
-from gpu_benchmark import export, video
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.intervals import interval, t_quantile
-from gpu_benchmark.scripts import import_script
+from gpu_benchmark.commands import export, video
+from gpu_benchmark.commands.intervals import interval, t_quantile
+from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args, trackers
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN

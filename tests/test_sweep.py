@@ -19,8 +19,8 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.sweep import command, job, plan, slurm
-from gpu_benchmark.sweep.file import read_sweep
+from gpu_benchmark.commands.sweep import command, job, plan, slurm
+from gpu_benchmark.commands.sweep.file import read_sweep
 from gpu_buffers.run import parse_args
 
 QUICK = """
@@ -196,7 +196,7 @@ def test_a_stopped_sweep_lets_its_runs_save_and_goes_on_later():
 
 
 def test_every_edit_that_could_change_a_result_leads_to_new_runs():
-    write((ROOT / "benchmark" / "my_sim.py").read_text() + "\nimport sweep_test_physics\n", "sim.py")
+    write((ROOT / "benchmark" / "commands" / "my_sim.py").read_text() + "\nimport sweep_test_physics\n", "sim.py")
     files = [write(FAKE + "\nimport sweep_test_losses\n", "fake.py"), Path("sim.py")]
     files += [write("", "sweep_test_losses.py"), write("", "sweep_test_physics.py")]
     text = "scripts = ['fake.py']\nenv_ids = ['sim.py:MySim']\n[flags]\n"

@@ -13,11 +13,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
+from ..commands.processes import THREAD_COUNTS
 from . import docs as pages
 from . import machine
 from .measure import Measurements, measure
 from .plot import plot
-from .process import OUT_OF_TIME, THREAD_COUNTS, Conditions
+from .process import OUT_OF_TIME, Conditions
 from .report import tables
 from .suites import SUITES, Plan, Suite, build
 
@@ -68,7 +69,7 @@ def speed(
         memory_gb: The most main memory to use. By default, nine tenths of what is free.
     """
     if find_num_envs:
-        from . import num_envs
+        from ..commands import num_envs
 
         if threads:
             os.environ.update(dict.fromkeys(THREAD_COUNTS, str(threads)))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from .process import NotMeasured, cause_in
+from ..commands.processes import cause_in
+from .process import NotMeasured
 
 INSTALL_SECONDS = 1800
 

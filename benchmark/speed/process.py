@@ -3,15 +3,15 @@
 import contextlib
 import json
 import os
-import re
 import select
 import shutil
-import signal
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from ..commands.processes import THREAD_COUNTS, cause_in, kill_session
 
 WORKER_PACKAGE = "gatherrl_speed"
 REPLY_SECONDS = 900
@@ -20,20 +20,12 @@ OUT_OF_TIME = "did not fit in the time limit"
 
 # glibc returns large blocks to the kernel, so every fresh tensor would pay page faults that a reused one does not.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_MMAP_THRESHOLD_": str(2**35), "MALLOC_TRIM_THRESHOLD_": str(2**35)}
-THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These force OpenBLAS onto the kernels of another processor, which would slow only the libraries that use it.
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 class NotMeasured(Exception):
     """A contender gave no figure. The message is the reason that the report shows."""
-
-
-def cause_in(log: Path) -> str:
-    """Why a process failed: its log's last line that starts with an error's name, or else its last line."""
-    lines = log.read_text(errors="replace").strip().splitlines()
-    errors = [line for line in lines if re.match(r"[\w.]*error:", line, re.IGNORECASE)]
-    return (errors or lines or ["no output"])[-1].strip()[:300]
 
 
 @dataclass(frozen=True)
@@ -103,8 +95,5 @@ class WorkerProcess:
         raise NotMeasured(f"failed to run: {cause_in(self.log)}")
 
     def close(self) -> None:
-        """End the worker together with any training script or compiler that it started."""
         if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.communicate()
+            kill_session(self.process)

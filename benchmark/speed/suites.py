@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..scripts import shipped_scripts
+from ..commands.scripts import shipped_scripts
 from . import peers
 from .machine import usable_cores
 from .sampling import full_capacity

@@ -10,7 +10,7 @@ from torch import Tensor
 import gpu_envs
 from gpu_envs.particle.world import pick
 
-from ..intervals import interval, mean_with_interval
+from ..commands.intervals import interval, mean_with_interval
 from .epidemic_rules import best_rules
 from .scripted import nearest_landmark_return
 

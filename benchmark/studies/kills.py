@@ -15,7 +15,7 @@ import tyro
 
 from gpu_buffers.run.checkpoint import load_checkpoint
 
-from ..capture import identical
+from ..commands.capture import identical
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import torch
 from gpu_buffers.run import accelerate
 from gpu_buffers.run.process import tune_process
 
-from ..instrumented import Closure, DryRun, Enough, run_under
-from ..scripts import find_script
+from ..commands.instrumented import Closure, DryRun, Enough, run_under
+from ..commands.scripts import find_script
 from ..speed.timing import seconds_of
 
 PPO = "--ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"

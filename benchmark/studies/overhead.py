@@ -13,8 +13,8 @@ import tyro
 from gpu_buffers.run import Run, RunArgs
 from gpu_buffers.run.process import tune_process
 
-from ..instrumented import run_under
-from ..scripts import find_script
+from ..commands.instrumented import run_under
+from ..commands.scripts import find_script
 
 
 def main(script: str = "maddpg_gpu", flags: str = "") -> None:

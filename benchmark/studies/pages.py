@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..report.groups import Groups, group_runs
-from ..report.runs import recorded_runs
-from ..report.tables import table
+from ..commands.report.groups import Groups, group_runs
+from ..commands.report.runs import recorded_runs
+from ..commands.report.tables import table
 from ..speed.docs import replace_block
 from . import baselines
 from .scaling_figure import plot_scaling
@@ -121,8 +121,8 @@ def with_tables(page: str, results: Path) -> str:
 def draw(results: Path, docs: Path) -> None:
     import matplotlib
 
-    from ..report import figures
-    from ..report.analysis import analyse
+    from ..commands.report import figures
+    from ..commands.report.analysis import analyse
 
     records = [replace(run, recorded=False, setting="") for run in recorded_runs(results)]
     records = [run for run in records if not run.config["env_kwargs"].get("pixels")]

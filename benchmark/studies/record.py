@@ -11,11 +11,11 @@ import tyro
 import gpu_envs
 from gpu_buffers.run.process import refusals_as_messages
 
-from ..evaluate import carried_kwargs
-from ..report.runs import RECORDED, Record, find_runs, thin
-from ..sweep.command import sweep
-from ..sweep.plan import make_plan
-from ..trained import load_program
+from ..commands.evaluate import carried_kwargs
+from ..commands.report.runs import RECORDED, Record, find_runs, thin
+from ..commands.sweep.command import sweep
+from ..commands.sweep.plan import make_plan
+from ..commands.trained import load_program
 from . import baselines, pages
 
 SWEEPS = RECORDED.with_name("sweeps")

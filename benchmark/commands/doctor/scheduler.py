@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..speed.process import THREAD_COUNTS
+from ..processes import THREAD_COUNTS, kill_session
 from . import worker
 from .checks import Check
 
@@ -81,9 +81,7 @@ class Process:
 
     def close(self, result: Result) -> Result:
         """Ends whatever it started, and completes the result."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+        kill_session(self.process)
         log = (self.folder / "log").read_text(errors="replace")[-LOG_CHARACTERS:]
         shutil.rmtree(self.folder, ignore_errors=True)
         return result | {"seconds": round(time.monotonic() - self.began, 1), "code": self.check.code, "output": log}

@@ -15,10 +15,10 @@ from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
 from gpu_buffers.run.op_counter import OpCounter
 from gpu_buffers.run.process import peak_bytes
 
+from ...speed import ppo, sampling
+from ...speed.peers import REJAX
+from ...speed.timing import torch_wait
 from ..instrumented import Closure, Enough
-from ..speed import ppo, sampling
-from ..speed.peers import REJAX
-from ..speed.timing import torch_wait
 from .watched import WatchedRun, watch
 from .worker import Job, Skipped
 

@@ -15,8 +15,8 @@ from typing import Any
 from gpu_buffers.run import RunError, folder
 from gpu_envs.errors import suggest
 
+from ...speed.machine import usable_cores
 from ..scripts import find_script, shipped_scripts
-from ..speed.machine import usable_cores
 from .checks import KINDS, MACHINE, Check, plan
 from .scheduler import Limits, run_checks
 from .table import MARKS, report

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpu_buffers.run import RunError, folder
 from gpu_envs.errors import import_extra
 
-from ..speed.machine import usable_cores
+from ...speed.machine import usable_cores
 from .job import Job
 from .local import gpu_names, run_here
 from .plan import Plan, make_plan, slug

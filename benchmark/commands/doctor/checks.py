@@ -9,8 +9,8 @@ from typing import Any
 import gpu_buffers
 import gpu_envs
 
+from ...speed import ppo, training
 from ..scripts import shipped_scripts
-from ..speed import ppo, training
 
 KINDS = ("capture", "learns", "speed", "graph", "scaling", "agents", "gather", "rejax")
 ENV_COUNTS = tuple(4**power for power in range(4, 10))
@@ -41,7 +41,7 @@ MACHINE = Check("machine", "", ".machine:describe")
 
 
 def plan(scripts: Mapping[str, Path], kinds: tuple[str, ...]) -> list[Check]:
-    folders = (Path(gpu_buffers.__file__).parent, Path(gpu_envs.__file__).parent, Path(__file__).parent)
+    folders = (Path(gpu_buffers.__file__).parent, Path(gpu_envs.__file__).parent, Path(__file__).parents[1])
     files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
     library = b"".join(path.read_bytes() for path in files)
     checks, shipped = [], shipped_scripts()

@@ -14,7 +14,7 @@ from gpu_buffers.run.metrics import read_rows
 
 from ..sweep.plan import MANIFEST
 
-RECORDED = Path(__file__).parent.parent / "results"
+RECORDED = Path(__file__).parents[2] / "results"
 CURVE_POINTS = 100
 
 

@@ -1,0 +1,1 @@
+"""What users run on their own scripts, simulators and runs, and what those commands share."""
