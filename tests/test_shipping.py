@@ -171,6 +171,20 @@ def test_a_stored_policy_is_rebuilt_as_it_was(script, capsys):
     assert printed_return(capsys, str(run))[0] == pytest.approx(
         read_json(run / "result.json")["eval_return"], rel=0.01, abs=0.006
     )
+    gatherrl(["eval", str(run), "--episodes", "1", "--video", "out.gif", "--video-episodes", "1"])
+    assert Path("out.gif").read_bytes().startswith(b"GIF8")
+
+
+def test_a_flag_that_config_json_lacks_has_its_default(capsys):
+    result = train("ppo_gpu", "--run-dir run")
+    config = read_json("run/config.json")
+    lacking = {name: config["args"].pop(name) for name in ("gae_lambda", "norm_obs", "wandb_entity")}
+    Path("run/config.json").write_text(json.dumps(config))
+    Path("run/policy.pt2").unlink()
+    assert printed_return(capsys, "run")[0] == pytest.approx(result["eval_return"], abs=0.006)
+    train("ppo_gpu", f"--run-dir run --total-timesteps {2 * result['env_steps']}")
+    assert f"from step {result['env_steps']:,}" in capsys.readouterr().err
+    assert lacking.items() <= read_json("run/config.json")["args"].items()
 
 
 def test_saving_does_not_double_memory():
