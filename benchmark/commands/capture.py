@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpu_buffers.run import RunError
+from gpu_buffers.run.errors import first_line
 from gpu_buffers.run.execution import name_of
 from gpu_buffers.run.recording import Problem, RecordedClosure
 
@@ -56,7 +57,7 @@ def call_on_meta(function: Callable[[], Any], name: str) -> Any:
         own = [f for f in frames if not any(Path(f.filename).is_relative_to(folder) for folder in libraries)]
         place = f"\n  {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
         raise CaptureError(
-            f"{name} reads from the device or uses a CPU tensor ({str(error).splitlines()[0]}).{place}\n"
+            f"{name} reads from the device or uses a CPU tensor ({first_line(error)}).{place}\n"
             "Replace .item(), `if tensor` and boolean indexing by torch.where, and create tensors on the device: "
             "constants once, during set-up."
         ) from error

@@ -13,7 +13,7 @@ from torch import Tensor
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
-from gpu_buffers.run.errors import notify
+from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
 from gpu_envs.interface import unpack_space
 from gpu_envs.sources import allow_imports_from
@@ -43,7 +43,7 @@ def rebuild(run: Path) -> Rebuilt:
     module = import_script(script)
     if not hasattr(module, "Policy"):
         raise RunError(f"{script} has no class Policy(env, args), so its policy cannot be rebuilt.")
-    # A flag that RunArgs has gained since keeps its default.
+    # A flag that `Args` has gained since keeps its default.
     names = {field.name for field in dataclasses.fields(module.Args) if field.init} & config["args"].keys()
     args = module.Args(**{name: config["args"][name] for name in names})
     try:
@@ -80,7 +80,7 @@ def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None) -
                 folder.require_intact_archive(file)
                 return torch.export.load(file)
         except Exception as error:
-            notify(f"{path} is damaged or from another torch ({str(error).splitlines()[0]}). It was left as it is.")
+            notify(f"{path} is damaged or from another torch ({first_line(error)}). It was left as it is.")
     rebuilt = rebuild(with_checkpoint() if with_checkpoint else run)
     notify(f"Using the checkpoint from step {rebuilt.step:,}.")
     return rebuilt.program

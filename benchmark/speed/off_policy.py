@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from .script import mode_flags, run_script, time_script
+from .script import run_script, time_script, timing_flags
 from .timing import Trial, repeated, seconds_of
 
 TASKS = {"dqn": ("CartPole-v1", 475), "td3": ("Pendulum-v1", -165), "sac": ("Pendulum-v1", -165)}
@@ -51,8 +51,7 @@ def ours_to_score(algorithm: str, repeats: int, device: str) -> Trial:
 def our_update(algorithm: str, device: str, execution: str) -> Trial:
     flags = (
         f"--batch-size {BATCH_SIZE} --hidden-size {HIDDEN_SIZE} --num-envs {UPDATES} --steps-per-update 1 "
-        f"--learning-starts 0 --eval-interval 0 --log-interval {UPDATES} --eval-episodes 2 "
-        f"--learning-rate 3e-4 {mode_flags(execution)} --precision fp32 --device {device} --no-norm-obs"
+        f"--learning-starts 0 --learning-rate 3e-4 --no-norm-obs {timing_flags(UPDATES, device, execution)}"
     ) + " --no-double --no-dueling --n-step 1" * (algorithm == "dqn")
     return time_script(f"{algorithm}_gpu", flags.split(), 1, device, execution)
 

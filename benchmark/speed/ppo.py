@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .script import mode_flags, time_script
+from .script import time_script, timing_flags
 from .timing import Trial, seconds_of
 
 UNIT_STEPS = 10_000
@@ -29,11 +29,7 @@ def ours(
 ) -> Trial:
     # An eager run is many times slower, so its repeats are shorter.
     interval = num_envs * num_steps * (max(1, rollouts // 8) if execution == "eager" else rollouts)
-    flags = (
-        f"{script_flags(num_envs, num_steps, num_minibatches)} "
-        f"--log-interval {interval} --eval-interval 0 --eval-episodes 2 "
-        f"{mode_flags(execution)} --precision fp32 --device {device}"
-    )
+    flags = f"{script_flags(num_envs, num_steps, num_minibatches)} {timing_flags(interval, device, execution)}"
     if members:
         flags += f" --num-seeds {members}"
         return time_script("ppo_population_gpu", flags.split(), UNIT_STEPS / members, device, execution)

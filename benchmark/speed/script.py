@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -41,6 +40,12 @@ def mode_flags(execution: str) -> str:
     return "" if execution == "auto" else f"--execution {execution}"
 
 
+def timing_flags(interval: int, device: str, execution: str) -> str:
+    """A row every `interval` steps, in float32, and no evaluation on the way."""
+    quiet = f"--log-interval {interval} --eval-interval 0 --eval-episodes 2"
+    return f"{quiet} {mode_flags(execution)} --precision fp32 --device {device}"
+
+
 def time_script(
     script: str, flags: list[str], unit_steps: float, device: str, execution: str, memory: bool = False
 ) -> Trial:
@@ -48,6 +53,8 @@ def time_script(
 
     The script runs without end. Between repeats it is stopped, and an interval that spans a stop is not used.
     """
+    from gpu_buffers.run.process import peak_bytes
+
     machine.select(device, execution)
     folder = tempfile.TemporaryDirectory()
     metrics = Path(folder.name, "metrics.jsonl")
@@ -82,15 +89,8 @@ def time_script(
     ran_as = json.loads(Path(folder.name, "config.json").read_text())["resolved"]["execution"]
     if ran_as != {"auto": "graph"}.get(execution, execution):
         raise SystemExit(f"{script} ran in {ran_as} mode")
-    return Trial(
-        repeat, warm["wall_seconds"] - warm["step"] / warm["charts/SPS"], peak_bytes_of(process.pid) if memory else None
-    )
-
-
-def peak_bytes_of(pid: int) -> int | None:
-    status = Path(f"/proc/{pid}/status")
-    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else None
+    startup = warm["wall_seconds"] - warm["step"] / warm["charts/SPS"]
+    return Trial(repeat, startup, peak_bytes(process.pid) if memory else None)
 
 
 def whole_run(script: str, flags: str, device: str, execution: str) -> Trial:

@@ -303,10 +303,8 @@ def updates(plan: Plan) -> Suite:
 
 def solving(plan: Plan) -> Suite:
     """From the first step to a good policy, each side with its own tuned settings."""
-    ours, cases = (
-        Contender("GatherRL", ".off_policy:ours_to_score", {"device": plan.device}),
-        _off_policy_cases(repeats=plan.repeats),
-    )
+    cases = _off_policy_cases(repeats=plan.repeats)
+    ours = Contender("GatherRL", ".off_policy:ours_to_score", {"device": plan.device})
     theirs = Contender("Stable-Baselines3", ".off_policy:theirs_to_score", peer=peers.SB3)
     return Suite(
         "training until the score is first reached, evaluation left out",

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 
 from .sampling import BATCH_SIZE, transition_bytes
-from .script import mode_flags, time_script
+from .script import time_script, timing_flags
 from .stepping import EPISODE_STEPS
 from .timing import Trial, seconds_of
 
@@ -31,8 +31,7 @@ def script_flags(agents: int, rounds: int, device: str, execution: str) -> list[
     return (
         f"--preset original --env-kwargs N={agents} "
         f"--learning-starts {FILL_ROUNDS * ROUND_STEPS} --buffer-size {buffer_size(agents)} "
-        f"--log-interval {rounds * ROUND_STEPS} --eval-interval 0 --eval-episodes 2 "
-        f"{mode_flags(execution)} --precision fp32 --device {device}"
+        f"{timing_flags(rounds * ROUND_STEPS, device, execution)}"
     ).split()
 
 

@@ -11,6 +11,7 @@ import gpu_envs
 from gpu_envs.particle.world import pick
 
 from ..commands.intervals import interval, mean_with_interval
+from ..commands.report import tables
 from .epidemic_rules import best_rules
 from .scripted import nearest_landmark_return
 
@@ -76,25 +77,20 @@ def last_distance(policy: Policy, kwargs: Mapping[str, Any], seed: int) -> float
 
 
 def rules_table(runs_by_task: Mapping[str, list[dict[str, Any]]]) -> str:
-    lines = []
+    rows = []
     for runs in runs_by_task.values():
         for name, (score, (threshold, above, below, subsidy)) in runs[0].get("rules", {}).items():
             switch = f" while over {threshold:.2%} are infected, else {below + 1}" * (name == "threshold")
-            lines.append(f"| Stringency {above + 1}{switch}; subsidy {subsidy + 1} | {score:.1f} |")
-    return (
-        "\n".join(["| The best constant and the best threshold rule | Return |", "|---|---|", *lines]) if lines else ""
-    )
+            rows.append((f"Stringency {above + 1}{switch}; subsidy {subsidy + 1}", f"{score:.1f}"))
+    return tables.table(["The best constant and the best threshold rule", "Return"], rows) if rows else ""
 
 
 def table(runs_by_task: Mapping[str, list[dict[str, Any]]]) -> str:
-    lines = []
+    rows = []
     for task, runs in runs_by_task.items():
         for measure in runs[0].get("trained_and_random", ()):
             trained, random = zip(*(run["trained_and_random"][measure] for run in runs), strict=True)
             (low, high), (their_low, their_high) = interval(trained), interval(random)
             apart = "no" if low <= their_high and their_low <= high else "yes"
-            lines.append(
-                f"| {task}: {measure} | {mean_with_interval(trained)} | {mean_with_interval(random)} | {apart} |"
-            )
-    header = ["| Against random opponents | Trained | Random | Intervals apart |", "|---|---|---|---|"]
-    return "\n".join(header + lines) if lines else ""
+            rows.append((f"{task}: {measure}", mean_with_interval(trained), mean_with_interval(random), apart))
+    return tables.table(["Against random opponents", "Trained", "Random", "Intervals apart"], rows) if rows else ""

@@ -1,6 +1,5 @@
 """Kill a run with SIGKILL at random times, and compare its end with that of a run left alone."""
 
-import json
 import random
 import shlex
 import subprocess
@@ -14,6 +13,7 @@ from typing import Any
 import tyro
 
 from gpu_buffers.run.checkpoint import load_checkpoint
+from gpu_buffers.run.metrics import read_rows
 
 from ..commands.capture import identical
 
@@ -27,7 +27,7 @@ class Outcome:
 
 
 def timeless_rows(run: Path) -> list[dict[str, Any]]:
-    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    rows = read_rows(run / "metrics.jsonl")
     return [{name: value for name, value in row.items() if name not in ("wall_seconds", "charts/SPS")} for row in rows]
 
 

@@ -1,6 +1,5 @@
 """Mechanics that no paper describes: flags, logs, checkpoints, compilation and capture."""
 
-from . import moved  # noqa: F401
 from .adam import Adam
 from .args import RunArgs
 from .errors import RunError

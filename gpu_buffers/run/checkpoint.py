@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..memory import free_bytes
-from .errors import RunError
+from .errors import RunError, first_line
 from .folder import CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
 from .metrics import Diverged
 from .migration import migrated
-from .randomness import derive_seed, random_state, seed_everything, set_random_state
+from .randomness import derive_seed, keeping_random_state, random_state, seed_everything, set_random_state  # noqa: F401
 from .rank_group import RankGroup
 
 OBS_SAMPLE = 64
@@ -175,8 +175,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         if not isinstance(checkpoint, dict) or "format" not in checkpoint:
             raise ValueError("it is no GatherRL checkpoint")
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError, OSError) as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise RunError(f"{path} is damaged ({reason}). It was left as it is; move it away to start over.") from None
+        remedy = "It was left as it is; move it away to start over."
+        raise RunError(f"{path} is damaged ({first_line(error)}). {remedy}") from None
     if checkpoint["format"] != FORMAT:
         raise RunError(f"{path} has format {checkpoint['format']}, not {FORMAT}: upgrade GatherRL.")
     return checkpoint

@@ -13,3 +13,7 @@ class RunError(RuntimeError):
 
 def notify(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

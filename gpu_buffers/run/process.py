@@ -51,9 +51,9 @@ def process_age() -> float:
     return time.time() - psutil.Process().create_time()
 
 
-def peak_bytes() -> int | None:
-    """This process's most main memory so far, on Linux. getrusage would count the memory of its parent too."""
-    status = Path("/proc/self/status")
+def peak_bytes(pid: int | str = "self") -> int | None:
+    """A process's most main memory so far, on Linux. getrusage would count the memory of its parent too."""
+    status = Path(f"/proc/{pid}/status")
     found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else None
 

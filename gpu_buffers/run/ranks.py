@@ -1,6 +1,5 @@
 """The processes of a run that torchrun started. Alone, each method hands back what it is given."""
 
-import hashlib
 import os
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from .errors import RunError
 from .flags import spell
+from .randomness import derive_seed
 from .recording import on_host
 
 # Between CPUs, sending to everyone at once takes a quarter of the time of all_reduce, but grows with the ranks.
@@ -24,8 +24,7 @@ class Ranks:
         self.count = int(os.environ.get("WORLD_SIZE", 1)) if launched else 1
         self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
         self.first = self.rank == 0
-        own = int.from_bytes(hashlib.sha256(f"rank {self.rank} of {args.seed}".encode()).digest()[:4]) >> 1
-        self.seed: int = args.seed if self.first else own
+        self.seed: int = args.seed if self.first else derive_seed(f"rank {self.rank} of {args.seed}") >> 1
         """This rank's. It is no neighbour of the run's, which another run of a sweep would have."""
         self._args = args
 

@@ -77,7 +77,8 @@ class Run:
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
         if not (group.alone or distributed):
-            raise RunError(f"{Path(script).name} is one process: torchrun is for ppo_gpu, mappo_gpu and maddpg_gpu.")
+            others = "ppo_gpu, mappo_gpu, maddpg_gpu and maddpg_swarm_gpu"
+            raise RunError(f"{Path(script).name} is one process: torchrun is for {others}.")
         self.device = hardware.choose_device(group.local_device(args.device))
         group.connect(self.device)
         on_cpu, on_cuda = "graph", hardware.mode_for_length(args)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import RunError, notify
+from .errors import RunError, first_line, notify
 from .folder import SCRIPT
 
 WAIT_SECONDS = 30
@@ -78,10 +78,6 @@ class TensorBoard:
 
     def close(self, result: Mapping[str, Any] | None) -> None:
         self.writer.close()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 class Trackers:

@@ -65,20 +65,8 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
         for run in analysis.groups[environment][method]:
             score, steps, seconds = (run.result[name] for name in (analysis.score, "env_steps", "wall_seconds"))
             seed = run.config["args"]["seed"], run.config.get("member")
-            runs.append(
-                (
-                    run.place,
-                    "finished",
-                    environment,
-                    method,
-                    *seed,
-                    score,
-                    (score - low) / (high - low),
-                    steps,
-                    seconds,
-                    "",
-                )
-            )
+            scores = score, (score - low) / (high - low)
+            runs.append((run.place, "finished", environment, method, *seed, *scores, steps, seconds, ""))
     runs += [(run.place, run.state, *[""] * 8, run.reason) for run in left_out]
     write_csv(out / "runs.csv", "run state environment method seed member score normalised steps seconds reason", runs)
 
