@@ -14,12 +14,12 @@ import psutil
 import pytest
 import torch
 from on_two_ranks import UPDATES, gradients_of
-from support import ROOT, closed_over, command, module_of, read_json, rows, set_up, shell, train
+from support import ROOT, closed_over, command, read_json, rows, set_up, shell, train
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import RunError
+from gpu_buffers.run import Ranks, RunError
 from gpu_buffers.run.metrics import weighted_mean_of
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -143,7 +143,7 @@ def test_what_cannot_be_shared_out_is_refused(monkeypatch):
     with pytest.raises(RunError, match="its own GPU"):
         train("ppo_gpu", "--device cuda:1")
     with pytest.raises(RunError, match="--num-envs is shared out among 3 ranks"):
-        module_of("ppo_gpu").Ranks(SimpleNamespace(seed=1, num_envs=8)).share("num_envs")
+        Ranks(SimpleNamespace(seed=1, num_envs=8)).share("num_envs")
 
 
 def test_logged_returns_weigh_each_rank_by_its_episodes():
