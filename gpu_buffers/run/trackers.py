@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import RunError, notify
+from .errors import RunError, first_line, notify
 from .folder import SCRIPT
 
 WAIT_SECONDS = 30
@@ -36,7 +36,7 @@ class Wandb:
             "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS),
         }
         mode = wandb.setup().settings.mode
-        self.run = None
+        self.run: Any = None
         if mode in ("online", "run"):
             try:
                 if not wandb.login(prompt=False, verify=False):
@@ -52,15 +52,12 @@ class Wandb:
         self.run.save(str(folder / SCRIPT), base_path=str(folder), policy="now", glob=False)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        assert self.run is not None
         self.run.log({"global_step": step, **values})
 
     def mark_preempted(self) -> None:
-        assert self.run is not None
         self.run.mark_preempting()
 
     def close(self, result: Mapping[str, Any] | None) -> None:
-        assert self.run is not None
         self.run.summary.update(dict(result or {}))
         self.run.finish(exit_code=0 if result else 1)
 
@@ -81,10 +78,6 @@ class TensorBoard:
 
     def close(self, result: Mapping[str, Any] | None) -> None:
         self.writer.close()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 class Trackers:

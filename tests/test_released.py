@@ -1,0 +1,142 @@
+"""Whatever a release accepted is still accepted, and means the same. Additions with defaults are free."""
+
+import dataclasses
+import importlib
+import itertools
+import sys
+
+import pytest
+from interface import NO_DEFAULT, describe, describe_command, describe_script
+from support import ROOT, read_json, shell
+
+from gpu_buffers.run import RunArgs, metrics, randomness, rank_group
+
+# Written by interface.py under the released code, commit e155ecf. Never regenerate it: add another for a new release.
+RELEASED = read_json(ROOT / "tests" / "released_interface.json")
+NAMES = [(package, name) for package, names in RELEASED["packages"].items() for name in names]
+# It was private, and its job has gone.
+REMOVED_MODULES = {"gpu_buffers.run.product_fusion"}
+
+
+def signature_breaks(old, new):
+    """How a call that fitted the `old` signature could now fail, or mean something else."""
+    old_order, new_order = ([name for name in each if "POSITIONAL" in each[name]] for each in (old, new))
+    for name, parameter in old.items():
+        (kind, _, default), (new_kind, _, new_default) = (x.partition(" = ") for x in (parameter, new.get(name, "")))
+        if name not in new:
+            yield f"{name} is gone"
+        elif new_kind != kind and (new_kind != "POSITIONAL_OR_KEYWORD" or kind.startswith("VAR_")):
+            yield f"{name} is {new_kind}, not {kind}"
+        elif name in old_order and new_order.index(name) != old_order.index(name):
+            yield f"{name} has moved"
+        elif default not in (NO_DEFAULT, new_default):
+            yield f"{name} defaults to {new_default}, not {default}"
+    for name in new.keys() - old.keys():
+        if new[name].endswith(f" = {NO_DEFAULT}") and not new[name].startswith("VAR_"):
+            yield f"{name} is new and required"
+
+
+def breaks(old, thing):
+    new = describe(thing)
+    yield from signature_breaks(old.get("signature", {}), new.get("signature", {}))
+    yield from (f"it is no {base}" for base in old.get("bases", ()) if base not in new["bases"])
+    yield from (f"{name} is gone" for name in old.get("attributes", ()) if not hasattr(thing, name))
+    for name, signature in old.get("methods", {}).items():
+        now = describe(getattr(thing, name, None)).get("signature")
+        found = ["it is gone"] if now is None else signature_breaks(signature, now)
+        yield from (f"{name}(): {each}" for each in found)
+
+
+@pytest.mark.parametrize(("package", "name"), NAMES)
+def test_a_released_name_takes_the_same_calls(package, name):
+    module = importlib.import_module(package)
+    assert name in getattr(module, "__all__", vars(module))
+    assert not list(breaks(RELEASED["packages"][package][name], getattr(module, name)))
+
+
+@pytest.mark.parametrize("script", RELEASED["scripts"])
+def test_a_released_script_keeps_its_names_flags_and_presets(script):
+    old, new, module = (
+        RELEASED["scripts"][script],
+        describe_script(script),
+        importlib.import_module(f"gpu_algos.{script}"),
+    )
+    assert not [each for name in ("Policy", "main") for each in breaks(old["names"][name], getattr(module, name))]
+    assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"]
+    for preset, flags in old["presets"].items():
+        wanted, now = old["defaults"] | flags, new["defaults"] | new["presets"][preset]
+        assert {name: now[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("script", RELEASED["scripts"])
+def test_positional_args_mean_what_they_did(script):
+    """Up to `device`. The flags from there on are those of `RunArgs`, which are given by name."""
+    args, old = importlib.import_module(f"gpu_algos.{script}").Args, RELEASED["scripts"][script]["names"]["Args"]
+    own = dict(itertools.takewhile(lambda parameter: parameter[0] != "device", old["signature"].items()))
+    assert not list(signature_breaks(own, describe(args)["signature"]))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_run_flag_with_another_default_is_still_given_by_name(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Args(RunArgs):
+        env_id: str = "own"
+        eval_interval: int = 7
+        eval_episodes: int = dataclasses.field(default=3)
+
+    args = Args("given", eval_episodes=5)
+    assert (args.env_id, args.eval_interval, args.eval_episodes, Args().eval_episodes) == ("given", 7, 5, 3)
+    with pytest.raises(TypeError):
+        Args("given", 9)
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_released_command_keeps_its_flags(command):
+    assert not list(signature_breaks(RELEASED["commands"][command], describe_command(command)))
+
+
+def test_released_modules_import():
+    for name in set(RELEASED["modules"]) - REMOVED_MODULES:
+        importlib.import_module(name)
+
+
+def test_a_moved_command_is_one_module_under_both_paths():
+    kept = ("gpu_benchmark.__main__", "gpu_benchmark.cli", "gpu_benchmark.speed", "gpu_benchmark.studies")
+    moved = [name for name in RELEASED["modules"] if name.startswith("gpu_benchmark.") and not name.startswith(kept)]
+    for old in (*moved, "gpu_benchmark.speed.num_envs"):
+        new = "gpu_benchmark.commands" + old.removeprefix("gpu_benchmark").removeprefix(".speed")
+        assert importlib.import_module(old) is importlib.import_module(new)
+        assert sys.modules[old].__spec__.name == new
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("gpu_benchmark.sweep.nothing")
+
+
+def test_a_job_that_a_release_queued_unpickles_without_torch():
+    code = "import pickle, sys; print(pickle.loads(b'cgpu_benchmark.sweep.slurm\\nTask\\n.'), 'torch' in sys.modules)"
+    assert shell([sys.executable, "-c", code]).stdout == "<class 'gpu_benchmark.commands.sweep.slurm.Task'> False\n"
+
+
+def test_renamed_code_is_found_where_it_was():
+    import gpu_buffers.run.link
+    from gpu_buffers.run.checkpoint import keeping_random_state
+    from gpu_buffers.run.metrics import Readings
+
+    assert gpu_buffers.run.link.Link is rank_group.RankGroup and Readings is metrics.PendingMetrics
+    assert keeping_random_state is randomness.keeping_random_state
+
+
+@pytest.mark.parametrize(
+    ("changed", "found"),
+    [
+        (lambda a, b=1, d=3, *, c=2, e=4: None, []),
+        (lambda a=0, b=1, c=2, **more: None, []),
+        (lambda a, b=1: None, ["c is gone"]),
+        (lambda a, b=2, *, c=2: None, ["b defaults to 2, not 1"]),
+        (lambda a, b, *, c=2: None, ["b defaults to required, not 1"]),
+        (lambda a, d=0, b=1, *, c=2: None, ["b has moved"]),
+        (lambda a, *, b=1, c=2: None, ["b is KEYWORD_ONLY, not POSITIONAL_OR_KEYWORD"]),
+        (lambda a, b=1, *, c=2, d: None, ["d is new and required"]),
+    ],
+)
+def test_a_break_is_found_and_an_addition_is_not(changed, found):
+    assert list(breaks(describe(lambda a, b=1, *, c=2: None), changed)) == found
