@@ -235,8 +235,7 @@ def main(args: Args) -> dict[str, Any]:
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
         soft_update(target_policy, policy, args.tau)
-        if args.mixer == "qmix":  # a sum has no weights
-            soft_update(target_mixer, mixer, args.tau)
+        soft_update(target_mixer, mixer, args.tau)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)

@@ -3,9 +3,11 @@
 import dataclasses
 import importlib
 import json
+import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +39,8 @@ SINGLE_RUNS = [script for script in SCRIPTS if not has_flag(script, "--num-seeds
 
 # Importing torch takes seconds, so only these get a process of their own where the code under test is shared.
 IN_A_NEW_PROCESS = ("ppo_gpu", "qmix_gpu")
+
+LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
 # A fraction of a second of training that reaches every code path. A script gets those that it has.
@@ -85,6 +89,12 @@ def command(script, flags=""):
 
 def shell(argv, **kwargs):
     return subprocess.run([str(word) for word in argv], capture_output=True, text=True, timeout=300, **kwargs)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 def read_json(path):

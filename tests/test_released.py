@@ -61,7 +61,10 @@ def test_a_released_script_keeps_its_names_flags_and_presets(script):
         describe_script(script),
         importlib.import_module(f"gpu_algos.{script}"),
     )
-    assert not [each for name in ("Policy", "main") for each in breaks(old["names"][name], getattr(module, name))]
+    # A policy is made and called. Its other methods are the script's own business, as its losses are.
+    policy = old["names"]["Policy"]
+    policy = {"signature": policy["signature"], "methods": {"forward": policy["methods"]["forward"]}}
+    assert not [*breaks(policy, module.Policy), *breaks(old["names"]["main"], module.main)]
     assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"]
     for preset, flags in old["presets"].items():
         wanted, now = old["defaults"] | flags, new["defaults"] | new["presets"][preset]

@@ -8,8 +8,8 @@ from typing import Any
 import gpu_envs
 from gpu_buffers.run import RunError
 from gpu_buffers.run.flags import parse_pairs
-from gpu_envs.checker import CHECKS, COPIES, opened, random_actions
-from gpu_envs.comparison import compare
+from gpu_envs.checking.checks import CHECKS, COPIES, opened, random_actions
+from gpu_envs.checking.comparison import compare
 
 from .capture import CaptureError, call_on_meta, identical, replayed
 

@@ -3,7 +3,6 @@
 import importlib.resources
 import importlib.util
 import secrets
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 
 from gpu_buffers.run import RunError, parse_args
 from gpu_envs.errors import suggest
+from gpu_envs.sources import execute_file
 
 TEMPLATE = Path(__file__).with_name("my_sim.py")
 
@@ -56,11 +56,7 @@ def find_script(name: str) -> Path:
 
 def import_script(path: Path) -> ModuleType:
     """Run a script's top level, but not its `__main__` block."""
-    spec = importlib.util.spec_from_file_location(f"gatherrl_script_{secrets.token_hex(4)}", path)
-    if spec is None:
-        raise RunError(f"{path} is no Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # unlike an import, leaves no __pycache__ behind
+    module = execute_file(path, f"gatherrl_script_{secrets.token_hex(4)}")
     if missing := [name for name in ("Args", "main") if not hasattr(module, name)]:
         raise RunError(f"{path} is no GatherRL script: it defines no {missing[0]}.")
     return module

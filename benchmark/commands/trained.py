@@ -15,7 +15,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
-from gpu_envs.interface import unpack_space
+from gpu_envs.interface.spaces import unpack_space
 from gpu_envs.sources import allow_imports_from
 
 from .scripts import import_script

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import gpu_envs
-from gpu_envs.particle.world import pick
+from gpu_envs.builtin.particle.world import pick
 
 from ..commands.intervals import interval, mean_with_interval
 from ..commands.report import tables

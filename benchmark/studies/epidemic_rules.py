@@ -8,8 +8,8 @@ import torch
 
 import gpu_envs
 from gpu_buffers.run.randomness import keeping_random_state
+from gpu_envs.builtin.science.epidemic_economy import LEVELS
 from gpu_envs.evaluation import EVALUATION_SEED
-from gpu_envs.science.epidemic_economy import LEVELS
 
 Rule = tuple[float, int, int, int]
 """An infected share; every region's action above it and below it; the planner's action."""

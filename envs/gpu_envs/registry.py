@@ -89,7 +89,8 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
         env = first
     else:
         env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit, masks)
-    env.kwargs = {**factory.defaults(), **{name: value for name, value in kwargs.items() if name != "dtype"}}
+    # The limits on failures change no episode, so a run may resume with others.
+    env.kwargs = factory.defaults() | {name: value for name, value in kwargs.items() if name not in ("dtype", *options)}
     env.source_file = factory.source_file or env.source_file
     return env
 

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
@@ -22,6 +24,7 @@ from .threads import stop_idle_spinning
 
 T = TypeVar("T")
 RECORDED = ("capture", "graph")
+LONGEST_COMPILED_LOOP = 24
 # Steps of all evaluations together, from which compiling them pays.
 LONG_EVALUATION = 10_000
 
@@ -206,4 +209,13 @@ def compile_whole(function: Callable[[], T], device: torch.device) -> Callable[[
     # torch counts compilations by the outermost code object, and after eight it runs that code eagerly. So each closure
     # enters through a copy of its own.
     own_entry = FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
-    return torch.compile(own_entry, dynamic=False, options=options)
+    return torch.compile(own_entry, dynamic=False, options=options, backend=inductor_but_for_long_loops)
+
+
+def inductor_but_for_long_loops(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """Inductor unrolls a loop over a rollout's steps, at about half a second each. Such a graph stays as it is."""
+    writes = (node.args for node in graph.graph.nodes if node.target is operator.setitem)
+    rows = Counter(tensor for tensor, index, _ in writes if isinstance(index, int))
+    if max(rows.values(), default=0) > LONGEST_COMPILED_LOOP:
+        return graph.forward
+    return torch._inductor.compile(graph, inputs, options)

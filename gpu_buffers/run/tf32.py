@@ -1,6 +1,7 @@
 """TF32 for the matrix products of some layers, and for their gradients. torch has one switch for the whole process."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,16 +10,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.__matmul__)
+SWITCH = threading.Lock()  # two threads that each put back what they found could leave it on
 
 
 # An operator of its own, so that torch.compile keeps the switch around the product.
 @torch.library.custom_op("gatherrl::tf32_product", mutates_args=())
 def product(a: Tensor, b: Tensor) -> Tensor:
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
-    try:
-        return (a @ b).contiguous()
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+    with SWITCH:
+        before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+        try:
+            return (a @ b).contiguous()
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def gradients(context: Any, outer: Tensor) -> tuple[Tensor | None, Tensor | None]:

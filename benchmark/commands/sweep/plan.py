@@ -134,10 +134,9 @@ def parse_quietly(module: ModuleType, flags: tuple[str, ...]) -> Any:
 def simulator_files(env_id: str, kwargs: Mapping[str, Any]) -> list[Path]:
     """The user's simulator, and files that its arguments name. A wrong id or argument is refused."""
     files = [value for value in kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
-    if not env_id.startswith(("envpool:", "vmas:")):
-        factory = factory_of(env_id)
-        factory.check({name: value for name, value in kwargs.items() if name not in factory.adapter_options})
-        files += [factory.source_file] if factory.source_file else []
+    factory = factory_of(env_id)
+    factory.check({name: value for name, value in kwargs.items() if name not in factory.adapter_options})
+    files += [factory.source_file] if factory.source_file else []
     return [Path(file).absolute() for file in files]
 
 

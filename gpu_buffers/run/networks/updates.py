@@ -14,4 +14,5 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> tuple[list[Tenso
 @torch.no_grad()
 def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Move each of the target's parameters the share `tau` of the way to the source's."""
-    torch._foreach_lerp_(list[Tensor](target.parameters()), list[Tensor](source.parameters()), tau)
+    if weights := [*target.parameters()]:
+        torch._foreach_lerp_([*weights], [*source.parameters()], tau)

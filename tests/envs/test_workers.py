@@ -129,3 +129,10 @@ def test_training_goes_on_and_its_statistics_leave_out_lost_episodes(execution, 
     flags = f"--env-id {SIM}:Unreliable --env-kwargs worker_processes=1 --execution {execution} --run-dir run"
     assert train("ppo_gpu", flags)["eval_return"] == 3 and not Path("TROUBLE.exit").exists()
     assert {row["charts/episodic_length"] for row in rows("run") if "charts/episodic_length" in row} == {3}
+
+
+@pytest.mark.usefixtures("without_export")
+def test_a_run_resumes_with_other_limits_on_failures():
+    flags = f"--env-id {SIM}:Counter --run-dir run --env-kwargs worker_processes=1"
+    train("ppo_gpu", f"{flags} step_timeout=50 --total-timesteps 40")
+    assert train("ppo_gpu", f"{flags} step_timeout=90 max_failures=2 --total-timesteps 80")["env_steps"] == 80

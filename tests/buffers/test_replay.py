@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_benchmark.capture import call_on_meta, replayed
+from gpu_benchmark.commands.capture import call_on_meta, replayed
 from gpu_buffers import ReplayBuffer, memory
 
 

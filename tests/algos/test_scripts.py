@@ -31,8 +31,8 @@ from support import (
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import gpu_envs
-from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import Run, RunArgs, RunError
 from gpu_envs.player import Player
 
@@ -261,7 +261,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     """In this run a replay buffer wraps three times."""
     if script not in THROUGH_INDUCTOR:
         tracing = functools.partial(torch.compile, backend="eager")
-        monkeypatch.setattr(torch, "compile", lambda function, options, **kwargs: tracing(function, **kwargs))
+        monkeypatch.setattr(torch, "compile", lambda function, options, backend, **kwargs: tracing(function, **kwargs))
     flags = those_it_has(script, "--prioritized --her --run-dir run") + " --env-id reach" * has_flag(script, "--her")
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
@@ -284,14 +284,14 @@ def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
     hidden, last = set(), set()
 
     def note(module, inputs, output):
-        if isinstance(module, torch.nn.Sequential) and hasattr(module[-1], "weight"):
+        weight = getattr(module[-1], "weight", None) if isinstance(module, torch.nn.Sequential) else None
+        if weight is not None and weight.shape[-2] < 16:  # fewer outputs than a hidden layer has
             last.add(output.dtype)
         elif isinstance(output, torch.Tensor):
             hidden.add(output.dtype)
 
     with torch.nn.modules.module.register_module_forward_hook(note):
-        # MAPPO's central critic calls a slice that ends in a hidden layer.
-        train(script, those_it_has(script, "--precision bf16 --no-central-critic"))
+        train(script, "--precision bf16")
     assert torch.bfloat16 in hidden and torch.bfloat16 not in last
 
 

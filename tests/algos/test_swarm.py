@@ -5,12 +5,11 @@ import pytest
 import swarm_on_two_ranks
 import torch
 from on_two_ranks import gradients_of
-from support import module_of, read_json, rows, set_up, shell, train
-from test_ranks import LOOPBACK, free_port
+from support import LOOPBACK, free_port, module_of, read_json, rows, set_up, shell, train
 
 import gpu_envs
 from gpu_algos import maddpg_swarm_gpu as swarm
-from gpu_benchmark.capture import identical
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers import ReplayBuffer
 
 pytestmark = pytest.mark.usefixtures("without_export")

@@ -6,8 +6,8 @@ from support import closed_over, read_json, rows, set_up, stop_at, train
 
 from gpu_algos import ppo_gpu as single
 from gpu_algos import ppo_population_gpu as population
-from gpu_benchmark.capture import identical
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers import RolloutBuffer
 from gpu_buffers.run import RunError
 

@@ -3,7 +3,7 @@ import torch
 from gymnasium import spaces
 
 import gpu_envs
-from gpu_benchmark.capture import call_on_meta, identical, replayed
+from gpu_benchmark.commands.capture import call_on_meta, identical, replayed
 from gpu_envs import EnvError, registry
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_benchmark.capture import identical
+from gpu_benchmark.commands.capture import identical
 from gpu_buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer, RolloutBuffer
 from gpu_buffers.prioritized import PriorityTree
 

@@ -1,8 +1,6 @@
 """Two CPU ranks on loopback."""
 
-import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,21 +12,13 @@ import psutil
 import pytest
 import torch
 from on_two_ranks import UPDATES, gradients_of
-from support import ROOT, closed_over, command, read_json, rows, set_up, shell, train
+from support import LOOPBACK, ROOT, closed_over, command, free_port, read_json, rows, set_up, shell, train
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Ranks, RunError
 from gpu_buffers.run.metrics import weighted_mean_of
-
-LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def judge_update(script, first, second):

@@ -15,7 +15,7 @@ from support import ROOT, train
 
 import gpu_envs
 from gpu_algos import ppo_gpu
-from gpu_benchmark.capture import identical
+from gpu_benchmark.commands.capture import identical
 from gpu_envs import EnvError, evaluation
 
 FILE = ROOT / "tests" / "simulators.py"

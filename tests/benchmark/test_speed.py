@@ -238,7 +238,7 @@ def test_a_failure_of_ours_is_written_down_and_fails_the_command(tmp_path, monke
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_docs_have_a_place_for_every_suite(device):
-    page = (Path(__file__).parents[1] / "docs" / "speed.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "speed.md").read_text(encoding="utf-8")
     for name in Plan(device).suites():
         assert r"C:\1" in docs.replace_block(page, Plan(device).key(name), r"C:\1")
 

@@ -139,3 +139,18 @@ def test_compiled_replay_in_half_precision_holds_its_whole_capacity(execution):
     step()
     accelerate(step, execution, CPU, calls=60)()
     assert len(replay) == 200
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("steps", "compiled"), [(8, 1), (32, 0)])
+def test_inductor_is_not_given_a_long_loop_over_steps(steps, compiled, monkeypatch):
+    """It took a minute for GAE over 128 steps."""
+    graphs, sums = [], torch.ones(steps, 2)
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph.forward)
+
+    def add_up():
+        for t in reversed(range(steps - 1)):
+            sums[t] += sums[t + 1]
+
+    accelerate(add_up, "compile", CPU)()
+    assert sums[:, 0].tolist() == list(range(steps, 0, -1)) and len(graphs) == compiled
