@@ -58,8 +58,8 @@ def single_run(folder):
 
 def quick_flags(script, flags=""):
     replay = SMALL_REPLAY * has_flag(script, "--buffer-size")
-    built_in = module_of(script).Args.env_id.removeprefix("gym:")
-    return shlex.split(f"{COMMON} {those_it_has(script, SMALL)} {replay} --env-id {built_in} {flags}")
+    built_in = "--env-id CartPole-v1" * (module_of(script).Args.env_id == "gym:CartPole-v1")
+    return shlex.split(f"{COMMON} {those_it_has(script, SMALL)} {replay} {built_in} {flags}")
 
 
 def train(script, flags="", quick=True):

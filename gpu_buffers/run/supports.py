@@ -56,7 +56,8 @@ class Supports:
     def actions_in_words(self) -> str:
         words = {"Box": "Box" if self.unbounded else "bounded Box"}
         words |= {} if self.agents == "one agent" else {"MultiDiscrete": "discrete"}
-        return " or ".join(words.get(kind.__name__, kind.__name__) for kind in self.actions)
+        names = [words.get(kind.__name__, kind.__name__) for kind in self.actions]
+        return " or ".join(", ".join(names).rsplit(", ", 1))
 
 
 def mask_shape(space: Any) -> tuple[int, ...]:
