@@ -89,7 +89,7 @@ SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+    """The mean and variance of every row seen so far, in float64. Rows stay in float32: every agent has one."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -98,7 +98,6 @@ class RunningMoments(nn.Module):
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, rows: Tensor) -> None:
-        """Rows stay in float32, here and in `scale`, since there is one for every agent."""
         share, mean = rows.shape[0] / self.count.add_(rows.shape[0]), rows.mean(0)
         self.variance.lerp_((rows - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean.double(), share)

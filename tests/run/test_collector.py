@@ -157,7 +157,9 @@ def test_an_error_in_the_thread_is_raised_by_every_fill(pool):
                 collector.fill()
 
 
-def test_ctrl_c_ends_a_wait_for_a_hung_simulator_and_the_thread_with_it(pool):
+def test_ctrl_c_ends_a_wait_for_a_hung_simulator_and_the_thread_with_it(pool, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     actor = Actor(pool("Unreliable", count=1))
     Path("TROUBLE.hang").touch()
     threads = set(threading.enumerate())
