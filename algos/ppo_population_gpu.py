@@ -195,6 +195,7 @@ def policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: float | None) -> Tensor:
+    """[members, batch] to [members]."""
     error = (value - target).square()
     if clip_coef is not None:
         error = torch.maximum(error, (value.clamp(old_value - clip_coef, old_value + clip_coef) - target).square())

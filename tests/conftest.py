@@ -23,13 +23,14 @@ hypothesis.settings.load_profile("quick")
 
 # A test that every script gets runs on these at once, and on their siblings with the slow tests.
 FIRST_SCRIPTS = ("ppo_gpu", "maddpg_gpu", "qmix_gpu", "sac_gpu")
+SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         script = item.callspec.params.get("script", "") if hasattr(item, "callspec") else ""
-        if item.path.stem in ("test_scripts", "test_resume", "test_shipping") and script not in ("", *FIRST_SCRIPTS):
+        if item.path.stem in SHARED_SUITES and script not in ("", *FIRST_SCRIPTS):
             item.add_marker(pytest.mark.slow)
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -46,8 +46,7 @@ def one_update(script):
         for _ in range(5):
             parts["collect"]()
             returns.append(closed_over(parts["collect"].__wrapped__)["returns"].clone())
-        for moments in (parts["return_moments"], parts["policy"].obs_moments) if script == "ppo_gpu" else ():
-            moments.combine(closed_over(parts["update"])["ranks"])
+        closed_over(parts["update"])["ranks"].merge_moments(parts.get("return_moments"), parts["policy"].obs_moments)
         parts["prepare"]()
     batch, moments = closed_over(parts["update"])["rollout"]._fields, parts.get("moments")
     seen = {"modules": modules_of(parts), "batch": batch, "moments": moments, "returns": torch.cat(returns)}

@@ -81,6 +81,7 @@ def test_each_group_of_a_rollout_is_dealt_whole_and_in_its_own_order():
     assert dealt.sort().values.tolist() == [list(range(10))] * 3 and len(dealt.unique(dim=0)) == 3
 
 
+@pytest.mark.slow
 def test_members_are_runs_that_eval_export_and_report_read(capsys):
     stop_at(SCRIPT, 320, flags := "--num-seeds 4 --learning-rates 1e-2 1e-3 --eval-interval 300 --run-dir run")
     with pytest.raises(SystemExit, match="unfinished"):

@@ -82,8 +82,7 @@ def set_ups(script, variants=True):
     if has_flag(script, "--norm-obs") and not module.SUPPORTS.images:
         found[0] += f" --norm-obs {not module.Args.norm_obs}"
     # A preset that names no environment changes the algorithm.
-    found[-1] += next((f" --preset {name}" for name, flags in module.PRESETS.items() if "env_id" not in flags), "")
-    return found
+    return found + [f"--preset {name}" for name, flags in module.PRESETS.items() if "env_id" not in flags][:1]
 
 
 def tree_of(script):

@@ -290,6 +290,7 @@ def test_a_transition_has_simple_spreads_size():
     ],
     ids=["sample", "sample-out", "copy", "step", "priorities", "update", "train", "whole"],
 )
+@pytest.mark.slow
 def test_our_workers_run(start, monkeypatch):
     monkeypatch.setattr(timing, "REPEAT_SECONDS", 0.001)
     assert start().repeat() > 0

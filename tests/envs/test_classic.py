@@ -73,6 +73,7 @@ def test_gymnasiums_checker_accepts_ours(env_id):
     check_env(gpu_envs.to_gymnasium(env_id, render_mode="rgb_array"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize("env_id", MULTI_AGENT)
 def test_pettingzoos_checkers_accept_ours(env_id, continuous):

@@ -98,6 +98,7 @@ def test_longer_steps_and_the_tuned_rules_play_the_same_days():
     assert daily[1:] == pytest.approx([scores["episodic_return"]] * 2, rel=1e-5) and daily[0] < daily[1]
 
 
+@pytest.mark.slow
 def test_mappo_beats_the_tuned_rules():
     Path("regions.csv").write_text("name,population,r0,life_years\nA,1,2,10\nB,2,3,40\nC,1,2.5,25\n")
     result = train(

@@ -251,7 +251,7 @@ def test_tf32_takes_over_products_and_keeps_their_maths(script, without_export, 
     monkeypatch.setattr("gpu_buffers.run.run.tf32_products", products)
     with mock.patch.object(tf32, "product", wraps=tf32.product) as product:
         train(script, f"{flags} --precision tf32 --run-dir tf32")
-    assert product.called == (script != "drqv2_gpu")  # there --precision is for the convolutions alone
+    assert product.called
     exact, taken = (torch.load(f"{name}/checkpoint.pt")["state"]["policy"] for name in ("fp32", "tf32"))
     torch.testing.assert_close(taken, exact, rtol=1e-3, atol=1e-3)
 
