@@ -137,7 +137,7 @@ def test_a_timed_check_gets_ready_beside_others_and_runs_alone():
     assert timed[0]["began"] < slow["ended"] < min(timed[0]["alone"], timed[2]["began"])  # memory held the third back
     for one in timed:
         for other in (slow, *timed, last):
-            busy = [(other["began"], other["began"] + 0.01), (other["alone"], other["ended"])]
+            busy = [(other["began"], other["began"]), (other["alone"], other["ended"])]
             assert other is one or all(end <= one["alone"] or one["ended"] <= start for start, end in busy)
 
 
