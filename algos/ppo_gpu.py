@@ -134,6 +134,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
@@ -157,17 +163,14 @@ class Policy(nn.Module):
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
+        output = self.actor(features[:, : self.obs_size])  # any further columns are the critic's alone
         if self.actions.discrete:
-            return Categorical(self.actions.logits(self.actor(features), action_mask))
-        return Normal(self.actor(features), self.log_std.exp())
+            return Categorical(self.actions.logits(output, action_mask))
+        return Normal(output, self.log_std.exp())
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -205,14 +208,21 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=ranks.seed, options={"stagger": args.stagger})
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critic = mlp(policy.obs_size + state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
     masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
+    carried = masks | ({"state": info["state"]} if state_size else {})
 
-    features = policy.features(obs)  # the rollout takes its fields' shapes and dtypes from one example step
+    def critic_input(obs: Tensor, state: Any, learn_moments: bool = False) -> Tensor:
+        """The policy's features, and after them any privileged readings."""
+        features = policy.features(obs, learn_moments)
+        return torch.cat([features, state_moments.standardise(state, learn_moments)], 1) if state_moments else features
+
+    features = critic_input(obs, info.get("state"))  # one example step gives the rollout its shapes and dtypes
     example = {"obs": features, "action": policy.distribution(features).mode, "next_obs": features, **masks}
     example |= {"log_prob": returns, "reward": returns, "terminated": returns.bool(), "done": returns.bool()}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
@@ -221,20 +231,20 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def collect() -> None:
         """One step of every environment."""
-        features = policy.features(obs, learn_moments=True)
+        features = critic_input(obs, carried.get("state"), learn_moments=True)
         with run.autocast():
             distribution = policy.distribution(features, **masks)
         action = distribution.sample()
         choice = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        next_features, done = policy.features(info["final_obs"]), terminated | truncated
+        next_features, done = critic_input(info["final_obs"], info.get("final_state")), terminated | truncated
         rollout.add(**choice, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward))
             returns.masked_fill_(done, 0.0)
         obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        for name, value in carried.items():
+            value.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
@@ -275,7 +285,8 @@ def main(args: Args) -> dict[str, Any]:
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
@@ -287,7 +298,7 @@ def main(args: Args) -> dict[str, Any]:
             collect_fast()
             run.step += batch_size
             run.watch_rollout(rollout)
-            ranks.merge_moments(return_moments, policy.obs_moments)
+            ranks.merge_moments(return_moments, policy.obs_moments, state_moments)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

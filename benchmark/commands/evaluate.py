@@ -10,6 +10,7 @@ import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_pairs
+from gpu_buffers.run.migration import SAME_FOR_CRITICS, stored_env_kwargs
 from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.registry import argument_names
 
@@ -72,13 +73,14 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     trained_on, used = config["args"]["env_id"], config["env_kwargs"]
     defaults = gpu_envs.default_kwargs(trained_on)
     if env_id == trained_on:
-        return dict(used)
+        return stored_env_kwargs(config)
     chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
     chosen.pop("worker_processes", None)
     known = argument_names(env_id)
     if left_out := [f"{name}={value}" for name, value in chosen.items() if name not in known]:
         notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
-    return {name: value for name, value in chosen.items() if name in known}
+    layout = {} if config.get("privileged") else SAME_FOR_CRITICS
+    return {name: value for name, value in chosen.items() if name in known} | layout
 
 
 def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:

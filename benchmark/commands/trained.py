@@ -15,7 +15,8 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
-from gpu_envs.interface.spaces import unpack_space
+from gpu_buffers.run.migration import stored_env_kwargs
+from gpu_envs.interface.spaces import unpack_parts, unpack_space
 from gpu_envs.sources import allow_imports_from
 
 from .scripts import import_script
@@ -49,7 +50,7 @@ def rebuild(run: Path) -> Rebuilt:
     try:
         policy = module.Policy(stand_in(saved["interface"]), args)
     except AttributeError:  # an edited Policy wants more than the spaces
-        env = gpu_envs.make(args.env_id, **config["env_kwargs"])
+        env = gpu_envs.make(args.env_id, **stored_env_kwargs(config))
         env.reset()
         policy = module.Policy(env, args)
         env.close()
@@ -62,6 +63,8 @@ def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
     packed = {f"single_{name}": interface[name] for name in ("observation_space", "action_space")}
     return SimpleNamespace(
         **{name: unpack_space(space) for name, space in packed.items() if space},
+        observation_parts=unpack_parts(interface.get("observation_parts", [])),
+        critics_see_state=interface.get("critics_see_state", False),
         max_episode_steps=interface["max_episode_steps"],
         info_shapes=interface["info_shapes"],
         agents=interface["agents"] and gpu_envs.Agents(**interface["agents"]),

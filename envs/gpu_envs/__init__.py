@@ -5,6 +5,7 @@ from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State
 from .interface.actions import ActionMap, mask_inputs
+from .interface.env import state_size
 from .registry import default_kwargs, make, make_async
 from .views import to_gymnasium, to_pettingzoo
 
@@ -24,6 +25,7 @@ __all__ = [
     "make",
     "make_async",
     "mask_inputs",
+    "state_size",
     "to_gymnasium",
     "to_pettingzoo",
 ]

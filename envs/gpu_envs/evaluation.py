@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import registry
 from .interface import Env
-from .interface.statistics import summarise_returns
+from .interface.statistics import summarise_returns, summarise_scores
 from .player import Player
 from .randomness import separate_randomness
 
@@ -28,15 +28,16 @@ class Evaluation:
     """[episodes]."""
     teams: tuple[str, ...] | None = None
     scores: Mapping[str, Tensor] = field(default_factory=dict)
-    """The environment's own figures, such as `success`, each [episodes]."""
+    """The environment's own figures, such as `success`, each [episodes]. NaN where an episode has none."""
 
     def summary(self) -> dict[str, float]:
         """`episodic_return` (the mean over episodes and agents, and for each opposing team), length, scores, count."""
         returns = summarise_returns(self.returns.mean(0), self.teams)
-        means = {"episodic_length": self.lengths, **self.scores}
+        totals = {name: (x.double().nansum().item(), int((x == x).sum())) for name, x in self.scores.items()}
         return {
             **returns,
-            **{n: value.double().mean().item() for n, value in means.items()},
+            "episodic_length": self.lengths.double().mean().item(),
+            **summarise_scores(totals, len(self.lengths)),
             "episodes": len(self.lengths),
         }
 

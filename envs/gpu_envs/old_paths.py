@@ -11,7 +11,6 @@ from typing import Any
 
 # These old paths give the very module, so that setting one of its constants has its effect.
 MOVED = {
-    "adapters.goals": "adapters.gymnasium",
     "checker": "checking.checks",
     "comparison": "checking.comparison",
     "on_host": "interface.on_host",

@@ -68,6 +68,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     """
     require_count("num_envs", num_envs)
     factory, own = factory_of(env_id), dict(kwargs)
+    privileged = own.pop("privileged_keys", True) is not None
     # Without workers, these names may be the simulator's own, behind its **kwargs.
     passed_on = WORKER_OPTIONS if factory.takes_any and "worker_processes" not in own else ()
     options = {name: own.pop(name) for name in factory.adapter_options if name in own and name not in passed_on}
@@ -91,6 +92,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
         env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit, masks)
     # The limits on failures change no episode, so a run may resume with others.
     env.kwargs = factory.defaults() | {name: value for name, value in kwargs.items() if name not in ("dtype", *options)}
+    env.critics_see_state = privileged
     env.source_file = factory.source_file or env.source_file
     return env
 

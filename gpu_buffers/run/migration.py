@@ -1,11 +1,27 @@
-"""Version 0.1's checkpoints, for scripts whose policy now holds a `gpu_envs.ActionMap`."""
+"""Run folders of version 0.1: the keys of their checkpoints, and what their actors and critics saw."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from .folder import CONFIG, read_config
+
 # These follow from the action space, so they are no longer stored.
 OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
+# A config.json without the key `privileged` is of a run whose actor saw every entry of its observations.
+SAME_FOR_CRITICS = {"privileged_keys": None}
+
+
+def stored_env_kwargs(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that make a run's environment as it was."""
+    return {**config["env_kwargs"], **({} if config.get("privileged") else SAME_FOR_CRITICS)}
+
+
+def kwargs_to_resume(run: Path) -> dict[str, Any]:
+    """What the environment needs, besides the user's arguments, to fit the checkpoint in this folder."""
+    return SAME_FOR_CRITICS if (run / CONFIG).exists() and not read_config(run).get("privileged") else {}
 
 
 def migrated(saved: Any, part: Any) -> Any:

@@ -23,6 +23,7 @@ from .flags import check_flags
 from .logger import Logger
 from .members import Members
 from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
+from .migration import kwargs_to_resume
 from .process import start_time
 from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
@@ -91,6 +92,8 @@ class Run:
         self._source = self._script.read_bytes()
         name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
         self.folder = Path(group.gather(name)[0])
+        if kept := group.on_first_rank(lambda: kwargs_to_resume(self.folder)):
+            args.env_kwargs = {**getattr(args, "env_kwargs", {}), **kept}
         self._clock = Clock(start_time(), self.device)
         self._pending = PendingMetrics(self.device)
         self._members = Members(members) if members else None

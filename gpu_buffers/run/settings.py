@@ -28,6 +28,7 @@ def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, A
         "script": script.name,
         "args": {"preset": None, **vars(args)},
         "env_kwargs": env.kwargs,
+        "privileged": True,
         "spaces": env.outline(),
         "script_sha256": hashlib.sha256(source).hexdigest(),
         "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
@@ -40,6 +41,10 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
     script = folder / SCRIPT
     if old:
         config["run_id"] = old["run_id"]
+        if not old.get("privileged"):  # the run stays one of its time, and `kwargs_to_resume` adds that argument again
+            del config["privileged"]
+            for kwargs in (config["env_kwargs"], config["args"]["env_kwargs"]):
+                kwargs.pop("privileged_keys", None)
         if old["script_sha256"] != config["script_sha256"] and script.exists():
             script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
     config["versions"] = describe_versions()
@@ -64,9 +69,13 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
         shared.remove("total_timesteps")
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
     pairs["the number of ranks"] = (old.get("ranks", 1), new.get("ranks", 1))
-    for name in sorted(old["env_kwargs"] | new["env_kwargs"]):
+    free = {
+        "worker_processes",
+        *(() if old.get("privileged") else {"privileged_keys", "action_masks"} - old["env_kwargs"].keys()),
+    }
+    for name in sorted((old["env_kwargs"] | new["env_kwargs"]).keys() - free):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
-        if name != "worker_processes" and (name in old["env_kwargs"] or name in new["args"]["env_kwargs"]):
+        if name in old["env_kwargs"] or name in new["args"]["env_kwargs"]:
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
         remedy = "Repeat those settings to resume it, or use another --run-dir."

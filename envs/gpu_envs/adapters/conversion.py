@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ..errors import EnvError
+from ..interface.parts import lay_out, leaves
 
 Space = spaces.Space[Any]
 # torch has few operations on these, and int64 holds their every value.
@@ -25,6 +26,7 @@ class Observations:
         elif box.dtype.name not in STORED:
             raise EnvError(f"Tensors cannot hold observations of {box.dtype}: declare another dtype in {original}.")
         self.original, self.space = original, box
+        self.parts = lay_out(dict(leaves(original))) if parts(original) else ()
 
     def one(self, obs: Any) -> np.ndarray:
         """A new array, whatever the simulator does with its own afterwards."""

@@ -2,23 +2,19 @@
 
 import sys
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
-from torch import Tensor
 
 from .. import sources
 from ..errors import EnvError
-from ..interface import Goals
-from ..interface.on_host import on_host
 from .conversion import Observations, action_space_for
 from .copies import Outcome, one_number, unpack
 from .factory import SET_BY_MAKE, Factory, keywords, parameters_of
+from .goals import goals_of
 from .host import Arrays, Description
 
 
@@ -41,7 +37,12 @@ class GymnasiumCopy:
     def __init__(self, env: Any) -> None:
         self.env, self.observations = env, Observations(env.observation_space)
         limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "_max_episode_steps", None)
-        self.description = Description(self.observations.space, action_space_for(env.action_space), limit)
+        self.description = Description(
+            self.observations.space,
+            action_space_for(env.action_space),
+            limit,
+            observation_parts=self.observations.parts,
+        )
         self.action_dtype, self.goals = env.action_space.dtype, goals_of(env)
         self.discrete = isinstance(env.action_space, spaces.Discrete)
         self.masked: bool | None = None
@@ -74,29 +75,3 @@ class GymnasiumCopy:
 def mask_in(obs: Any, info: Any) -> Any:
     found = [source["action_mask"] for source in (obs, info) if isinstance(source, dict) and "action_mask" in source]
     return found[0] if found else None
-
-
-def goals_of(env: Any) -> Goals | None:
-    """By Gymnasium-Robotics' convention: `achieved_goal` and `desired_goal` in a Dict, and `compute_reward`."""
-    space, original = env.observation_space, env.unwrapped
-    if not isinstance(space, spaces.Dict) or not hasattr(original, "compute_reward"):
-        return None
-    edges = pairwise(accumulate(map(spaces.flatdim, space.values()), initial=0))
-    places = {name: slice(*edge) for name, edge in zip(space, edges, strict=True)}
-    if not {"achieved_goal", "desired_goal"} <= places.keys():
-        return None
-
-    @on_host
-    def judge(achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
-        goals = [goal.cpu().numpy().reshape(-1, *space["achieved_goal"].shape or ()) for goal in (achieved, desired)]
-        infos = np.array([{}] * len(achieved))
-        reward = np.asarray(original.compute_reward(*goals, infos), np.float32)
-        if reward.shape != (len(achieved),):
-            raise EnvError(
-                f"compute_reward() must give a reward for each of a batch of goals, not shape {reward.shape}."
-            )
-        ends = original.compute_terminated(*goals, infos) if hasattr(original, "compute_terminated") else False
-        terminated = np.broadcast_to(np.asarray(ends, bool), reward.shape)
-        return torch.tensor(reward, device=achieved.device), torch.tensor(terminated, device=achieved.device)
-
-    return Goals(places["achieved_goal"], places["desired_goal"], judge)

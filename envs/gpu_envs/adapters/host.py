@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import EnvError
-from ..interface import Agents, Env, Goals, Start, Step
+from ..interface import Agents, Env, Goals, Part, Start, Step
 from ..interface.on_host import on_host
 from ..randomness import draw_seeds, seed_globals
 from .conversion import Space
@@ -30,6 +30,7 @@ class Description:
     agents: Agents | None = None
     can_cut: bool = True
     """Whether one episode can be ended from outside while the others go on."""
+    observation_parts: tuple[Part, ...] = ()
 
 
 class Simulators(ABC):
@@ -75,6 +76,7 @@ class HostEnv(Env):
         limit = min(filter(None, (time_limit, about.max_episode_steps)), default=None)
         super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
         self.goals, self._time_limit = simulators.goals, time_limit or NEVER
+        self.observation_parts = about.observation_parts
         self._left_out = () if masks else ("action_mask", "final_action_mask")
         self._steps_left: np.ndarray | None = None
         self._random = np.random.default_rng()

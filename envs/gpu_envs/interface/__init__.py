@@ -3,6 +3,19 @@
 from .asynchronous import AsyncEnv
 from .batched import BatchedEnv, State, in_words
 from .env import Agents, Env, Goals, Start, Step
+from .parts import Part
 from .spaces import unpack_space
 
-__all__ = ["Agents", "AsyncEnv", "BatchedEnv", "Env", "Goals", "Start", "State", "Step", "in_words", "unpack_space"]
+__all__ = [
+    "Agents",
+    "AsyncEnv",
+    "BatchedEnv",
+    "Env",
+    "Goals",
+    "Part",
+    "Start",
+    "State",
+    "Step",
+    "in_words",
+    "unpack_space",
+]

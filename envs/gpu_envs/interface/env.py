@@ -1,5 +1,6 @@
 """The interface of every environment."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -11,7 +12,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..errors import EnvError, require_count
-from .spaces import outline_actions, pack_space
+from .parts import Part
+from .spaces import outline_actions, pack_parts, pack_space
 from .statistics import EpisodeStatistics
 
 Start = tuple[Tensor, dict[str, Tensor]]
@@ -53,6 +55,10 @@ class Env(ABC):
     """Whether `reset` has the option `group_size`."""
     evaluating = False
     """True in evaluations and videos, where an environment leaves out what only helps training."""
+    observation_parts: tuple[Part, ...] = ()
+    """Where the flat observation holds each entry of a Dict or Tuple. Empty if the simulator's is a single Box."""
+    critics_see_state = True
+    """False with `privileged_keys=None`, which makes `state_size(env)` 0."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 
@@ -120,6 +126,8 @@ class Env(ABC):
         return {
             "observation_space": pack_space(self.single_observation_space),
             "action_space": pack_space(self.single_action_space),
+            "observation_parts": pack_parts(self.observation_parts),
+            "critics_see_state": self.critics_see_state,
             "max_episode_steps": self.max_episode_steps,
             "info_shapes": self.info_shapes,
             "agents": asdict(self.agents) if self.agents else None,
@@ -155,3 +163,8 @@ class Env(ABC):
         if self.num_envs % size:
             raise EnvError(f"{self.num_envs} environments do not split into groups of {size}.")
         return size
+
+
+def state_size(env: Env) -> int:
+    """The numbers in a row of `info["state"]`, which a critic takes besides observations. Ask after a reset."""
+    return math.prod(env.info_shapes.get("state", [0])) if env.critics_see_state else 0

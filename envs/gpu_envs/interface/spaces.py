@@ -1,11 +1,13 @@
 """An environment's spaces and agents as plain data, so that a policy can be rebuilt without its simulator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+
+from .parts import Part, lay_out
 
 FIELDS = {"Box": ("low", "high"), "Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start")}
 
@@ -24,6 +26,16 @@ def unpack_space(packed: Mapping[str, Any]) -> spaces.Space[Any]:
     if packed["kind"] == "MultiDiscrete":
         return spaces.MultiDiscrete(first, dtype=first.dtype.type, start=second)
     return spaces.Box(first, second, first.shape, dtype=first.dtype.type)
+
+
+def pack_parts(parts: Sequence[Part]) -> list[Any]:
+    """A MultiBinary is kept as a Box of its bits."""
+    kept = [spaces.Box(0, 1, x.shape, np.int8) if isinstance(x := p.space, spaces.MultiBinary) else x for p in parts]
+    return [(list(map(str, part.path)), pack_space(space)) for part, space in zip(parts, kept, strict=True)]
+
+
+def unpack_parts(packed: Sequence[Any]) -> tuple[Part, ...]:
+    return lay_out({tuple(path): unpack_space(space) for path, space in packed})
 
 
 def outline_actions(space: spaces.Space[Any], agent_sizes: tuple[int, ...] | None) -> str:

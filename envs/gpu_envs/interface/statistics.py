@@ -1,5 +1,7 @@
 """Returns and lengths of finished episodes, summed on the device until someone asks."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,15 @@ def summarise_returns(returns: Tensor, teams: tuple[str, ...] | None) -> dict[st
         for team in dict.fromkeys(teams):
             members = [agent for agent, name in enumerate(teams) if name == team]
             summary[f"episodic_return/{team}"] = returns[members].mean().item()
+    return summary
+
+
+def summarise_scores(totals: Mapping[str, tuple[float, float]], episodes: float) -> dict[str, float]:
+    """From each score's sum and the number of episodes that have it: its mean, and their share unless all have it."""
+    summary = {}
+    for name, (total, count) in totals.items():
+        summary |= {name: total / count} if count else {}
+        summary |= {f"{name}_share": count / episodes} if count < episodes and (count or name != "success") else {}
     return summary
 
 
