@@ -107,9 +107,12 @@ def make_async(
     """
     require_count("num_envs", num_envs)
     limits, factory = FailureLimits(step_timeout, max_failures), factory_of(env_id)
+    privileged = kwargs.get("privileged_keys", True) is not None
     if factory.build_async:
-        factory.check(kwargs)
-        return factory.build_async(num_envs, kwargs)
+        factory.check(own := {name: value for name, value in kwargs.items() if name != "privileged_keys"})
+        env = factory.build_async(num_envs, own)
+        env.kwargs, env.critics_see_state = env.kwargs | kwargs, privileged
+        return env
     require_count("worker_processes", processes := kwargs.get("worker_processes", num_envs), minimum=0)
     if factory.is_batched or not processes:
         return LockstepEnv(make(env_id, num_envs, **kwargs))
@@ -117,7 +120,7 @@ def make_async(
         raise EnvError(f"{env_id} has its own argument worker_processes, which a pool needs for itself.")
     make_one = partial(make, env_id, **{name: value for name, value in kwargs.items() if name != "worker_processes"})
     pool = ProcessPool(env_id, make_one, num_envs, min(processes, num_envs), limits)
-    pool.kwargs |= kwargs
+    pool.kwargs, pool.critics_see_state = pool.kwargs | kwargs, privileged
     return pool
 
 

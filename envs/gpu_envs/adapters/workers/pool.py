@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ...errors import EnvError
-from ...interface import Env
+from ...interface import Env, Part
 from ...interface.asynchronous import AsyncEnv, record_dtype, write_reset, write_step
 from ...randomness import draw_seeds
 from ..host import HostEnv
@@ -26,6 +26,7 @@ class Hello(NamedTuple):
     description: tuple[Any, ...]
     kwargs: dict[str, Any]
     source_file: str | None
+    observation_parts: tuple[Part, ...] = ()
 
 
 def shared_records(file: int, dtype: np.dtype, count: int) -> np.ndarray:
@@ -42,7 +43,7 @@ class PoolShare:
         env = self.envs[rows[0]]
         self.records = shared_records(file.fileno(), record_dtype(*env.reset(seed=0), env), count)
         about = env.single_observation_space, env.single_action_space, env.max_episode_steps, env.agents
-        self.description = Hello(self.records.dtype, about, env.kwargs, env.source_file)
+        self.description = Hello(self.records.dtype, about, env.kwargs, env.source_file, env.observation_parts)
 
     def reset(self, seeds: list[int], row: int, stagger: bool, restarted: bool) -> int:
         # The simulator gets the seed that `make` would have given it, so both play the same episodes.
@@ -78,6 +79,7 @@ class ProcessPool(AsyncEnv):
         self._workers, hello = self._supervisor.workers, self._supervisor.descriptions[0]
         super().__init__(num_envs, *hello.description)
         self.kwargs, self.source_file, self.processes = hello.kwargs, hello.source_file, processes
+        self.observation_parts = hello.observation_parts
         self._records = shared_records(self._file.fileno(), hello.dtype, num_envs)
         self._env_id, self._selector, self._lost = env_id, selectors.DefaultSelector(), set[int]()
         for worker, each in zip(self._workers, self._supervisor.descriptions, strict=True):
