@@ -76,7 +76,7 @@ class FrameReplayBuffer:
         window = ((slot[:, None] + ahead) % self._length, env[:, None])
         spanned = ((ahead <= newer[:, None]) & (self._age[window] > 0)).long().cumprod(1).bool()
         last = (slot + spanned.sum(1) - 1) % self._length
-        at_last = ("terminated", "done")
+        at_last = {"terminated", "done", *(name for name in self._fields if name.startswith(("next_", "final_")))}
         return {
             **{name: value[last if name in at_last else slot, env] for name, value in self._fields.items()},
             "obs": self._stack_at((slot - 1) % self._length, env, self._age[slot, env] - 1),
@@ -97,6 +97,8 @@ class FrameReplayBuffer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["age"].shape != self._age.shape:
             raise ValueError(f"The saved buffer has {tuple(state['age'].shape)} slots, not {tuple(self._age.shape)}.")
+        if (saved := tuple(state["frames"].shape[2:])) != self._frames.shape[2:]:
+            raise ValueError(f"The saved buffer has frames of shape {saved}, not {tuple(self._frames.shape[2:])}.")
         self._written.copy_(state["written"])
         for name, own in self.state_dict().items():
             own.copy_(state[name])

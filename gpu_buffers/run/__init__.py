@@ -6,6 +6,7 @@ from .collector import AsyncCollector
 from .errors import RunError
 from .execution import accelerate
 from .flags import check_flags, parse_args
+from .images import ImageLayout, ImageReader, StackCheck
 from .process import launch
 from .ranks import Ranks
 from .run import Run
@@ -16,10 +17,13 @@ __all__ = [
     "Adam",
     "AsyncCollector",
     "FastTanh",
+    "ImageLayout",
+    "ImageReader",
     "Ranks",
     "Run",
     "RunArgs",
     "RunError",
+    "StackCheck",
     "Supports",
     "accelerate",
     "check_flags",

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import RunError
+from .errors import RunError, notify
+from .images import SMALLEST_SIDE, image_spaces, label, possible_layouts
 
 # Some simulators write "no bound" as the largest float.
 WIDEST_BOUNDS = 1e9
@@ -19,16 +20,21 @@ class Supports:
     """Whether the script obeys `info["action_mask"]`."""
     agents: Literal["one agent", "one team", "teams"] = "one agent"
     images: bool = False
-    """Whether observations must be stacks of frames."""
+    """Whether observations must hold an image: a stack of frames and nothing else, unless `any_layout`."""
+    any_layout: bool = False
+    """Whether the script finds its images with an `ImageReader`."""
 
     def check(self, env: Any, env_id: str) -> None:
         """Close and refuse an environment that the script would get wrong. It has been reset."""
-        if mismatch := self._mismatch(env):
+        if mismatch := self.mismatch(env):
             env.close()
             raise RunError(f"{env_id} {mismatch}")
+        if not (self.images or env.agents) and (images := image_spaces(env)):
+            notify(f"This script flattens {label(*images[0][:2])}. ppo_pixels_gpu and drqv2_gpu have convolutions.")
 
-    def _mismatch(self, env: Any) -> str | None:
-        other = "mappo_gpu" if env.agents else "ppo_pixels_gpu" if self.images else "ppo_gpu"
+    def mismatch(self, env: Any) -> str | None:
+        """Why the script cannot train it, as the rest of a sentence that starts with its name."""
+        other = "mappo_gpu" if env.agents else "ppo_pixels_gpu" if image_spaces(env) else "ppo_gpu"
         space, teams = env.single_action_space, len(set(env.agents.teams)) if env.agents else 0
         if bool(teams) != (self.agents != "one agent") or (teams > 1 and self.agents == "one team"):
             has = f"{len(env.agents)} agents in {teams} team{'s' * (teams > 1)}" if teams else "one agent"
@@ -44,12 +50,26 @@ class Supports:
             return f"has action masks, which this script would ignore: use {other}, or --env-kwargs action_masks=False."
         if (mask := env.info_shapes.get("action_mask")) and (numbers or mask != mask_shape(space)):
             return f"has action masks of shape {mask}, which is not a row of choices for each entry of {space}."
+        return self._image_mismatch(env) if self.images else None
+
+    def _image_mismatch(self, env: Any) -> str | None:
         seen = env.single_observation_space
-        if self.images and (seen.dtype != "uint8" or len(seen.shape) not in (3, 4) or min(seen.shape[1:3]) < 16):
+        if not image_spaces(env):
+            entries = [part.space for part in env.observation_parts] or [seen]
+            if picture := next((entry for entry in entries if possible_layouts(entry.shape)), None):
+                return (
+                    f"gives an image of shape {picture.shape} as {picture.dtype}, and this script needs bytes: scale "
+                    "it to 0 to 255, and declare it a Box of uint8. ppo_gpu takes it as it is, but flattens it."
+                )
+            return (
+                f"gives no image, and this script needs bytes of shape (height, width), at least {SMALLEST_SIDE} a "
+                "side, with any frames and colours: use ppo_gpu. CartPole-v1 and Pendulum-v1 take --env-kwargs "
+                "pixels=True."
+            )
+        if not self.any_layout and (len(seen.shape) not in (3, 4) or min(seen.shape[1:3]) < SMALLEST_SIDE):
             return (
                 f"gives {seen}, and this script needs bytes of shape (frames, height, width) or (frames, height, "
-                "width, colours), at least 16 pixels a side. CartPole-v1 and Pendulum-v1 take --env-kwargs "
-                "pixels=True, and Gymnasium has FrameStackObservation."
+                "width, colours). A new copy of ppo_pixels_gpu or drqv2_gpu takes it as it is."
             )
         return None
 

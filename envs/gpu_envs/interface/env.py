@@ -59,6 +59,8 @@ class Env(ABC):
     """Where the flat observation holds each entry of a Dict or Tuple. Empty if the simulator's is a single Box."""
     critics_see_state = True
     """False with `privileged_keys=None`, which makes `state_size(env)` 0."""
+    stacks_frames = False
+    """Whether observations are known to be stacks of frames, oldest first, and an episode's first repeats one."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 

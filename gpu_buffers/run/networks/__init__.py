@@ -1,7 +1,7 @@
 """Pieces of networks and of their updates that no paper describes."""
 
 from .distributions import Categorical, Normal, gumbel_noise
-from .layers import OutputLinear, StackedLinear, StackedOutputLinear
+from .layers import OutputLinear, StackedLinear, StackedOutputLinear, join
 from .updates import clip_gradients, soft_update
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "StackedOutputLinear",
     "clip_gradients",
     "gumbel_noise",
+    "join",
     "soft_update",
 ]

@@ -38,6 +38,12 @@ class StackedOutputLinear(StackedLinear):
         return without_autocast(super().forward, x.to(self.weight.dtype))
 
 
+def join(*columns: Tensor | None) -> Tensor:
+    """Those that are not None, side by side. One that is alone is not copied."""
+    present = [each for each in columns if each is not None]
+    return present[0] if len(present) == 1 else torch.cat(present, dim=1)
+
+
 def without_autocast(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return layer(x)

@@ -57,7 +57,7 @@ class ClassicTask(BatchedEnv):
         require_count("image_size", image_size, minimum=8)
         require_count("frames", frames)
         if pixels:
-            self.camera, self.frames = Camera(image_size, self.device), frames
+            self.camera, self.frames, self.stacks_frames = Camera(image_size, self.device), frames, True
             self.single_observation_space = spaces.Box(0, 255, (frames, image_size, image_size), np.uint8)
 
     def picture(self, camera: Camera, physics: Tensor) -> Tensor:
