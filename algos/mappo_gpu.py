@@ -106,7 +106,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_episodes": 32,
     },
 }
-SUPPORTS = Supports(agents="teams", actions=(spaces.MultiDiscrete, spaces.Box), masks=True)
+SUPPORTS = Supports(agents="teams", actions=(spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
 class RunningMoments(nn.Module):

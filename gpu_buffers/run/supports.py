@@ -6,9 +6,6 @@ from typing import Any, Literal
 from .errors import RunError, notify
 from .images import SMALLEST_SIDE, image_spaces, label, possible_layouts
 
-# Some simulators write "no bound" as the largest float.
-WIDEST_BOUNDS = 1e9
-
 
 @dataclass(frozen=True, kw_only=True)
 class Supports:
@@ -42,10 +39,11 @@ class Supports:
         numbers = hasattr(space, "low")
         if numbers and space.dtype.kind != "f":
             return f"has {space}, and a Box of actions must be floating-point: make it a MultiDiscrete."
-        bounded = not numbers or (space.high / 2 - space.low / 2 < WIDEST_BOUNDS / 2).all()
-        if not (isinstance(space, self.actions) and (bounded or self.unbounded)):
-            remedy = "give every action bounds" if teams and not bounded else f"use {other}"
-            return f"has {space}, and this script needs {self.actions_in_words()} actions: {remedy}."
+        needs = f"has {space}, and this script needs {self.actions_in_words()} actions"
+        if not isinstance(space, self.actions):
+            return f"{needs}: use {other}."
+        if not (self.unbounded or env.actions_are_bounded):
+            return f"{needs}. A huge bound counts as none: give every action the bounds that it needs, or use {other}."
         if "action_mask" in env.info_shapes and not self.masks:
             return f"has action masks, which this script would ignore: use {other}, or --env-kwargs action_masks=False."
         if (mask := env.info_shapes.get("action_mask")) and (numbers or mask != mask_shape(space)):

@@ -52,8 +52,7 @@ def test_other_numbers_of_agents_are_refused_with_a_script_to_use(script, agents
 @pytest.mark.parametrize("script", PPO_SCRIPTS)
 def test_ppo_scripts_take_the_same_actions_and_masks(script):
     supports = module_of(script).SUPPORTS
-    assert supports.masks and all(takes(supports, actions) for actions in ACTIONS if actions != "unbounded")
-    assert supports.unbounded or supports.agents != "one agent"
+    assert supports.masks and all(takes(supports, actions) for actions in ACTIONS)
 
 
 def gradients(script, flags):

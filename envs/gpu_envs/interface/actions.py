@@ -11,26 +11,33 @@ from ..errors import EnvError
 
 # A choice with this logit has no probability, adds no entropy and passes no gradient. With −inf those would be NaN.
 FORBIDDEN = -1e9
-# Some simulators write "no bound" as the largest float.
-WIDEST_BOUNDS = 1e9
+
+
+def has_bounds(space: spaces.Box) -> np.ndarray:
+    """For each entry, whether both bounds are real. Simulators also write "none" as the largest float, or as 1e10."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    largest, nearest_zero = np.maximum(-low, high), np.abs(np.clip(0, low, high))
+    narrow = high / 2 - low / 2 < np.maximum(5e8, 500 * nearest_zero.clip(max=1e30))
+    # By its value, since a team's float16 bounds arrive as float32.
+    return narrow & (largest < 1e30) & (largest != np.finfo(np.float16).max)
 
 
 class ActionMap(nn.Module):
     """A network's actions are [batch, entries]: choices that count from 0, or numbers whose −1 to 1 spans the bounds.
 
     Calling it gives them as the space has them. Numbers are clipped to their bounds, and keep their own scale where
-    there is one bound or none. It adds nothing to a `state_dict`.
+    there is one bound or none. Only NaN gives an action that is not finite. It adds nothing to a `state_dict`.
     """
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
         self.shape, self.discrete = space.shape or (), not isinstance(space, spaces.Box)
         if isinstance(space, spaces.Box):
-            low, high = torch.tensor(space.low), torch.tensor(space.high)
-            bounded = high - low < WIDEST_BOUNDS
+            low, high = torch.tensor(space.low).nan_to_num(), torch.tensor(space.high).nan_to_num()
+            bounded = torch.tensor(has_bounds(space))
             self.low, self.high = constant(low), constant(high)
-            self.centre = constant(torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
-            self.reach = constant(torch.where(bounded, (high - low) / 2, 1.0))
+            self.centre = constant(torch.where(bounded, low / 2 + high / 2, torch.zeros_like(low).clamp(low, high)))
+            self.reach = constant(torch.where(bounded, high / 2 - low / 2, 1.0))
             self.entries = self.size = low.numel()
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = torch.tensor(np.int64(space.n if isinstance(space, spaces.Discrete) else space.nvec)).reshape(

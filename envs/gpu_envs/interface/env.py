@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..errors import EnvError, require_count
+from .actions import has_bounds
 from .parts import Part
 from .spaces import outline_actions, pack_parts, pack_space
 from .statistics import EpisodeStatistics
@@ -103,6 +104,12 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Tensor) -> Step:
         """Returns observation, reward, terminated, truncated, info. `info["final_obs"]` is from before any reset."""
+
+    @property
+    def actions_are_bounded(self) -> bool:
+        """False if an entry of a Box lacks a bound, or has one so large that it stands for none."""
+        space = self.single_action_space
+        return not isinstance(space, spaces.Box) or bool(has_bounds(space).all())
 
     def render(self) -> np.ndarray:
         """A picture of the first environment: RGB bytes, [height, width, 3]."""
