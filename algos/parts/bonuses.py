@@ -3,7 +3,8 @@
 Each is made as `Bonus(obs_size, choices, num_envs, hidden)`, where `choices` is the number of the actor's outputs. It
 has two methods, over normalised observations [batch, obs_size] and actions in their space's shape. `reward` gets one
 step of every environment, and gives [environments]. `loss` gets a minibatch, and gives a number that trains every
-parameter that requires gradients.
+parameter that requires gradients. One that remembers its episode also has `end_episodes`, which a run calls when it
+resumes with new episodes.
 """
 
 from typing import Any
@@ -128,6 +129,9 @@ class E3B(nn.Module):
 
     def loss(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         return inverse_loss(self.inverse(torch.cat([self.encoder(obs), self.encoder(next_obs)], dim=1)), action)
+
+    def end_episodes(self) -> None:
+        self.precision.copy_(self.empty)
 
 
 BONUSES: dict[str, Any] = {"rnd": RND, "icm": ICM, "re3": RE3, "e3b": E3B}

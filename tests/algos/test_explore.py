@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import closed_over, rows, set_up, train
+from support import ROOT, closed_over, rows, set_up, stop_at, train
 from torch import nn
 
 import gpu_envs
@@ -58,6 +58,18 @@ def test_e3b_falls_with_each_visit_and_forgets_at_an_episodes_end():
     rewards = [bonus.reward(None, None, here, torch.tensor([False, step == 1])).tolist() for step in range(3)]
     torch.testing.assert_close(rewards, [[10.0, 10.0], [1 / 1.1, 1 / 1.1], [1 / 2.1, 10.0]], rtol=1e-4, atol=0)
     assert bonus.reward(None, None, points([0, 1], [0, 5]), NOBODY).tolist() == pytest.approx([10, 10])
+
+
+@pytest.mark.parametrize(("env_id", "restarts"), [(f"{ROOT}/tests/simulators.py:Noise", True), ("key_maze", False)])
+def test_e3b_forgets_at_a_resume_only_if_episodes_restart(env_id, restarts, monkeypatch):
+    flags = f"--bonus e3b --env-id {env_id} --env-kwargs max_episode_steps=50 --total-timesteps 80 --run-dir run"
+    stop_at("ppo_explore_gpu", 40, flags)
+    saved = torch.load("run/checkpoint.pt", weights_only=True)["state"]["bonus"]
+    empty, seen, reward = saved["empty"].expand_as(saved["precision"]), [], E3B.reward
+    monkeypatch.setattr(E3B, "reward", lambda self, *step: seen.append(self.precision.clone()) or reward(self, *step))
+    train("ppo_explore_gpu", flags)
+    assert not torch.equal(saved["precision"], empty)
+    assert torch.equal(seen[0], empty if restarts else saved["precision"])
 
 
 @pytest.mark.parametrize("name", BONUSES)
