@@ -28,7 +28,7 @@ from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gra
 @dataclass
 class Args(RunArgs):
     env_id: str = "gym:CartPole-v1"
-    """a single-agent environment with Discrete or bounded Box actions"""
+    """a single-agent environment"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment; worker_processes is by default one for each"""
     seed: int = 1
@@ -99,7 +99,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
-SUPPORTS = Supports(actions=(spaces.Discrete, spaces.Box), masks=True)
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -121,6 +121,12 @@ class RunningMoments(nn.Module):
     def scale(self, x: Tensor) -> Tensor:
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -144,7 +150,7 @@ class Policy(nn.Module):
 
     def features(self, obs: Tensor) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
-        return self.obs_moments.scale(obs.reshape(-1, self.obs_size).double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn=False)
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
@@ -187,19 +193,22 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
     behaviour = copy.deepcopy(policy)  # the paper's μ: it acts while the policy learns, and so lags behind
-    critic = mlp(policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+    critic = mlp(policy.obs_size + state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     reward_moments = RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     masks = {name: info[name] for name in policy.extra_inputs}
+    carried = masks | ({"state": info["state"]} if state_size else {})
 
     number, action = torch.zeros(args.num_envs), policy.distribution(policy.features(obs.to(run.device))).mode
-    example = {"obs": obs, **masks, "action": action, "log_prob": number, "reward": number, "next_obs": obs}
+    example = {"obs": obs, **carried, "action": action, "log_prob": number, "reward": number, "next_obs": obs}
     example |= {"terminated": number.bool(), "done": number.bool()}
+    example |= {"final_state": info["state"]} if state_size else {}
     batch = RolloutBuffer(args.num_steps, {name: x[: args.batch_size] for name, x in example.items()}, run.device)
 
-    def act(obs: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+    def act(obs: Tensor, action_mask: Tensor | None = None, **for_critic: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         with run.autocast():
             distribution = behaviour.distribution(behaviour.features(obs), action_mask)
         action = distribution.sample()
@@ -212,10 +221,14 @@ def main(args: Args) -> dict[str, Any]:
             reward_moments.update(reward.flatten())
             mean_square = reward_moments.variance + reward_moments.mean.square() + 1e-8
             reward = reward * (max(1 - args.gamma, 1e-3) / mean_square).sqrt().float()
-        features = policy.features(torch.stack([batch["obs"], batch["next_obs"]]))
+        features = critic_input = policy.features(torch.stack([batch["obs"], batch["next_obs"]]))
+        if state_moments:
+            state_moments.update(batch["state"].reshape(size, -1))
+            states = state_moments.standardise(torch.stack([batch["state"], batch["final_state"]]), learn=False)
+            critic_input = torch.cat([features, states], 1)
         with run.autocast():
             distribution = policy.distribution(features[:size], batch["action_mask"] if masks else None)
-            value, next_value = critic(features).view(2, *reward.shape)
+            value, next_value = critic(critic_input).view(2, *reward.shape)
         log_prob = distribution.log_prob(batch["action"].flatten(0, 1)).sum(1).view_as(reward)
         with torch.no_grad():
             ratio, ends = (log_prob - batch["log_prob"]).exp(), (batch["terminated"], batch["done"])
@@ -242,10 +255,11 @@ def main(args: Args) -> dict[str, Any]:
         on_cpu = copy.deepcopy(policy).cpu()
         return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", args.env_kwargs, make=make_on_cpu)
 
-    inputs = {"obs": obs, **masks}
+    inputs = {"obs": obs, **carried}
     collector = AsyncCollector(env, inputs, act, batch, queue_size=args.queue_size, max_staleness=args.max_staleness)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "reward_moments": reward_moments}
-    run.restore(env, obs, info=masks, policy=policy, version=collector.version, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, version=collector.version, **parts)
     behaviour.load_state_dict(policy.state_dict())
 
     update_fast, updates = run.accelerate(update), 0

@@ -128,6 +128,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
@@ -151,17 +157,14 @@ class Policy(nn.Module):
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
+        output = self.actor(features[:, : self.obs_size])  # any further columns are the critic's alone
         if self.actions.discrete:
-            return Categorical(self.actions.logits(self.actor(features), action_mask))
-        return Normal(self.actor(features), self.log_std.exp())
+            return Categorical(self.actions.logits(output, action_mask))
+        return Normal(output, self.log_std.exp())
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -198,17 +201,26 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critic = mlp(policy.obs_size, args.hidden_size, 2, output_gain=1.0).to(run.device)  # of the reward and the bonus
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    # The critic has a head for the reward, and one for the bonus.
+    critic = mlp(policy.obs_size + state_size, args.hidden_size, 2, output_gain=1.0).to(run.device)
     bonus = BONUSES[args.bonus](policy.obs_size, policy.actions.size, args.num_envs, args.hidden_size).to(run.device)
     own_weights, bonus_weights = [*policy.parameters(), *critic.parameters()], list(bonus.parameters())
     optimizer = Adam([w for w in own_weights + bonus_weights if w.requires_grad], args.learning_rate, eps=1e-5)
     return_moments, bonus_moments = RunningMoments(1).to(run.device), RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     returns, bonus_returns = (torch.zeros(args.num_envs, device=run.device) for _ in range(2))  # discounted, so far
     bonus_coef = torch.tensor(args.bonus_coef, device=run.device)
     masks = {name: info[name] for name in policy.extra_inputs}
+    carried = masks | ({"state": info["state"]} if state_size else {})
+    observed = slice(policy.obs_size)  # the columns of the features that the bonus sees
 
-    features = policy.features(obs)
+    def critic_input(obs: Tensor, state: Any, learn_moments: bool = False) -> Tensor:
+        """The policy's features, and after them any privileged readings."""
+        features = policy.features(obs, learn_moments)
+        return torch.cat([features, state_moments.standardise(state, learn_moments)], 1) if state_moments else features
+
+    features = critic_input(obs, info.get("state"))
     example = {"obs": features, "action": policy.distribution(features).mode, "next_obs": features, **masks}
     example |= dict.fromkeys(["log_prob", "reward", "bonus"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
@@ -218,28 +230,29 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
-        features = policy.features(obs, learn_moments=True)
+        features = critic_input(obs, carried.get("state"), learn_moments=True)
         with run.autocast():
             distribution = policy.distribution(features, **masks)
         action = distribution.sample()
         choice = {"obs": features, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        next_features, done = policy.features(info["final_obs"]), terminated | truncated
-        novelty = bonus.reward(features, action.view(-1, *policy.actions.shape), next_features, done)
+        next_features, done = critic_input(info["final_obs"], info.get("final_state")), terminated | truncated
+        action = action.view(-1, *policy.actions.shape)
+        novelty = bonus.reward(features[:, observed], action, next_features[:, observed], done)
         outcome = {"reward": reward.float(), "bonus": novelty, "next_obs": next_features}
         rollout.add(**choice, **outcome, terminated=terminated, done=done)
         return_moments.update(returns.mul_(args.gamma).add_(reward))
         returns.masked_fill_(done, 0.0)
         bonus_moments.update(bonus_returns.mul_(args.bonus_gamma).add_(novelty))
         obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        for name, value in carried.items():
+            value.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> dict[str, Tensor]:
         with run.autocast():
             value, next_value = critic(rollout["obs"]), critic(rollout["next_obs"])
-            last_value = critic(policy.features(obs))
+            last_value = critic(critic_input(obs, carried.get("state")))
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         ends = rollout["terminated"], rollout["done"]
         for_reward = gae(reward, value[..., 0], next_value[..., 0], *ends, args.gamma, args.gae_lambda)
@@ -268,7 +281,7 @@ def main(args: Args) -> dict[str, Any]:
         critic_loss, bonus_critic_loss = (value_loss(*x, args.clip_coef if args.clip_vloss else None) for x in heads)
         # It learns from a quarter of each minibatch, so that novelty lasts long enough to be followed.
         action = batch["action"].view(-1, *policy.actions.shape)
-        bonus_loss = bonus.loss(batch["obs"][::4], action[::4], batch["next_obs"][::4])
+        bonus_loss = bonus.loss(batch["obs"][::4, observed], action[::4], batch["next_obs"][::4, observed])
         loss = actor_loss - args.ent_coef * entropy + args.vf_coef * (critic_loss + bonus_critic_loss) + bonus_loss
         gradients = optimizer.gradients(loss)
         clipped, norm = clip_gradients(gradients[: len(own_weights)], args.max_grad_norm)
@@ -288,7 +301,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "bonus": bonus, "optimizer": optimizer, "bonus_returns": bonus_returns}
     parts |= {"return_moments": return_moments, "bonus_moments": bonus_moments}
-    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)

@@ -115,6 +115,13 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        """[members × batch, size] to [members, size, batch]."""
+        x = by_member(rows.reshape(-1, self.mean.shape[1]), len(self.mean))
+        if learn:
+            self.update(x)
+        return self.scale(x.double() - self.mean)
+
 
 def stacked_mlp(members: int, inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     """A separate network for each member: [members, inputs, batch] to [members, outputs, batch]."""
@@ -159,18 +166,16 @@ class Policy(nn.Module):
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [members, obs_size, batch]."""
-        obs = by_member(obs.reshape(-1, self.obs_size), self.members)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        if self.obs_moments:
+            return self.obs_moments.standardise(obs, learn_moments)
+        return by_member(obs.reshape(-1, self.obs_size), self.members).float()
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [members, batch, entries], whose entries are independent."""
+        output = self.actor(features[:, : self.obs_size]).mT  # any further features are the critic's alone
         if self.actions.discrete:
-            return Categorical(self.actions.logits(self.actor(features).mT, action_mask))
-        return Normal(self.actor(features).mT, self.log_std.exp().mT)
+            return Categorical(self.actions.logits(output, action_mask))
+        return Normal(output, self.log_std.exp().mT)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -218,15 +223,22 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critic = stacked_mlp(members, policy.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critic = stacked_mlp(members, policy.obs_size + state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     first_rates = torch.tensor(rates, device=run.device).view(members, 1, 1)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], first_rates, eps=1e-5)
     return_moments = RunningMoments(members, 1).to(run.device)
+    state_moments = RunningMoments(members, state_size).to(run.device) if state_size else None
     returns = torch.zeros(env.num_envs, device=run.device)  # discounted, of each episode so far
     masks = {name: info[name] for name in policy.extra_inputs}
+    carried = masks | ({"state": info["state"]} if state_size else {})
 
-    features = policy.features(obs)
+    def critic_input(obs: Tensor, state: Any, learn_moments: bool = False) -> Tensor:
+        """The policy's features, and after them any privileged readings."""
+        features = policy.features(obs, learn_moments)
+        return torch.cat([features, state_moments.standardise(state, learn_moments)], 1) if state_moments else features
+
+    features = critic_input(obs, info.get("state"))
     example = {"obs": as_rows(features), "action": policy.distribution(features).mode.flatten(0, 1), **masks}
     example |= {"next_obs": example["obs"], "log_prob": returns, "reward": returns}
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
@@ -235,24 +247,24 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
-        features = policy.features(obs, learn_moments=True)
+        features = critic_input(obs, carried.get("state"), learn_moments=True)
         with run.autocast():
             distribution = policy.distribution(features, **masks)
         action = distribution.sample()
         log_prob = distribution.log_prob(action).sum(2)
         choice = {"obs": as_rows(features), "action": action.flatten(0, 1), "log_prob": log_prob.flatten(), **masks}
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        next_features, done = as_rows(policy.features(info["final_obs"])), terminated | truncated
+        next_features, done = as_rows(critic_input(info["final_obs"], info.get("final_state"))), terminated | truncated
         rollout.add(**choice, reward=reward.float(), next_obs=next_features, terminated=terminated, done=done)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward).view(members, 1, -1))
             returns.masked_fill_(done, 0.0)
         obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        for name, value in carried.items():
+            value.copy_(info[name])
 
     def value_of(features: Tensor) -> Tensor:
-        """[steps, environments, obs_size] to [steps, environments]."""
+        """[steps, environments, features] to [steps, environments]."""
         with run.autocast():
             value = critic(by_member(features.transpose(0, 1).flatten(0, 1), members))
         return value.reshape(env.num_envs, args.num_steps).T
@@ -300,7 +312,8 @@ def main(args: Args) -> dict[str, Any]:
             yield score()
 
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)

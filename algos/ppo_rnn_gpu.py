@@ -105,9 +105,15 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
 
-def head(hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
+
+def head(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
         nn.init.zeros_(layer.bias)
@@ -122,7 +128,7 @@ class Policy(nn.Module):
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.encode = nn.Sequential(nn.Linear(self.obs_size, hidden), nn.ReLU(), nn.Linear(hidden, 3 * hidden))
         self.recall = nn.Linear(hidden, 3 * hidden)
-        self.actor = head(hidden, self.actions.size, output_gain=0.01)
+        self.actor = head(hidden, hidden, self.actions.size, output_gain=0.01)
         if not self.actions.discrete:
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
         self.extra_inputs = {"hidden": torch.zeros(hidden), **gpu_envs.mask_inputs(env)}
@@ -130,11 +136,7 @@ class Policy(nn.Module):
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
     def remember(self, encoded: Tensor, hidden: Tensor) -> Tensor:
         """A gated recurrent unit's next state, [batch, hidden]. It stays in float32, since it adds up over steps."""
@@ -192,23 +194,33 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critic = head(args.hidden_size, 1, output_gain=1.0).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critic = head(args.hidden_size + state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
     hidden = torch.zeros(args.num_envs, args.hidden_size, device=run.device)
     masks = {name: info[name] for name in gpu_envs.mask_inputs(env)}
+    carried = masks | ({"state": info["state"]} if state_size else {})
+
+    def privileged(state: Any, learn_moments: bool = False) -> dict[str, Tensor]:
+        """The standardised `state`, if the environment has one."""
+        return {"state": state_moments.standardise(state, learn_moments)} if state_moments else {}
+
+    def critic_input(memory: Tensor, state: Tensor | None = None) -> Tensor:
+        """Privileged readings join after the memory, which the actor reads too."""
+        return memory if state is None else torch.cat([memory, state], 1)
 
     example = {"obs": policy.features(obs), "hidden": hidden, "action": policy.distribution(hidden).mode, **masks}
     example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], returns)
-    example |= dict.fromkeys(["terminated", "done"], returns.bool())
+    example |= dict.fromkeys(["terminated", "done"], returns.bool()) | privileged(info.get("state"))
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
     advantages = torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        features = policy.features(obs, learn_moments=True)
+        features, state = policy.features(obs, learn_moments=True), privileged(carried.get("state"), learn_moments=True)
         with run.autocast():
             memory = policy.remember(policy.encode(features), hidden)
             distribution = policy.distribution(memory, **masks)
@@ -218,17 +230,18 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             # From the memory before any reset: the successor belongs to the episode that ended.
             next_memory = policy.remember(policy.encode(policy.features(info["final_obs"])), memory)
-            value, next_value = critic(torch.stack([memory, next_memory])).squeeze(2)
+            inputs = critic_input(memory, **state), critic_input(next_memory, **privileged(info.get("final_state")))
+            value, next_value = critic(torch.stack(inputs)).squeeze(2)
         done = terminated | truncated
         outcome = {"reward": reward.float(), "next_value": next_value, "terminated": terminated, "done": done}
-        rollout.add(**choice, hidden=hidden, value=value, **outcome)
+        rollout.add(**choice, **state, hidden=hidden, value=value, **outcome)
         if args.norm_reward:
             return_moments.update(returns.mul_(args.gamma).add_(reward))
             returns.masked_fill_(done, 0.0)
         hidden.copy_(torch.where(done[:, None], 0.0, memory))
         obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        for name, entry in carried.items():
+            entry.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
@@ -237,7 +250,8 @@ def main(args: Args) -> dict[str, Any]:
         advantages.copy_(gae(reward, rollout["value"], rollout["next_value"], *ends, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        steps = rollout.minibatch("obs", "hidden", "done", "action", "log_prob", "value", *masks, advantage=advantages)
+        fields = "obs", "hidden", "done", "action", "log_prob", "value", *carried
+        steps = rollout.minibatch(*fields, advantage=advantages)
         batch = {name: value.flatten(0, 1) for name, value in steps.items()}
         advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
         if args.norm_adv:
@@ -245,7 +259,7 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             memory = policy.unroll(steps["obs"], steps["hidden"][0], steps["done"])
             distribution = policy.distribution(memory, batch.get("action_mask"))
-            value = critic(memory).squeeze(1)
+            value = critic(critic_input(memory, batch.get("state"))).squeeze(1)
         log_ratio = distribution.log_prob(batch["action"]).sum(1) - batch["log_prob"]
         ratio, entropy = log_ratio.exp(), distribution.entropy().sum(1).mean()
         actor_loss = policy_loss(ratio, advantage, args.clip_coef)
@@ -265,7 +279,8 @@ def main(args: Args) -> dict[str, Any]:
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, info=masks, episode={"returns": returns, "hidden": hidden}, policy=policy, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, episode={"returns": returns, "hidden": hidden}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)

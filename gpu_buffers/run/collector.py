@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..rollout import RolloutBuffer
 
-OUTCOME = ("reward", "next_obs", "terminated", "done")
+OUTCOME = ("reward", "next_obs", "final_state", "terminated", "done")
 # Seconds after which the thread looks again for a request to stop, and for room in the queue.
 STOP_POLL, ROOM_POLL = 0.1, 0.005
 
@@ -24,7 +24,7 @@ class AsyncCollector:
 
     `inputs` has the pool's `obs` and any entries of its `info`, and is kept current in place. `act(**inputs)` gets the
     rows of the waiting environments, on the batch's device. It returns their actions, and what else to store. The
-    batch's fields come from those two, and from the step: `reward`, `next_obs`, `terminated` and `done`.
+    batch's fields come from those two, and from the step: `reward`, `next_obs`, `final_state`, `terminated` and `done`.
 
     At most `queue_size` trajectories exist beyond one for each environment, which holds simulation to learning's pace.
     """
