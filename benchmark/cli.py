@@ -30,10 +30,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(f"Error: There is no command {name!r}.\n{usage}")
 
     from gpu_buffers.run.process import refusals_as_messages
+    from gpu_buffers.run.sizes import checking_flags
 
     module, function, _ = COMMANDS[name]
     command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
     with refusals_as_messages():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script
-        tyro.cli(command, args=rest, prog=f"gatherrl {name}")
+        tyro.cli(checking_flags(command), args=rest, prog=f"gatherrl {name}")

@@ -33,8 +33,12 @@ def free_bytes(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "meta":
         return float("inf")
-    used = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in cgroup_limits())]))
+    used = (own := psutil.Process()).memory_info()
+    left = [limit - used.rss for limit in cgroup_limits()]
+    if psutil.LINUX:  # ulimit -v and -d; no limit reads as -1
+        caps = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
+        left += [cap - taken for kind, taken in caps.items() if (cap := own.rlimit(kind)[0]) >= 0]
+    return max(0, min([psutil.virtual_memory().available, *left]))
 
 
 def cgroup_limits() -> list[int]:

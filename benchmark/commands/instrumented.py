@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError
 from gpu_buffers.run.execution import name_of
+from gpu_buffers.run.sizes import Sizes, explaining_sizes
 
 from .scripts import import_script, parse_flags
 
@@ -39,7 +40,8 @@ def run_under(
         args = parse_flags(module, flags)
         if adjust:
             adjust(args)
-        module.main(args)
+        with explaining_sizes(Sizes.of(args)):
+            module.main(args)
     if not runs:
         raise RunError(f"{script} never made a Run.")
     return runs[0]
@@ -82,6 +84,7 @@ class DryRun(CountedRun):
     def restore(self, env: Any, obs: Any, info: Any = None, episode: Any = None, **parts: Any) -> None:
         self._checkpointer.register(env, obs, info, episode, parts)
         self._cleanup.callback(env.close)
+        self._sizes.finish(env, obs)
 
     def __enter__(self) -> Self:
         return self

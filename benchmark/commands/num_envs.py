@@ -100,11 +100,8 @@ class Timed(DryRun):
 
 
 def measure(script: Path, flags: Sequence[str]) -> dict[str, Any]:
-    try:
-        if figures := run_under(Timed, script, flags).figures:
-            return figures
-    except torch.OutOfMemoryError:
-        raise RunError("does not fit in the GPU's memory.") from None
+    if figures := run_under(Timed, script, flags).figures:
+        return figures
     raise RunError(f"{script} never called run.end_iteration(), so it cannot be timed.")
 
 

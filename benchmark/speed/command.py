@@ -13,6 +13,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
+from gpu_envs.builtin.particle.world import PAIR_BYTES
+from gpu_envs.memory import most_bytes
+
 from ..commands.processes import THREAD_COUNTS
 from . import docs as pages
 from . import machine
@@ -143,6 +148,8 @@ def _check_flags(plan: Plan, only: tuple[str, ...], threads: int) -> None:
             _refuse(f"the suite {name} measures only a CPU", "Use --device cpu")
     if any(count < 1 for count in plan.agents):
         _refuse(f"--agents has {min(plan.agents)}", "Give counts of 1 or more")
+    if PAIR_BYTES * (most := max(plan.agents, default=0)) ** 2 > most_bytes(torch.device("cpu")):
+        _refuse(f"one environment of {most:,} agents does not fit in memory", "Give smaller --agents")
     if plan.repeats < 1:
         _refuse(f"--repeats is {plan.repeats}", "Give 1 or more")
     if not 1 <= threads <= machine.usable_cores():

@@ -24,6 +24,7 @@ from .adapters.workers.supervisor import FailureLimits
 from .builtin import classic, games, particle, science
 from .errors import EnvError, require_bool, require_count, suggest
 from .interface import AsyncEnv, Env
+from .memory import STATISTICS_BYTES, build_copies, require_memory
 
 PREFIXES: dict[str, Callable[[str, str], Factory]] = {
     "envpool": envpool_factory,
@@ -67,6 +68,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     `step_timeout` (600 seconds here) and `max_failures` as in `make_async`.
     """
     require_count("num_envs", num_envs)
+    require_memory(num_envs, STATISTICS_BYTES, device)
     factory, own = factory_of(env_id), dict(kwargs)
     privileged = own.pop("privileged_keys", True) is not None
     # Without workers, these names may be the simulator's own, behind its **kwargs.
@@ -106,6 +108,7 @@ def make_async(
     restarted, until it has failed `max_failures` times without 1,000 good steps in between.
     """
     require_count("num_envs", num_envs)
+    require_memory(num_envs, STATISTICS_BYTES)
     limits, factory = FailureLimits(step_timeout, max_failures), factory_of(env_id)
     privileged = kwargs.get("privileged_keys", True) is not None
     if factory.build_async:
@@ -164,7 +167,7 @@ def open_simulators(factory: Factory, kwargs: Mapping[str, Any], count: int, fir
             f"gymnasium.Env, gymnasium.vector.VectorEnv and pettingzoo.ParallelEnv.{turns}"
         )
     adapt = GymnasiumCopy if isinstance(first, gymnasium.Env) else PettingZooCopy
-    return Copies([adapt(factory(kwargs, device="cpu") if index else first) for index in range(count)])
+    return Copies(build_copies(lambda index: adapt(factory(kwargs, device="cpu") if index else first), count))
 
 
 def open_in_worker(env_id: str, kwargs: Mapping[str, Any], rows: range) -> Simulators:

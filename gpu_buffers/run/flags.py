@@ -21,6 +21,7 @@ ArgsT = TypeVar("ArgsT")
 Presets = Mapping[str, Mapping[str, Any]]
 SHARED = {field.name for field in dataclasses.fields(RunArgs)}
 BOOLEANS = {"true": True, "false": False}
+WIDEST_LOG_STD = 87  # beyond it, the deviation is 0 or infinite in float32
 
 
 def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Sequence[str] | None = None) -> ArgsT:
@@ -163,5 +164,21 @@ def check_flags(args: Any, positive: str = "", non_negative: str = "", fractions
         (fractions, "from 0 to 1", lambda value: 0 <= value <= 1),
     ):
         for name in names.split():
-            if not holds(getattr(args, name)):
-                raise RunError(f"{spell(name)} must be {rule}, not {getattr(args, name)}.")
+            if not holds(value := getattr(args, name)):
+                finite = " and finite" * (value == math.inf and names is not fractions)
+                raise RunError(f"{spell(name)} must be {rule}{finite}, not {value}.")
+
+
+def check_numbers(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuse NaN in any flag. Infinity may mean "no limit" to a user's script, so `check_flags` judges that."""
+    for name, value in given.items():
+        default = defaults.get(name)
+        for each in value if isinstance(value, tuple | list) else [value]:
+            if (
+                isinstance(each, float)
+                and math.isnan(each)
+                and not (isinstance(default, float) and math.isnan(default))
+            ):
+                raise RunError(f"{spell(name)} must be a number, not nan.")
+    if isinstance(log_std := given.get("initial_log_std"), float) and abs(log_std) > WIDEST_LOG_STD:
+        raise RunError(f"--initial-log-std must be from -{WIDEST_LOG_STD} to {WIDEST_LOG_STD}, not {log_std}.")

@@ -13,6 +13,7 @@ import torch
 
 from .flags import ArgsT, Presets, parse_args
 from .recording.heap import keep_freed_memory
+from .sizes import Sizes, explaining_sizes
 
 _started: float | None = None
 
@@ -23,7 +24,9 @@ def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Pr
     _started = time.perf_counter() - process_age()
     tune_process()
     with refusals_as_messages():
-        main(parse_args(args_class, presets))
+        args = parse_args(args_class, presets)
+        with explaining_sizes(Sizes.of(args)):
+            main(args)
 
 
 @contextlib.contextmanager

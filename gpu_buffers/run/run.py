@@ -19,7 +19,7 @@ from .clock import Clock
 from .errors import RunError, notify
 from .execution import Accelerator
 from .export import Exporter
-from .flags import check_flags
+from .flags import check_flags, check_numbers
 from .logger import Logger
 from .members import Members
 from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
@@ -30,6 +30,7 @@ from .rank_group import RankGroup
 from .ranks import Ranks
 from .recording import note_host_value
 from .signals import Signals
+from .sizes import SizeCheck, Sizes
 from .tf32 import tf32_products
 from .trackers import require_installed
 
@@ -47,6 +48,7 @@ MAX_SEED = 2**31 - 2  # the next one is evaluation's
 def check_common_flags(args: Any) -> None:
     positive = "total_timesteps num_envs log_interval eval_episodes"
     check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
+    check_numbers(*Sizes.of(args))
     if not 0 <= args.seed <= MAX_SEED:
         raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
     require_installed(args)
@@ -87,6 +89,7 @@ class Run:
             on_cpu, on_cuda = "compile" if compile_pays else "eager", "graph" if group.alone else "compile"
         self.execution = hardware.choose_execution(args.execution, self.device, on_cpu, on_cuda)
         self.precision = hardware.choose_precision(args.precision, self.device)
+        self._sizes = SizeCheck(args, self.device, self.precision, self.ranks.count)
         hardware.choose_products(self.device, product_size)
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
@@ -139,6 +142,7 @@ class Run:
         checkpointer.register(env, obs, info, episode, parts)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(env.close)
+            self._sizes.finish(env, obs)
             if self.device.type != "cpu":
                 require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
             self._group.broadcast_modules(checkpointer.modules)

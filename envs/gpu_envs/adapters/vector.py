@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import EnvError
+from ..memory import build_copies
 from .conversion import Observations, action_space_for
 from .copies import Copies, Outcome
 from .host import Arrays, Description, Simulators
@@ -21,7 +22,7 @@ def open_vector(env: Any, count: int, make: Callable[[int], Any]) -> Simulators:
         return Vector(env)
     # It resets a finished episode only by spending a step, which the other episodes would have to take too.
     env.close()
-    return Copies([VectorOfOne(make(1)) for _ in range(count)])
+    return Copies(build_copies(lambda index: VectorOfOne(make(1)), count))
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..errors import EnvError, require_count
+from ..memory import STATISTICS_BYTES, require_memory
 from .actions import has_bounds
 from .parts import Part
 from .spaces import outline_actions, pack_parts, pack_space
@@ -62,6 +63,8 @@ class Env(ABC):
     """False with `privileged_keys=None`, which makes `state_size(env)` 0."""
     stacks_frames = False
     """Whether observations are known to be stacks of frames, oldest first, and an episode's first repeats one."""
+    least_bytes_each = 0
+    """Memory that each copy is sure to take in a step, from which a run tells whether its evaluations can fit."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 
@@ -77,6 +80,7 @@ class Env(ABC):
         require_count("num_envs", num_envs)
         if max_episode_steps is not None:
             require_count("max_episode_steps", max_episode_steps)
+        self._require_observations(num_envs, math.prod(observation_space.shape or ()), device, observation_space.dtype)
         self.num_envs = num_envs
         self.device = torch.device(device)
         self.single_observation_space = observation_space
@@ -147,6 +151,15 @@ class Env(ABC):
         sizes = self.agents.action_sizes if self.agents else None
         actions = outline_actions(self.single_action_space, sizes)
         return {"observations": f"shape {self.single_observation_space.shape}", "actions": actions}
+
+    def _require_memory(self, num_envs: int, bytes_each: int, device: torch.device | str) -> None:
+        """A constructor may call this before it makes anything large."""
+        self.least_bytes_each = max(self.least_bytes_each, bytes_each + STATISTICS_BYTES)
+        require_memory(num_envs, self.least_bytes_each, device)
+
+    def _require_observations(self, num_envs: int, size: int, device: torch.device | str, dtype: Any = None) -> None:
+        """Each comes with its `final_obs`, and those of the step before are still held."""
+        self._require_memory(num_envs, 3 * size * min(np.dtype(dtype).itemsize, 4), device)
 
     def _end_next_step(self, row: int) -> None:  # noqa: B027
         """For the checker: truncate one environment's episode, where that can be done."""

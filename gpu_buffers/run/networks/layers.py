@@ -15,8 +15,10 @@ class StackedLinear(nn.Module):
     def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
         bound = inputs**-0.5
-        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(count, outputs, 1))
+        for weights in (self.weight, self.bias):  # only now, so that a layer too large is refused before it is filled
+            nn.init.uniform_(weights, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) < len(self.weight):

@@ -16,6 +16,7 @@ import torch
 from ...errors import EnvError
 from ...interface import Env, Part
 from ...interface.asynchronous import AsyncEnv, record_dtype, write_reset, write_step
+from ...memory import build_copies, require_workers
 from ...randomness import draw_seeds
 from ..host import HostEnv
 from .supervisor import Failure, FailureLimits, Supervisor, Worker
@@ -39,7 +40,7 @@ class PoolShare:
     """A worker's environments, each a batch of one. A reset or a step returns the row that it has filled."""
 
     def __init__(self, make_one: Callable[[], Env], file: Connection, count: int, rows: range) -> None:
-        self.envs = {row: make_one() for row in rows}
+        self.envs = dict(zip(rows, build_copies(lambda index: make_one(), len(rows)), strict=True))
         env = self.envs[rows[0]]
         self.records = shared_records(file.fileno(), record_dtype(*env.reset(seed=0), env), count)
         about = env.single_observation_space, env.single_action_space, env.max_episode_steps, env.agents
@@ -71,6 +72,7 @@ class ProcessPool(AsyncEnv):
     ) -> None:
         if os.name != "posix":
             raise EnvError("Asynchronous workers need Linux or macOS. Use WSL, or --env-kwargs worker_processes=0.")
+        require_workers(processes)
         # It has no name, so nothing is left behind however the run ends. As a Connection, it can go to a new process.
         with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
             self._file = Connection(os.dup(file.fileno()))

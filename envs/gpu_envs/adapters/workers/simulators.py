@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import EnvError
+from ...memory import require_workers
 from ...randomness import draw_seeds
 from ..host import WITH_FINAL_TWIN, Arrays, Simulators
 from .supervisor import Failure, FailureLimits, Supervisor, Worker
@@ -20,7 +21,7 @@ class WorkerSimulators(Simulators):
     def __init__(
         self, env_id: str, open_group: Callable[[range], Simulators], count: int, processes: int, limits: FailureLimits
     ) -> None:
-        processes = min(processes, count)
+        require_workers(processes := min(processes, count))
         edges = list(pairwise(count * index // processes for index in range(processes + 1)))
         limits = replace(limits, step_timeout=limits.step_timeout * math.ceil(count / processes))  # copies take turns
         self.supervisor = Supervisor(env_id, open_group, [range(*edge) for edge in edges], limits)

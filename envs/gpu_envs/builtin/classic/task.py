@@ -57,6 +57,8 @@ class ClassicTask(BatchedEnv):
         require_count("image_size", image_size, minimum=8)
         require_count("frames", frames)
         if pixels:
+            self._require_observations(self.num_envs, frames * image_size**2, self.device, np.uint8)
+            self._require_memory(self.num_envs, 16 * image_size**2, self.device)  # a picture is drawn in floats
             self.camera, self.frames, self.stacks_frames = Camera(image_size, self.device), frames, True
             self.single_observation_space = spaces.Box(0, 255, (frames, image_size, image_size), np.uint8)
 

@@ -29,6 +29,7 @@ class Reach(BatchedEnv):
         require_count("dimensions", dimensions, minimum=2)
         if isinstance(radius, bool) or not isinstance(radius, int | float) or not 0 < radius < np.inf:
             raise EnvError(f"radius must be a number above 0, not {radius!r}.")
+        self._require_observations(num_envs, 3 * dimensions, device)
         observations, actions = spaces.Box(-1, 1, (3 * dimensions,)), spaces.Box(-1, 1, (dimensions,))
         super().__init__(num_envs, device, observations, actions, max_episode_steps)
         self.dimensions, self.radius = dimensions, radius

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...errors import require_count, require_number
 from ...interface import Agents, BatchedEnv, State
 from ..drawing import BLUE, RED, Canvas
-from ..particle.world import squared_distances
+from ..particle.world import PAIR_BYTES, squared_distances
 
 TAG_DISTANCE, TAG_REWARD, SURVIVAL_REWARD = 0.4, 10.0, 1.0
 MAX_TURN = math.pi / 4
@@ -43,9 +43,11 @@ class TagContinuous(BatchedEnv):
             require_count(name, count)
         for name, length in (("side", side), ("tagger_speed", tagger_speed), ("runner_speed", runner_speed)):
             require_number(name, length, low=1e-6)
+        count, size = num_taggers + num_runners, OWN_SIZE + NEIGHBOUR_SIZE * num_neighbors
+        self._require_memory(num_envs, PAIR_BYTES * count * count, device)
+        self._require_observations(num_envs, count * size, device)
         teams = ("tagger",) * num_taggers + ("runner",) * num_runners
         names = (*(f"tagger_{i}" for i in range(num_taggers)), *(f"runner_{i}" for i in range(num_runners)))
-        count, size = len(teams), OWN_SIZE + NEIGHBOUR_SIZE * num_neighbors
         float_type = np.float64 if dtype == torch.float64 else np.float32
         observation_space = spaces.Box(-np.inf, np.inf, (count, size), float_type)
         action_space = spaces.Box(-1, 1, (count, 2), float_type)

@@ -31,6 +31,7 @@ class TagGrid(BatchedEnv):
     ) -> None:
         require_count("num_taggers", num_taggers)
         require_count("side", side, minimum=2)
+        self._require_observations(num_envs, 2 * num_taggers**2, device)
         names, count = (*(f"tagger_{i}" for i in range(num_taggers)), "runner_0"), num_taggers + 1
         agents = Agents(names, ("tagger",) * num_taggers + ("runner",), (2 + 2 * count,) * count, (len(MOVES),) * count)
         observation_space = spaces.Box(-1, 1, (count, 2 + 2 * count))

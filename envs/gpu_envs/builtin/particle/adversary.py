@@ -9,7 +9,7 @@ from ...errors import require_count
 from ...interface import Agents, State
 from ..drawing import BLUE, DARK, GREEN, RED
 from .sight import sights
-from .world import ACCELERATION, MOVES, ParticleEnv, integrate, pick, squared_distances, thrust
+from .world import ACCELERATION, MOVES, PAIR_BYTES, ParticleEnv, integrate, pick, squared_distances, thrust
 
 
 class SimpleAdversary(ParticleEnv):
@@ -30,6 +30,7 @@ class SimpleAdversary(ParticleEnv):
     ) -> None:
         require_count("N", N)
         self.num_good = N
+        self._require_memory(num_envs, PAIR_BYTES * N * N, device)
         self.landmark_sight, self.agent_sight = sights(
             N + 1, N, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
         )

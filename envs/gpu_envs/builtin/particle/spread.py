@@ -7,7 +7,7 @@ from ...errors import require_bool, require_count, require_number
 from ...interface import Agents, State
 from ..drawing import BLUE, DARK
 from .sight import sights
-from .world import ACCELERATION, MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .world import ACCELERATION, MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
 
 AGENT_RADIUS = 0.15
 COVERED_WITHIN = 0.1
@@ -36,6 +36,7 @@ class SimpleSpread(ParticleEnv):
         require_bool("terminate_on_success", terminate_on_success)
         self.local_ratio = local_ratio
         self.terminate_on_success = terminate_on_success
+        self._require_memory(num_envs, PAIR_BYTES * N * N, device)
         self.landmark_sight, self.agent_sight = sights(
             N, N, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
         )

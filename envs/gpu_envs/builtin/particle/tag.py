@@ -7,7 +7,7 @@ from ...errors import require_bool, require_count
 from ...interface import Agents, State
 from ..drawing import GREEN, GREY, RED
 from .sight import GoodSlots, read, sights
-from .world import MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .world import MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
 
 ADVERSARY_RADIUS, GOOD_RADIUS, OBSTACLE_RADIUS = 0.075, 0.05, 0.2
 CATCH_REWARD = 10.0
@@ -45,6 +45,7 @@ class SimpleTag(ParticleEnv):
         self.num_adversaries, self.num_obstacles = num_adversaries, num_obstacles
         self.terminate_on_success = terminate_on_success
         count = num_adversaries + num_good
+        self._require_memory(num_envs, PAIR_BYTES * count * max(count, num_obstacles), device)
         self.landmark_sight, self.agent_sight = sights(
             count, num_obstacles, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
         )

@@ -18,6 +18,7 @@ CONTACT_FORCE = 100.0
 CONTACT_MARGIN = 1e-3
 MOVES = 5  # stay, left, right, down, up
 ACCELERATION = 5.0
+PAIR_BYTES = 16  # for each agent and each thing that it might see: two offsets and their squares
 
 
 class ParticleEnv(BatchedEnv):
@@ -43,6 +44,7 @@ class ParticleEnv(BatchedEnv):
     ) -> None:
         require_count("max_cycles", max_cycles)
         require_bool("continuous_actions", continuous_actions)
+        self._require_observations(num_envs, len(agents) * max(agents.obs_sizes), device)
         float_type = np.float64 if dtype == torch.float64 else np.float32
         observation_space = spaces.Box(-np.inf, np.inf, (len(agents), max(agents.obs_sizes)), float_type)
         action_space: spaces.Space[Any] = spaces.MultiDiscrete(list(agents.action_sizes))

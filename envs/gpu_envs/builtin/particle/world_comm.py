@@ -10,7 +10,7 @@ from ...interface import Agents, State
 from ..drawing import BLUE, DARK, GREEN, GREY, RED
 from .sight import GoodSlots, look_up, read, sights
 from .tag import ADVERSARY_RADIUS, OBSTACLE_RADIUS, out_of_bounds
-from .world import MOVES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .world import MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
 
 WORDS = 4
 GOOD_RADIUS, FOOD_RADIUS, FOREST_RADIUS = 0.045, 0.03, 0.3
@@ -42,8 +42,10 @@ class SimpleWorldComm(ParticleEnv):
         require_count("num_obstacles", num_obstacles, minimum=0)
         require_count("num_forests", num_forests, minimum=0)
         self.team_sizes, self.landmark_counts = [num_adversaries, num_good], [num_obstacles, num_food, num_forests]
+        agent_count = sum(self.team_sizes)
+        self._require_memory(num_envs, PAIR_BYTES * agent_count * max(agent_count, sum(self.landmark_counts)), device)
         sight = (num_agent_neighbors, num_landmark_neighbors, radius, knn_mode)
-        self.landmark_sight, self.agent_sight = sights(sum(self.team_sizes), sum(self.landmark_counts), *sight, device)
+        self.landmark_sight, self.agent_sight = sights(agent_count, sum(self.landmark_counts), *sight, device)
         self.good_slots = GoodSlots(self.agent_sight, num_adversaries, num_good)
 
         def by_team(adversary: Any, good: Any) -> list[Any]:
