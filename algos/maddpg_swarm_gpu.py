@@ -12,6 +12,9 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+if __name__ == "__main__":
+    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn

@@ -1,10 +1,11 @@
 """The `gatherrl` command."""
 
+import contextlib
 import importlib
+import signal
 import sys
-from collections.abc import Sequence
-
-import tyro
+import threading
+from collections.abc import Iterator, Sequence
 
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
@@ -20,6 +21,16 @@ COMMANDS = {
 }
 
 
+@contextlib.contextmanager
+def ctrl_c_ends_at_once() -> Iterator[None]:
+    """For imports, which have nothing to clean up, and which may turn a KeyboardInterrupt into another error."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with contextlib.ExitStack() as stack:
+        if usual and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     usage = "\n".join(["usage: gatherrl COMMAND [--help]", "", *(f"  {n:<10} {c[2]}" for n, c in COMMANDS.items())])
@@ -29,11 +40,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name not in COMMANDS:
         raise SystemExit(f"Error: There is no command {name!r}.\n{usage}")
 
-    from gpu_buffers.run.process import refusals_as_messages
-    from gpu_buffers.run.sizes import checking_flags
+    with ctrl_c_ends_at_once():
+        import tyro
 
-    module, function, _ = COMMANDS[name]
-    command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
+        from gpu_buffers.run.process import refusals_as_messages
+        from gpu_buffers.run.sizes import checking_flags
+
+        module, function, _ = COMMANDS[name]
+        command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
     with refusals_as_messages():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script

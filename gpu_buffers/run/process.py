@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import re
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,6 +26,7 @@ def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Pr
     _started = time.perf_counter() - process_age()
     tune_process()
     with refusals_as_messages():
+        prepare_signals()
         args = parse_args(args_class, presets)
         with explaining_sizes(Sizes.of(args)):
             main(args)
@@ -40,6 +43,14 @@ def refusals_as_messages() -> Iterator[None]:
         if getattr(error, "is_refusal", False):
             raise SystemExit(f"Error: {error}") from None
         raise
+
+
+def prepare_signals() -> None:
+    """Until a run takes them over, Ctrl-C unwinds as usual, and SIGUSR1 finds nothing to save."""
+    if threading.current_thread() is threading.main_thread():
+        for name, handler in (("SIGINT", signal.default_int_handler), ("SIGUSR1", signal.SIG_IGN)):
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                signal.signal(getattr(signal, name), handler)
 
 
 def start_time() -> float:

@@ -119,6 +119,7 @@ def assert_the_exported_policy_scores_as_recorded(run):
 
 def test_imports_are_public_and_permitted(script):
     ours = {"gpu_algos.parts", "gpu_buffers", "gpu_buffers.run", "gpu_buffers.run.networks", "gpu_envs"}
+    ours |= {"gpu_algos.startup"}
     allowed = {"torch", "gymnasium", "numpy", *sys.stdlib_module_names}
     for node in ast.walk(tree_of(script)):
         if isinstance(node, ast.Import | ast.ImportFrom):
