@@ -1,0 +1,96 @@
+"""A folder of version 0.1 keeps what its actor and critic saw, though a new run on that simulator sees otherwise."""
+
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, module_of, read_json
+
+from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.scripts import import_script
+from gpu_buffers.run import RunError, parse_args
+from gpu_buffers.run.migration import kwargs_to_resume, stored_env_kwargs
+
+# Written by the released code, commit e155ecf, each with its simulator as sim.py. Never regenerate one.
+STORED = [
+    "ppo_gpu_privileged_entry",
+    "ppo_gpu_batched_state",
+    "ppo_gpu_mask_method",
+    "ppo_rnn_gpu_mask_entry",
+    pytest.param("impala_gpu_privileged_entry", marks=pytest.mark.slow),
+]
+
+
+def unpack(name):
+    """Returns today's script."""
+    zipfile.ZipFile(ROOT / "tests" / "stored_runs" / f"format1_{name}.zip").extractall("run")
+    shutil.move("run/sim.py", "sim.py")
+    return module_of(read_json("run/config.json")["script"].removesuffix(".py"))
+
+
+def run_as_stored(module, flags):
+    return module.main(parse_args(module.Args, module.PRESETS, f"{Path('run/flags.txt').read_text()} {flags}".split()))
+
+
+def printed_return(capsys, *argv):
+    capsys.readouterr()
+    gatherrl(["eval", *argv])
+    return float(re.search(r"^return: (\S+)", capsys.readouterr().out, re.MULTILINE)[1])
+
+
+def shapes(folder):
+    state = torch.load(f"{folder}/checkpoint.pt", weights_only=True)["state"]
+    return {part: [x.shape for name, x in state[part].items() if "weight" in name] for part in ("policy", "critic")}
+
+
+@pytest.mark.parametrize("rebuilt", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", STORED)
+def test_it_scores_as_it_did(name, rebuilt, capsys):
+    unpack(name)
+    if rebuilt:
+        Path("run/policy.pt2").unlink()
+        gatherrl(["export", "run"])
+    assert printed_return(capsys, "run") == pytest.approx(read_json("run/result.json")["eval_return"], abs=0.006)
+
+
+def test_it_scores_the_same_under_another_id(capsys):
+    unpack("ppo_gpu_privileged_entry")
+    shutil.copy("sim.py", "other.py")
+    assert printed_return(capsys, "run", "--env-id", "other.py:Robot") == printed_return(capsys, "run")
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_it_goes_on_with_the_script_that_it_holds_and_then_with_todays(name, without_export, capsys):
+    """First by no steps, which only scores it again."""
+    today = unpack(name)
+    config, before, score = read_json("run/config.json"), shapes("run"), read_json("run/result.json")["eval_return"]
+    held = import_script(Path(shutil.copy("run/script.py", config["script"])))
+    for total, module, extra in ((160, held, ""), (200, held, ""), (240, today, "--allow-changed-code")):
+        steps = read_json("run/result.json")["env_steps"]
+        Path("run/result.json").unlink()
+        result = run_as_stored(module, f"--run-dir run --total-timesteps {total} {extra}")
+        assert f"from step {steps}" in capsys.readouterr().err and result["env_steps"] == total
+        assert total > steps or result["eval_return"] == pytest.approx(score, abs=1e-4)
+    after = read_json("run/config.json")
+    assert shapes("run") == before and "privileged" not in after
+    assert (after["env_kwargs"], after["args"]["env_kwargs"]) == (config["env_kwargs"], config["args"]["env_kwargs"])
+
+
+def test_todays_script_leaves_out_the_masks_that_it_was_trained_without(without_export):
+    today, score = unpack("ppo_gpu_mask_method"), read_json("run/result.json")["eval_return"]
+    Path("run/result.json").unlink()
+    assert run_as_stored(today, "--run-dir run --allow-changed-code")["eval_return"] == pytest.approx(score, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "old_inputs"), [("ppo_gpu_batched_state", 2)])
+def test_a_new_run_gives_the_readings_to_its_critic_alone_and_keeps_that(name, old_inputs, without_export):
+    run_as_stored(today := unpack(name), "--run-dir new")
+    assert [layers[0][1] for layers in shapes("run").values()] == [old_inputs, old_inputs]
+    assert [layers[0][1] for layers in shapes("new").values()] == [2, 5]
+    assert kwargs_to_resume(Path("new")) == stored_env_kwargs(read_json("new/config.json")) == {}
+    with pytest.raises(RunError, match="privileged_keys: unset then, None now"):
+        run_as_stored(today, "--run-dir new --total-timesteps 200 --env-kwargs privileged_keys=None")
+    assert run_as_stored(today, "--run-dir new --total-timesteps 200")["env_steps"] == 200
