@@ -30,7 +30,7 @@ from gpu_buffers.run.networks import Categorical, OutputLinear, clip_gradients
 @dataclass
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
-    """a single-agent environment with Discrete actions"""
+    """a single-agent environment with Discrete or MultiDiscrete actions"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -89,7 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "log_interval": 500,
     },
 }
-SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete), masks=True)
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -105,6 +105,8 @@ class Policy(nn.Module):
         super().__init__()
         self.actions, shape = gpu_envs.ActionMap(env.single_action_space), env.single_observation_space.shape or ()
         self.obs_size, choices, hidden = math.prod(shape), self.actions.size, args.hidden_size
+        if args.row_actions and self.actions.shape:
+            raise RunError(f"--row-actions needs Discrete actions, not {env.single_action_space}.")
         if args.row_actions and (len(shape) != 2 or shape[0] != choices):
             raise RunError(f"--row-actions needs observations of shape ({choices}, features), not {shape}.")
         self.embed = nn.Sequential(nn.Linear(shape[1], hidden), nn.ReLU()) if args.row_actions else None
@@ -112,7 +114,7 @@ class Policy(nn.Module):
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def logits(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        """[batch, choices], far below zero where an action is not allowed."""
+        """[batch, entries, choices], far below zero where an action is not allowed."""
         if self.embed is None:
             logits = self.actor(obs.reshape(-1, self.obs_size).float())
         else:
@@ -120,11 +122,11 @@ class Policy(nn.Module):
             # Each row also sees the largest of every feature over all rows: is anything left to do?
             page = (rows if action_mask is None else rows * action_mask[..., None]).amax(1, keepdim=True)
             logits = self.actor(torch.cat([rows, page.expand_as(rows)], dim=2)).squeeze(2)
-        return self.actions.logits(logits, action_mask).squeeze(1)
+        return self.actions.logits(logits, action_mask)
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.logits(obs, action_mask).argmax(1))
+        return self.actions(self.logits(obs, action_mask).argmax(2))
 
 
 def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
@@ -192,8 +194,8 @@ def main(args: Args) -> dict[str, Any]:
     masks = {name: info[name] for name in policy.extra_inputs}
 
     number = torch.zeros(args.num_envs, device=run.device)
-    padding = {"obs": obs, **masks, "action": number.long(), "log_prob": number, "reward": number}
-    padding["playing"] = number.bool()
+    padding = {"obs": obs, **masks, "action": number.long()[:, None].repeat(1, policy.actions.entries)}
+    padding |= {"log_prob": number, "reward": number, "playing": number.bool()}
     rollout = RolloutBuffer(num_steps, padding, run.device, args.num_minibatches)
     returns, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
@@ -203,7 +205,7 @@ def main(args: Args) -> dict[str, Any]:
             distribution = Categorical(policy.logits(obs, **masks))
         action = distribution.sample()
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        log_prob, reward = distribution.log_prob(action), torch.where(playing, reward.float(), 0.0)
+        log_prob, reward = distribution.log_prob(action).sum(1), torch.where(playing, reward.float(), 0.0)
         rollout.add(obs=obs, **masks, action=action, log_prob=log_prob, reward=reward, playing=playing)
         playing.logical_and_(~(terminated | truncated))
         obs.copy_(next_obs)
@@ -225,8 +227,8 @@ def main(args: Args) -> dict[str, Any]:
         weight = batch["playing"] / batch["playing"].sum().clamp(min=1)
         with run.autocast():
             distribution = Categorical(policy.logits(batch["obs"], batch.get("action_mask")))
-        log_ratio = (distribution.log_prob(batch["action"]) - batch["log_prob"]) * batch["playing"]
-        ratio, entropy = log_ratio.exp(), (weight * distribution.entropy()).sum()
+        log_ratio = (distribution.log_prob(batch["action"]).sum(1) - batch["log_prob"]) * batch["playing"]
+        ratio, entropy = log_ratio.exp(), (weight * distribution.entropy().sum(1)).sum()
         actor_loss = -(weight * clipped_objective(ratio, batch["advantage"], args.clip_coef)).sum()
         gradients, norm = clip_gradients(optimizer.gradients(actor_loss - args.ent_coef * entropy), args.max_grad_norm)
         optimizer.step(gradients)

@@ -55,7 +55,7 @@ def test_a_real_browser():
         assert env.render().shape == (210, 160, 3) and env.render().std() > 20
 
         policy, mask = Policy(env, Args(row_actions=True)), info["action_mask"]
-        torch.testing.assert_close(policy.logits(obs.flip(1), mask.flip(1)).flip(1), policy.logits(obs, mask))
+        torch.testing.assert_close(policy.logits(obs.flip(1), mask.flip(1)).flip(-1), policy.logits(obs, mask))
 
         # A masked click does nothing, so only the step limit ends these. The page's own limit is out of reach.
         for step in range(8):
