@@ -6,6 +6,8 @@ arXiv:2107.09645. Only the critics train the encoder.
 Unlike the paper, shifts are of whole pixels, actions are not repeated, and the actor's logits are penalised. The
 defaults are sized for a CPU; `--preset original` has the paper's sizes, and no penalty.
 
+Each camera has an encoder of its own. Numbers beside the images are standardised, and join the trunks' features.
+
     python drqv2_gpu.py --preset original --env-id my_sim.py:MySim
 """
 
@@ -22,16 +24,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_algos.parts import DrQEncoder, Shift, as_images
+from gpu_algos.parts import DrQEncoder, Shift
 from gpu_buffers import FrameReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import OutputLinear, soft_update
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, StackCheck, Supports, check_flags, launch
+from gpu_buffers.run.networks import OutputLinear, join, soft_update
 
 
 @dataclass
 class Args(RunArgs):
     env_id: str = "Pendulum-v1"
-    """an environment with stacks of frames and bounded Box actions; the built-in ones give pixels here"""
+    """an environment with images and bounded Box actions; the built-in ones give pixels here"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -54,7 +56,7 @@ class Args(RunArgs):
     batch_size: int = 128
     """transitions in each update"""
     buffer_size: int = 100_000
-    """frames that replay holds: one for each step, and one for each episode's start"""
+    """frames, or else whole observations, that replay holds: one for each step, and one for each episode's start"""
     learning_starts: int = 2_000
     """environment steps of uniform actions before the first update"""
     steps_per_update: float = 4
@@ -75,6 +77,10 @@ class Args(RunArgs):
     """numbers that the actor and the critics reduce the encoding to"""
     hidden_size: int = 128
     """width of their two hidden layers"""
+    image_layout: ImageLayout = "auto"
+    """the order of an image's axes, where its shape leaves doubt: Frames, Colours, Height and Width"""
+    share_frames: bool = True
+    """store each frame once, where observations are a stack that starts an episode by repeating its first frame"""
 
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
@@ -109,8 +115,35 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size": 1024,
     },
 }
-SUPPORTS = Supports(actions=(spaces.Box,), images=True)
+SUPPORTS = Supports(actions=(spaces.Box,), images=True, any_layout=True)
 BUILT_IN_PIXELS = {"pixels": True, "image_size": 32}
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: Tensor) -> None:
+        share = rows.shape[0] / self.count.add_(rows.shape[0])
+        mean = rows.double().mean(0)
+        variance = (rows.double() - mean).square().mean(0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def scale(self, x: Tensor) -> Tensor:
+        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
+
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -133,27 +166,42 @@ class Policy(nn.Module):
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        self.actions = gpu_envs.ActionMap(env.single_action_space)
-        frames, height, width, *colours = env.single_observation_space.shape or ()
-        self.encoder = DrQEncoder((frames * math.prod(colours), height, width), args.channels, args.hidden_size)
-        head = mlp(args.feature_size, args.hidden_size, self.actions.size)
-        self.actor = nn.Sequential(trunk(self.encoder.size, args.feature_size), head).apply(initialise)
+        self.actions, self.reader = gpu_envs.ActionMap(env.single_action_space), ImageReader(env, args.image_layout)
+        encoders = [DrQEncoder(image.planes_shape, args.channels, args.hidden_size) for image in self.reader.images]
+        self.encoder, self.other_encoders = encoders[0], nn.ModuleList(encoders[1:])
+        self.encoding_size, numbers = sum(encoder.size for encoder in encoders), self.reader.vector_size
+        self.vector_moments = RunningMoments(numbers) if numbers else None
+        head = mlp(args.feature_size + numbers, args.hidden_size, self.actions.size)
+        self.actor = nn.Sequential(trunk(self.encoding_size, args.feature_size), head).apply(initialise)
+
+    def encode(self, pixels: Tensor, augment: nn.Module | None = None) -> Tensor:
+        """The encodings of all cameras, side by side."""
+        pairs = zip([self.encoder, *self.other_encoders], self.reader.planes(pixels), strict=True)
+        return join(*(encoder(augment(image) if augment else image) for encoder, image in pairs))
+
+    def logits(self, encoding: Tensor, vector: Tensor | None) -> Tensor:
+        return self.actor[1](join(self.actor[0](encoding), vector))
+
+    def logits_of(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+        seen = self.reader.split(obs)
+        vector = self.vector_moments.standardise(seen["vector"], learn_moments) if self.vector_moments else None
+        return self.logits(self.encode(seen["obs"]), vector)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.actor(self.encoder(as_images(obs))).tanh())
+        return self.actions(self.logits_of(obs).tanh())
 
 
 class Critics(nn.Module):
-    def __init__(self, encoding_size: int, action_size: int, args: Args) -> None:
+    def __init__(self, encoding_size: int, other_inputs: int, args: Args) -> None:
         super().__init__()
         self.trunk = trunk(encoding_size, args.feature_size)
-        self.heads = nn.ModuleList(mlp(args.feature_size + action_size, args.hidden_size, 1) for _ in range(2))
+        self.heads = nn.ModuleList(mlp(args.feature_size + other_inputs, args.hidden_size, 1) for _ in range(2))
         self.apply(initialise)
 
-    def forward(self, encoding: Tensor, action: Tensor) -> Tensor:
+    def forward(self, encoding: Tensor, action: Tensor, vector: Tensor | None, state: Tensor | None) -> Tensor:
         """[2, batch]."""
-        joint = torch.cat([self.trunk(encoding), action], dim=1)
+        joint = join(self.trunk(encoding), action, vector, state)
         return torch.stack([head(joint).squeeze(1) for head in self.heads])
 
 
@@ -170,52 +218,73 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
-    env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
+    draws_itself = BUILT_IN_PIXELS.keys() <= gpu_envs.default_kwargs(args.env_id).keys()
+    env_kwargs = {**(BUILT_IN_PIXELS if draws_itself else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
-    obs = env.reset(seed=args.seed, options={"stagger": True})[0]
+    obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
-    if not obs.is_meta and not (obs == obs[:, :1]).all():
-        raise RunError("Replay stores each frame once, so an episode's first stack must repeat its first frame.")
 
-    policy, shift = Policy(env, args).to(run.device), Shift()
-    critics = Critics(policy.encoder.size, policy.actions.size, args).to(run.device)
+    policy, shift, state_size = Policy(env, args).to(run.device), Shift(), gpu_envs.state_size(env)
+    reader, stacks = policy.reader, StackCheck(env, policy.reader, obs, args.share_frames)
+    critics = Critics(policy.encoding_size, policy.actions.size + reader.vector_size + state_size, args).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.actor.parameters(), args.learning_rate)
-    critic_optimizer = Adam([*policy.encoder.parameters(), *critics.parameters()], args.learning_rate)
+    encoder_parameters = [*policy.encoder.parameters(), *policy.other_encoders.parameters()]
+    critic_optimizer = Adam([*encoder_parameters, *critics.parameters()], args.learning_rate)
     noise, acts_randomly = torch.zeros((), device=run.device), torch.ones((), dtype=torch.bool, device=run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
+    carried = {"state": info["state"]} if state_size else {}
+
+    def stored(obs: Tensor, state: Any, prefix: str = "") -> dict[str, Tensor]:
+        """Replay's fields: the images' bytes, and any other numbers and privileged readings as they came."""
+        seen = reader.split(obs) | ({"state": state} if state_size else {})
+        return {prefix + name: stacks.as_stack(value) if name == "obs" else value for name, value in seen.items()}
+
+    def standardised(batch: dict[str, Tensor], prefix: str = "") -> list[Tensor | None]:
+        """The vector and the state, each None if there is none."""
+        moments = {"vector": policy.vector_moments, "state": state_moments}
+        return [own.standardise(batch[prefix + name], False) if own else None for name, own in moments.items()]
 
     number = noise.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": noise.new_zeros(args.num_envs, policy.actions.size), "reward": number}
-    example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
+    example = stored(obs, info.get("state")) | stored(obs, info.get("state"), "next_")
+    example |= {"action": noise.new_zeros(args.num_envs, policy.actions.size), "reward": number}
+    example |= {"terminated": number.bool(), "done": number.bool()}
     replay = FrameReplayBuffer(args.buffer_size, example, run.device)
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         with run.autocast():
-            action = add_noise(policy.actor(policy.encoder(as_images(obs))).tanh(), noise)
+            action = add_noise(policy.logits_of(obs, learn_moments=True).tanh(), noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"], **ends)
+        before, final = stored(obs, carried.get("state")), stored(info["final_obs"], info.get("final_state"), "next_")
+        replay.add(**before, **final, action=action, reward=reward.float(), **ends)
+        stacks.note(before["obs"], final["next_obs"], next_obs, ends["done"])
         obs.copy_(next_obs)
+        if state_moments:
+            state_moments.update(carried["state"].reshape(-1, state_size))
+            carried["state"].copy_(info["state"])
         return {"action": action, "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
+        (vector, state), (next_vector, next_state) = standardised(batch), standardised(batch, "next_")
         with torch.no_grad(), run.autocast():
-            next_encoding = policy.encoder(shift(as_images(batch["next_obs"])))
-            next_action = add_noise(policy.actor(next_encoding).tanh(), noise, args.noise_clip)
-            next_value = target_critics(next_encoding, next_action).amin(0)
+            next_encoding = policy.encode(batch["next_obs"], shift)
+            next_action = add_noise(policy.logits(next_encoding, next_vector).tanh(), noise, args.noise_clip)
+            next_value = target_critics(next_encoding, next_action, next_vector, next_state).amin(0)
             target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
         with run.autocast():
-            encoding = policy.encoder(shift(as_images(batch["obs"])))
-            value = critics(encoding, batch["action"])
+            encoding = policy.encode(batch["obs"], shift)
+            value = critics(encoding, batch["action"], vector, state)
         critic_losses = (value - target).square().mean(1)
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
         with run.autocast():
-            logits = policy.actor(encoding.detach())
-            own_value = critics(encoding.detach(), add_noise(logits.tanh(), noise, args.noise_clip)).amin(0)
+            logits = policy.logits(encoding.detach(), vector)
+            own_action = add_noise(logits.tanh(), noise, args.noise_clip)
+            own_value = critics(encoding.detach(), own_action, vector, state).amin(0)
         # Without the penalty, an actor that early values push far into the tanh's flat ends may never come back.
         actor_loss = args.logit_penalty * logits.square().mean() - own_value.mean()
         actor_optimizer.step(actor_optimizer.gradients(actor_loss))
@@ -229,7 +298,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, replay=replay, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 
@@ -245,6 +315,7 @@ def main(args: Args) -> dict[str, Any]:
                 critic_optimizer.learning_rate.fill_(learning_rate)
             run.step += args.num_envs
             run.watch(collect_fast())
+            stacks.confirm(may_wait=run.crossed(args.log_interval) > 0 or run.step >= args.total_timesteps)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())

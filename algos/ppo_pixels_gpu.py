@@ -4,10 +4,11 @@ The encoder is that of Mnih et al., "Human-level control through deep reinforcem
 layer for small images. --augment adds the two regularisers of DrAC: Raileanu et al., "Automatic Data Augmentation for
 Generalization in Deep Reinforcement Learning" (2020), arXiv:2006.12862. The augmentation is chosen by hand.
 
+Each camera has an encoder of its own. Numbers beside the images are standardised, and two more layers mix them in.
+
     python ppo_pixels_gpu.py --preset atari --env-id envpool:Breakout-v5
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,16 +20,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_algos.parts import AUGMENTATIONS, NatureEncoder, as_images
+from gpu_algos.parts import AUGMENTATIONS, NatureEncoder
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients, join
 
 
 @dataclass
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
-    """an environment with stacks of frames; the built-in ones give pixels here"""
+    """an environment whose observations hold images; the built-in ones give pixels here"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -84,6 +85,8 @@ class Args(RunArgs):
     """refused here: bytes are divided by 255 instead"""
     initial_log_std: float = 0.0
     """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
+    image_layout: ImageLayout = "auto"
+    """the order of an image's axes, where its shape leaves doubt: Frames, Colours, Height and Width"""
 
     eval_episodes: int = 50
     """episodes in each evaluation"""
@@ -118,7 +121,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 SUPPORTS = Supports(
-    actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, images=True
+    actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box),
+    unbounded=True,
+    masks=True,
+    images=True,
+    any_layout=True,
 )
 BUILT_IN_PIXELS = {"pixels": True, "image_size": 40}
 
@@ -143,6 +150,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
     layer = OutputLinear(inputs, outputs)
@@ -151,17 +164,40 @@ def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
+def dense(inputs: int, outputs: int) -> nn.Sequential:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, 2**0.5)  # type: ignore[arg-type]
+    nn.init.zeros_(layer.bias)
+    return nn.Sequential(layer, nn.ReLU())
+
+
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
-        self.actions = gpu_envs.ActionMap(env.single_action_space)
-        frames, height, width, *colours = env.single_observation_space.shape or ()
-        self.colours = math.prod(colours)
-        self.encoder = NatureEncoder((frames * self.colours, height, width), args.channels, args.hidden_size)
-        self.actor = head(self.encoder.size, self.actions.size, gain=0.01)
+        self.actions, self.reader = gpu_envs.ActionMap(env.single_action_space), ImageReader(env, args.image_layout)
+        numbers, hidden = self.reader.vector_size, args.hidden_size
+        self.encoder, *others = (NatureEncoder(x.planes_shape, args.channels, hidden) for x in self.reader.images)
+        self.other_encoders = nn.ModuleList(others)
+        self.vector_moments = RunningMoments(numbers) if numbers else None
+        self.vector_encoder = dense(numbers, hidden) if numbers else None
+        sources = len(self.reader.images) + bool(numbers)
+        self.mixer = dense(sources * hidden, hidden) if sources > 1 else nn.Identity()
+        self.actor = head(hidden, self.actions.size, gain=0.01)
         if not self.actions.discrete:
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
         self.extra_inputs = gpu_envs.mask_inputs(env)
+
+    def see(self, obs: Tensor, learn_moments: bool = False) -> dict[str, Tensor]:
+        """The images' bytes as `obs`, and any other numbers, standardised, as `vector`."""
+        seen = self.reader.split(obs)
+        if self.vector_moments:
+            seen["vector"] = self.vector_moments.standardise(seen["vector"], learn_moments)
+        return seen
+
+    def features(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
+        """[batch, hidden]."""
+        encoded = [encoder(image) for encoder, image in zip([self.encoder, *self.other_encoders], images, strict=True)]
+        return self.mixer(join(*encoded, self.vector_encoder(vector) if self.vector_encoder else None))
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
@@ -171,7 +207,9 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.distribution(self.encoder(as_images(obs)), action_mask).mode)
+        seen = self.see(obs)
+        features = self.features(self.reader.planes(seen["obs"]), seen.get("vector"))
+        return self.actions(self.distribution(features, action_mask).mode)
 
 
 def gae(
@@ -206,27 +244,40 @@ def drac_loss(distribution: Any, value: Tensor, augmented_distribution: Any, aug
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
     run = Run(args, __file__)
-    env_kwargs = {**(BUILT_IN_PIXELS if "pixels" in gpu_envs.default_kwargs(args.env_id) else {}), **args.env_kwargs}
+    draws_itself = BUILT_IN_PIXELS.keys() <= gpu_envs.default_kwargs(args.env_id).keys()
+    env_kwargs = {**(BUILT_IN_PIXELS if draws_itself else {}), **args.env_kwargs}
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
     if args.life_ends_episode and "life_lost" not in env.info_shapes:
         raise RunError(f"{args.env_id} does not tell of lives, as envpool's Atari does: add --no-life-ends-episode.")
 
-    policy = Policy(env, args).to(run.device)
-    critic = head(policy.encoder.size, 1, gain=1.0).to(run.device)
-    augment = AUGMENTATIONS[args.augmentation](policy.colours)
+    policy, state_size, hidden = Policy(env, args).to(run.device), gpu_envs.state_size(env), args.hidden_size
+    critic: nn.Module = head(hidden, 1, gain=1.0)
+    critic = (nn.Sequential(dense(hidden + state_size, hidden), critic) if state_size else critic).to(run.device)
+    if args.augment and args.augmentation in ("jitter", "convolution"):
+        policy.reader.require_known_colours(obs, f"--augmentation {args.augmentation}")
+    augmentations = [AUGMENTATIONS[args.augmentation](image.colours) for image in policy.reader.images]
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     return_moments = RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
     masks = {name: info[name] for name in policy.extra_inputs}
+    carried = masks | ({"state": info["state"]} if state_size else {})
 
-    def distribution_and_value(images: Tensor, action_mask: Tensor | None = None) -> tuple[Any, Tensor]:
+    def see(obs: Tensor, state: Any, learn_moments: bool = False) -> dict[str, Tensor]:
+        """What the policy sees, and any privileged readings for the critic."""
+        privileged = {"state": state_moments.standardise(state, learn_moments)} if state_moments else {}
+        return policy.see(obs, learn_moments) | privileged
+
+    def distribution_and_value(seen: dict[str, Tensor], images: list[Tensor] | None = None) -> tuple[Any, Tensor]:
         with run.autocast():
-            features = policy.encoder(images)
-            return policy.distribution(features, action_mask), critic(features).squeeze(1)
+            features = policy.features(images or policy.reader.planes(seen["obs"]), seen.get("vector"))
+            distribution = policy.distribution(features, seen.get("action_mask"))
+            return distribution, critic(join(features, seen.get("state"))).squeeze(1)
 
-    example = {"obs": obs, "action": distribution_and_value(as_images(obs))[0].mode, **masks}
+    inputs = see(obs, info.get("state")) | masks
+    example = {**inputs, "action": distribution_and_value(inputs)[0].mode}
     example |= dict.fromkeys(["log_prob", "value", "reward", "final_value"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
@@ -234,39 +285,40 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
-        distribution, value = distribution_and_value(as_images(obs), **masks)
+        seen = see(obs, carried.get("state"), learn_moments=True) | masks
+        distribution, value = distribution_and_value(seen)
         action = distribution.sample()
-        choice = {"obs": obs, "action": action, "log_prob": distribution.log_prob(action).sum(1), **masks}
+        choice = {**seen, "action": action, "log_prob": distribution.log_prob(action).sum(1)}
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         reward = torch.where(reward.isfinite(), reward.sign(), reward) if args.clip_reward else reward
         terminated = terminated | info["life_lost"] if args.life_ends_episode else terminated
         # Only a time limit needs this value. Looking for one is free only where the simulator is on the host anyway.
         final_value = torch.zeros_like(value)
         if env.capturable or truncated.any():
-            final_value = distribution_and_value(as_images(info["final_obs"]))[1]
+            final_value = distribution_and_value(see(info["final_obs"], info.get("final_state")))[1]
         ends = {"final_value": final_value, "terminated": terminated, "done": terminated | truncated}
         rollout.add(**choice, value=value, reward=reward.float(), **ends)
         return_moments.update(returns.mul_(args.gamma).add_(reward))
         returns.masked_fill_(ends["done"], 0.0)
         obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        for name, entry in carried.items():
+            entry.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         value, terminated, done = rollout["value"], rollout["terminated"], rollout["done"]
-        following = torch.cat([value[1:], distribution_and_value(as_images(obs))[1][None]])
+        following = torch.cat([value[1:], distribution_and_value(see(obs, carried.get("state")))[1][None]])
         next_value = torch.where(done, rollout["final_value"], following)
         advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "action", "log_prob", "value", *masks, advantage=advantages)
+        batch = rollout.minibatch(*inputs, "action", "log_prob", "value", advantage=advantages)
         advantage, target = batch["advantage"], batch["value"] + batch["advantage"]
         if args.norm_adv:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        images, action_mask = as_images(batch["obs"]), batch.get("action_mask")
-        distribution, value = distribution_and_value(images, action_mask)
+        images = policy.reader.planes(batch["obs"])
+        distribution, value = distribution_and_value(batch, images)
         log_ratio = distribution.log_prob(batch["action"]).sum(1) - batch["log_prob"]
         ratio, entropy = log_ratio.exp(), distribution.entropy().sum(1).mean()
         actor_loss = policy_loss(ratio, advantage, args.clip_coef)
@@ -274,7 +326,8 @@ def main(args: Args) -> dict[str, Any]:
         loss = actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss
         logged = {}
         if args.augment:  # the ratio above stays that of the real images, or it would not be PPO's
-            drac = drac_loss(distribution, value, *distribution_and_value(augment(images), action_mask))
+            augmented = [augment(image) for augment, image in zip(augmentations, images, strict=True)]
+            drac = drac_loss(distribution, value, *distribution_and_value(batch, augmented))
             loss, logged = loss + args.augment_coef * drac, {"losses/drac_loss": drac.detach()}
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
@@ -290,7 +343,8 @@ def main(args: Args) -> dict[str, Any]:
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    run.restore(env, obs, info=masks, episode={"returns": returns}, policy=policy, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)

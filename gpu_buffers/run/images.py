@@ -103,18 +103,19 @@ class StackCheck:
         self.stacked = may_be and (pixels.is_meta or bool(repeats(pixels).all()))
         self.checks, self.name = self.stacked and not env.stacks_frames, label(image.name, image.shape)
         self.held = torch.ones((), dtype=torch.bool, device=pixels.device)
-        self.free_to_read = pixels.is_cpu or not env.capturable
+        self.reader, self.free_to_read = reader, pixels.is_cpu or not env.capturable
 
     def as_stack(self, pixels: Tensor) -> Tensor:
         """[environments, frames, ...]. What is no stack of frames is a stack of one whole observation."""
         return pixels if self.stacked else pixels[:, None]
 
-    def note(self, before: Tensor, final: Tensor, after: Tensor, done: Tensor) -> None:
-        """The bytes from before a step, from its end, and from after any reset. Nothing is read from the device."""
+    def note(self, before: Tensor, final: Tensor, next_obs: Tensor, done: Tensor) -> None:
+        """A step's first and last stacks, and the observation after any reset. Nothing is read from the device."""
         if self.checks:
             lost = done & (final == before).flatten(1).all(1)  # as when a worker is restarted
             shifted = (final[:, :-1] == before[:, 1:]).flatten(1).all(1)
-            self.held.logical_and_(((shifted | lost) & (repeats(after) | ~done)).all())
+            starts_well = repeats(self.reader.split(next_obs)["obs"]) | ~done
+            self.held.logical_and_(((shifted | lost) & starts_well).all())
 
     def confirm(self, may_wait: bool) -> None:
         """Stop the run if a step was not that of a stack. A GPU that works ahead is asked only if `may_wait`."""
