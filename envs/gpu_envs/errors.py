@@ -1,16 +1,42 @@
-"""Refusals of bad environment ids and arguments."""
+"""Refusals of bad environment ids and arguments, and warnings of trouble that a run survives."""
 
+import contextlib
 import difflib
 import importlib
+import logging
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+warn = logging.getLogger("gpu_envs").warning
 
 
 class EnvError(ValueError):
     """An environment cannot be made or used as asked."""
 
     is_refusal = True  # scripts print the message without a traceback
+
+
+def close_all(simulators: Iterable[Any]) -> None:
+    """Their work is done, so a failure is only a warning. It must neither cost a result nor hide an earlier error."""
+    failures = []
+    for simulator in simulators:
+        try:
+            simulator.close()
+        except (Exception, SystemExit) as error:
+            failures.append(repr(error))
+    if failures:
+        warn("The simulator's close() failed, which changes no result: %s", failures[0])
+
+
+@contextlib.contextmanager
+def closing(simulator: T) -> Iterator[T]:
+    """`contextlib.closing`, where a failure to close is a warning."""
+    try:
+        yield simulator
+    finally:
+        close_all([simulator])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

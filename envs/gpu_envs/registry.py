@@ -86,6 +86,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     if processes:
         workers = WorkerSimulators(env_id, partial(open_in_worker, env_id, own), num_envs, processes, limits)
         env: Env = HostEnv(workers, num_envs, device, time_limit, masks)
+        env.max_failures = limits.max_failures
     elif isinstance(first := factory(own, num_envs=num_envs, device=device), Env):
         if time_limit or first.num_envs != num_envs:
             raise EnvError(f"{env_id} makes a batched environment, so it must take and pass on every size and limit.")

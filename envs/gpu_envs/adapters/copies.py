@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import EnvError
+from ..errors import EnvError, close_all
 from .host import Arrays, Description, Simulators
 
 Outcome = tuple[Arrays, Arrays, Any, bool, bool]
@@ -45,8 +45,7 @@ class Copies(Simulators):
         return {**outcome, **stack(seen), **stack(final, prefix="final_")}
 
     def close(self) -> None:
-        for copy in self.copies:
-            copy.env.close()
+        close_all(copy.env for copy in self.copies)
 
     def originals(self) -> list[Any]:
         return [copy.env.unwrapped for copy in self.copies]

@@ -65,6 +65,8 @@ class Env(ABC):
     """Whether observations are known to be stacks of frames, oldest first, and an episode's first repeats one."""
     least_bytes_each = 0
     """Memory that each copy is sure to take in a step, from which a run tells whether its evaluations can fit."""
+    max_failures = 5
+    """How many times an evaluation's episode may be lost with its worker before that is an error."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
 

@@ -13,21 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...errors import EnvError
-from ...interface import Env, Part
+from ...errors import EnvError, close_all
+from ...interface import Env
 from ...interface.asynchronous import AsyncEnv, record_dtype, write_reset, write_step
 from ...memory import build_copies, require_workers
 from ...randomness import draw_seeds
 from ..host import HostEnv
 from .supervisor import Failure, FailureLimits, Supervisor, Worker
 
+POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts")
+"""What a pool takes over from the first environment of its first worker, besides the arguments of `Env`."""
+
 
 class Hello(NamedTuple):
     dtype: np.dtype
     description: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    source_file: str | None
-    observation_parts: tuple[Part, ...] = ()
+    attributes: dict[str, Any]
 
 
 def shared_records(file: int, dtype: np.dtype, count: int) -> np.ndarray:
@@ -44,7 +45,7 @@ class PoolShare:
         env = self.envs[rows[0]]
         self.records = shared_records(file.fileno(), record_dtype(*env.reset(seed=0), env), count)
         about = env.single_observation_space, env.single_action_space, env.max_episode_steps, env.agents
-        self.description = Hello(self.records.dtype, about, env.kwargs, env.source_file, env.observation_parts)
+        self.description = Hello(self.records.dtype, about, {name: getattr(env, name) for name in POOL_ATTRIBUTES})
 
     def reset(self, seeds: list[int], row: int, stagger: bool, restarted: bool) -> int:
         # The simulator gets the seed that `make` would have given it, so both play the same episodes.
@@ -62,8 +63,7 @@ class PoolShare:
         return row
 
     def close(self) -> None:
-        for env in self.envs.values():
-            env.close()
+        close_all(self.envs.values())
 
 
 class ProcessPool(AsyncEnv):
@@ -80,8 +80,8 @@ class ProcessPool(AsyncEnv):
         self._supervisor = Supervisor(env_id, partial(PoolShare, make_one, self._file, num_envs), shares, limits)
         self._workers, hello = self._supervisor.workers, self._supervisor.descriptions[0]
         super().__init__(num_envs, *hello.description)
-        self.kwargs, self.source_file, self.processes = hello.kwargs, hello.source_file, processes
-        self.observation_parts = hello.observation_parts
+        vars(self).update(hello.attributes)
+        self.processes, self.max_failures = processes, limits.max_failures
         self._records = shared_records(self._file.fileno(), hello.dtype, num_envs)
         self._env_id, self._selector, self._lost = env_id, selectors.DefaultSelector(), set[int]()
         for worker, each in zip(self._workers, self._supervisor.descriptions, strict=True):
@@ -114,7 +114,10 @@ class ProcessPool(AsyncEnv):
     def _poll(self, seconds: float) -> list[int]:
         finished: list[int] = []
         ready, now = [key.data for key, _ in self._selector.select(seconds)], time.monotonic()
-        late = [worker for worker in self._workers if worker.owed and now > worker.due and worker not in ready]
+        silent = [worker for worker in self._workers if worker.owed and now > worker.check_at and worker not in ready]
+        late = [worker for worker in silent if now > worker.due]
+        for worker in silent:
+            worker.report_silence()
         for worker in ready + late:
             if isinstance(reply := worker.reply(has_come=worker not in late), Failure):
                 self._restart(worker, reply)
@@ -126,6 +129,9 @@ class ProcessPool(AsyncEnv):
 
     def _restart(self, worker: Worker, failure: Failure) -> None:
         """Its environments begin new episodes: at once if they owe a result, and otherwise at their next action."""
+        if failure.is_refusal:
+            self.close()
+            raise EnvError(failure.message)
         self._selector.unregister(worker.pipe)
         worker.restart(failure, "its episodes are lost")
         self._selector.register(worker.pipe, selectors.EVENT_READ, worker)

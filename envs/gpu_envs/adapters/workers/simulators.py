@@ -58,6 +58,9 @@ class WorkerSimulators(Simulators):
     def _joined(self, restarted: np.ndarray) -> Arrays:
         """In one order, whichever worker has lost its step: a replay tells the arrays apart by their position."""
         replies = list(self._latest.values())
+        if any(each.keys() != replies[0].keys() for each in replies):
+            names = sorted({name for each in replies for name in each.keys() ^ replies[0].keys()})
+            raise EnvError(f"Only some copies of the simulator give {' and '.join(names)}: all must, or none.")
         joined = {name: np.concatenate([each[name] for each in replies]) for name in sorted(replies[0])}
         return {**joined, "restarted": restarted}
 
@@ -78,4 +81,6 @@ class WorkerSimulators(Simulators):
         fresh = self._recover(worker, failure, draw_seeds(self._random, count, 1), LOST_STEP)
         final = {f"final_{name}": before[name] for name in WITH_FINAL_TWIN if name in before}
         ends = {"terminated": np.zeros(count, dtype=bool), "truncated": np.ones(count, dtype=bool)}
-        return {**fresh, **final, **ends, "reward": np.zeros((count, len(agents)) if agents else count, np.float32)}
+        scores = {name: np.full_like(value, np.nan) for name, value in before.items() if name.startswith("score_")}
+        reward = np.zeros((count, len(agents)) if agents else count, np.float32)
+        return {**fresh, **final, **ends, **scores, "reward": reward}

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import logging
 import multiprocessing
 import os
 import reprlib
@@ -19,12 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import EnvError, require_count, require_number
+from ...errors import EnvError, closing, require_count, require_number, warn
 from ...randomness import seed_globals
 from ..guard import Guard
 
 GOOD_STEPS = 1000
-START_SECONDS, CLOSE_SECONDS = 120, 10
+START_SECONDS, CLOSE_SECONDS, NOTICE_SECONDS = 120, 10, 30
 LONGEST_WAIT = 2e6  # seconds; poll() takes no more
 
 
@@ -41,13 +40,14 @@ class FailureLimits:
 class Failure(NamedTuple):
     message: str
     is_refusal: bool = False
+    """Whether it is one that no restart mends."""
 
 
 def become_worker() -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # so that a guard can end it together with whatever it starts
     # A scheduler signals the whole job, and the learner needs its workers until it has saved a checkpoint.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     torch.set_num_threads(1)
@@ -60,7 +60,7 @@ def serve(pipe: Connection, open_share: Callable[[], Any], variables: Mapping[st
     os.environ.clear()  # these are the fork server's, from whenever it began
     os.environ.update(variables)
     try:
-        with contextlib.closing(open_share()) as share:
+        with closing(open_share()) as share:
             pipe.send(share.description)
             while True:
                 try:
@@ -70,10 +70,20 @@ def serve(pipe: Connection, open_share: Callable[[], Any], variables: Mapping[st
                 if method == "reset" and arguments[0]:
                     seed_globals(arguments[0][0] ^ 2**31)  # a stream that no simulator was given
                 pipe.send(getattr(share, method)(*arguments))
-    except Exception as error:
-        is_refusal = isinstance(error, EnvError)
+    except (Exception, SystemExit) as error:
         with contextlib.suppress(OSError):
-            pipe.send(Failure(str(error) if is_refusal else traceback.format_exc().strip(), is_refusal))
+            pipe.send(failure_from(error))
+
+
+def failure_from(error: BaseException) -> Failure:
+    if isinstance(error, SystemExit):
+        call = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")][-1]
+        place = f"in {call.name}(), at {call.filename}:{call.lineno}"
+        remedy = "It must end an episode with terminated or truncated, and report a failure with an exception."
+        return Failure(f"The simulator called sys.exit({error.code!r}) {place}. {remedy}", is_refusal=True)
+    if isinstance(error, EnvError):
+        return Failure(str(error), is_refusal=True)
+    return Failure("".join(traceback.format_exception(error)).strip())
 
 
 class Worker:
@@ -81,14 +91,16 @@ class Worker:
 
     def __init__(self, rows: range, open_share: Callable[[range], Any], limits: FailureLimits) -> None:
         self.rows, self.open_share, self.limits = rows, partial(open_share, rows), limits
+        self.name = f"The worker of environment {reprlib.repr(list(rows))[1:-1]}"
         self.failures = self.good_steps = 0
+        self.reported_silence = False
         self.start()
 
     def start(self) -> None:
         # Forks of a fresh process that has imported torch start at once, share its memory, and inherit no threads.
         context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
         if os.name == "posix":
-            context.set_forkserver_preload(["gpu_envs", "gpu_buffers.run"])
+            context.set_forkserver_preload(["gpu_algos.startup", "gpu_envs", "gpu_buffers.run"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, self.open_share, dict(os.environ)))
         self.process.start()
@@ -97,7 +109,23 @@ class Worker:
         self._poller = select.poll() if hasattr(select, "poll") else None
         if self._poller:  # the pipe's own poll() builds a selector at every call, which would slow every step
             self._poller.register(self.pipe, select.POLLIN)
-        self.due = time.monotonic() + max(START_SECONDS, self.limits.step_timeout)
+        self.allow(max(START_SECONDS, self.limits.step_timeout))
+
+    def allow(self, seconds: float) -> None:
+        """Its next reply is `due` that long from now. At `check_at` it is late, or its silence is worth a notice."""
+        self.due = (now := time.monotonic()) + seconds
+        self.check_at = self.due if self.reported_silence else min(self.due, now + NOTICE_SECONDS)
+
+    def report_silence(self) -> None:
+        """Only once, since some simulators are always that slow."""
+        if (left := self.due - time.monotonic()) > 0:
+            message = "%s has been silent for %g s. If it has hung, step_timeout ends it in %.0f s."
+            warn(message, self.name, NOTICE_SECONDS, left)
+            self.reported_silence, self.check_at = True, self.due
+
+    def answers_by(self, moment: float) -> bool:
+        seconds = min(max(moment - time.monotonic(), 0), LONGEST_WAIT)
+        return bool(self._poller.poll(1000 * seconds) if self._poller else self.pipe.poll(seconds))
 
     def stop(self, due: float) -> None:
         self.pipe.close()
@@ -110,33 +138,34 @@ class Worker:
         if self.pipe.closed:
             raise EnvError("The environment's workers have ended, as it was closed or has failed: make a new one.")
         if not self.owed:
-            self.due = time.monotonic() + self.limits.step_timeout
+            self.allow(self.limits.step_timeout)
         self.owed += 1
         with contextlib.suppress(OSError):  # its missing reply reports it
             self.pipe.send(method_and_arguments)
 
     def reply(self, has_come: bool = False) -> Any:
         """Waits until it is due. One that came while nobody was looking is no hang."""
-        seconds = min(max(self.due - time.monotonic(), 0), LONGEST_WAIT)
         try:
-            if not (has_come or (self._poller.poll(1000 * seconds) if self._poller else self.pipe.poll(seconds))):
-                return Failure(f"It gave no answer in time: step_timeout allows it {self.limits.step_timeout:g} s.")
+            if not (has_come or self.answers_by(self.check_at)):
+                self.report_silence()
+                if not self.answers_by(self.due):
+                    return Failure(f"It gave no answer in time: step_timeout allows it {self.limits.step_timeout:g} s.")
             reply = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join(CLOSE_SECONDS)
             return Failure(f"It died with exit code {self.process.exitcode}.")
-        self.owed, self.due = self.owed - 1, time.monotonic() + self.limits.step_timeout
-        self.good_steps += 1
+        self.owed, self.good_steps = self.owed - 1, self.good_steps + 1
+        self.allow(self.limits.step_timeout)
         return reply
 
     def restart(self, failure: Failure, consequence: str) -> None:
         self.stop(due=0)
         self.failures, self.good_steps = 1 + self.failures * (self.good_steps < GOOD_STEPS), 0
-        name, cause = f"The worker of environment {reprlib.repr(list(self.rows))[1:-1]}", failure.message
+        name, cause = self.name, failure.message
         if self.failures >= self.limits.max_failures:
             debug = "To debug the simulator, run it in this process with worker_processes=0."
             raise EnvError(f"{name} failed {self.failures} times, the last like this:\n{cause}\n{debug}")
-        logging.getLogger("gpu_envs").warning("%s is restarted, and %s. %s", name, consequence, cause.splitlines()[-1])
+        warn("%s is restarted, and %s. %s", name, consequence, cause.splitlines()[-1])
         self.start()
 
 
