@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, half_if_it_fits, launch
 from gpu_buffers.run.networks import StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
 
 
@@ -60,7 +60,7 @@ class Args(RunArgs):
     buffer_size: int = 1_000_000
     """joint transitions that replay holds"""
     buffer_in_half: bool = False
-    """store observations as float16: three digits, up to 65,504"""
+    """store observations as float16, where its three digits and its range up to 65,504 are enough for them"""
     learning_starts: int = 12_800
     """environment steps before the first update"""
     steps_per_update: float = 128
@@ -244,7 +244,7 @@ def main(args: Args) -> dict[str, Any]:
         "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
     }
     storage = "cpu" if args.buffer_on_cpu else None
-    half = {"obs": torch.float16} if args.buffer_in_half else {}
+    half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
     try:  # `successors` stores an observation once, though it is in two transitions
         replay = ReplayBuffer(
             buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half

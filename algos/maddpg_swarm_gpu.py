@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, half_if_it_fits, launch
 from gpu_buffers.run.networks import OutputLinear, clip_gradients, gumbel_noise, soft_update
 
 
@@ -57,7 +57,7 @@ class Args(RunArgs):
     buffer_size: int = 100_000
     """joint transitions that replay holds"""
     buffer_in_half: bool = True
-    """store observations as float16: three digits, up to 65,504"""
+    """store observations as float16, where its three digits and its range up to 65,504 are enough for them"""
     learning_starts: int = 3_200
     """environment steps before the first update"""
     steps_per_update: float = 32
@@ -105,8 +105,16 @@ class RunningMoments(nn.Module):
         self.variance.lerp_((rows - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean.double(), share)
 
-    def scale(self, x: Tensor) -> Tensor:
-        return x * (self.variance + 1e-6).rsqrt().float()
+    def standardise(self, x: Tensor) -> Tensor:
+        # What is added shrinks for readings under 0.001, which it would drown.
+        variance = self.variance + (self.variance + self.mean.square()).clamp(1e-60, 1e-6)
+        return ((x.float() - self.mean.float()) * variance.rsqrt().float()).clamp(-10, 10)
+
+    def scale(self, reward: Tensor) -> Tensor:
+        """By the deviation. Once that is under a tenth of the mean, the mean takes over: a constant becomes 1."""
+        deviation, size = self.variance.sqrt(), self.mean.abs()
+        variance = torch.maximum(self.variance, (size - 9 * deviation).clamp(min=0).square())
+        return reward * (variance + variance.clamp(1e-60, 1e-6)).rsqrt().float()
 
 
 def kinds_of(agents: gpu_envs.Agents) -> Tensor:
@@ -143,7 +151,7 @@ class Policy(nn.Module):
 
     def features(self, obs: Tensor) -> Tensor:
         """Standardised. Neighbours draw closer as a swarm grows, and their raw offsets would fade."""
-        return self.obs_moments.scale(obs.float() - self.obs_moments.mean.float()).clamp(-10, 10)
+        return self.obs_moments.standardise(obs)
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [batch, agents, action]."""
@@ -231,7 +239,7 @@ def main(args: Args) -> dict[str, Any]:
         "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
     }
     storage = "cpu" if args.buffer_on_cpu else None
-    half = {"obs": torch.float16} if args.buffer_in_half else {}
+    half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
     replay = ReplayBuffer(
         buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
     )

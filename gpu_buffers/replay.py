@@ -19,7 +19,8 @@ class ReplayBuffer:
     unless `storage_device` names another place; `add` and `sample` then cannot be captured in a CUDA graph.
 
     `successors={"obs": "next_obs"}` stores each value of such a pair once. `storage_dtypes={"obs": torch.float16}`
-    rounds a float field, and its successor, while it is stored.
+    rounds a float field, and its successor, while it is stored. `rounded` then has that dtype, and the least and the
+    greatest value that each entry was given, by which a run tells whether the dtype is too narrow.
     """
 
     _own_row_bytes = 0  # what a subclass keeps for each transition
@@ -51,6 +52,10 @@ class ReplayBuffer:
         require_memory(capacity, row_bytes, self.storage_device, "lower the capacity (--buffer-size)")
         self._blocks = self._layout.allocate(capacity, self.storage_device)
         self._shared = {n: SharedValues(capacity, example[n], shared[n], self.storage_device) for n in shared}
+        self.rounded: dict[str, tuple[torch.dtype, Tensor, Tensor]] = {}
+        for name, dtype in self._dtypes.items():
+            low = example[name].new_full(example[name].shape[1:], math.inf, device=self.device)
+            self.rounded[name] = dtype, low, -low
         # Transitions are numbered as they come. Tensors, because a captured graph would freeze Python integers.
         self._added = torch.zeros((), dtype=torch.int64, device=self.storage_device)
         self._oldest = torch.zeros_like(self._added)
@@ -64,6 +69,10 @@ class ReplayBuffer:
         """Copy in one transition per environment, over the oldest ones once the ring is full."""
         count = self._given.check(fields, self._num_envs if self._shared else None)
         self._require_room(count)
+        for name, (_, low, high) in self.rounded.items() if count else ():
+            for value in (fields[each].detach() for each in (name, self._successors.get(name)) if each):
+                low.clamp_(max=value.amin(0).to(self.device))
+                high.clamp_(min=value.amax(0).to(self.device))
         slots = {}
         for name, shared in self._shared.items():
             slots[name], oldest = shared.add(fields[name], fields[self._successors[name]], self._added)
@@ -140,7 +149,9 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, own = (state["capacity"], state["fields"]), (self.capacity, self._describe_fields())
-        if saved != own:
+        # Shared values have a ring of their own, so ones that were saved rounded can go on unrounded.
+        unrounded = [(*field[:3], field[2], field[4]) if field[4] else field for field in state["fields"]]
+        if own not in (saved, (state["capacity"], unrounded)):
             raise ValueError(f"The saved buffer's capacity and fields are {saved}, but this one's are {own}.")
         self._added.fill_(state["added"])
         self._oldest.fill_(state["oldest"])

@@ -10,6 +10,7 @@ from .images import ImageLayout, ImageReader, StackCheck
 from .process import launch
 from .ranks import Ranks
 from .run import Run
+from .scale import half_if_it_fits, warn_if_unscaled
 from .supports import Supports
 from .tanh import FastTanh
 
@@ -27,6 +28,8 @@ __all__ = [
     "Supports",
     "accelerate",
     "check_flags",
+    "half_if_it_fits",
     "launch",
     "parse_args",
+    "warn_if_unscaled",
 ]

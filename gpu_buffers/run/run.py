@@ -29,6 +29,7 @@ from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
 from .ranks import Ranks
 from .recording import note_host_value
+from .scale import StorageCheck
 from .signals import Signals
 from .sizes import SizeCheck, Sizes
 from .tf32 import tf32_products
@@ -97,6 +98,8 @@ class Run:
         self.folder = Path(group.gather(name)[0])
         if kept := group.on_first_rank(lambda: kwargs_to_resume(self.folder)):
             args.env_kwargs = {**getattr(args, "env_kwargs", {}), **kept}
+        self.began_in_release = bool(kept)
+        """Whether it resumes a folder of version 0.1, whose checkpoint lacks what scripts have stored since."""
         self._clock = Clock(start_time(), self.device)
         self._pending = PendingMetrics(self.device)
         self._members = Members(members) if members else None
@@ -153,6 +156,7 @@ class Run:
                 self.step = self._result["env_steps"]
             elif checkpointer.saved_step is not None and not self.ranks.first:
                 self._load()
+            self._check_storage = StorageCheck(parts, self._args, self.step)
             self._cleanup = cleanup.pop_all()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
@@ -200,6 +204,7 @@ class Run:
         if error and self._group.is_disconnect(error):
             raise self._group.disconnect_error(error) from None
         if isinstance(error, Diverged):
+            self._check_storage(self.step)  # an overflow in replay would be the cause
             saved = self._checkpointer.saved_step
             kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
             error.args = (f"{error} {kept}",)
@@ -322,6 +327,7 @@ class Run:
         return saved["metrics_bytes"]
 
     def _save(self) -> None:
+        self._check_storage(self.step)
         rows = self._logger.sync()
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, "eager_closures": self._accelerator.eager}
         self._checkpointer.save(self.step, bookkeeping)
@@ -338,6 +344,7 @@ class Run:
         return scores
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
+        self._check_storage(self.step)
         row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
             self._bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)

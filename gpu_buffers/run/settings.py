@@ -67,6 +67,8 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     shared = (old["args"].keys() & new["args"].keys()) - FREE_FLAGS - {"env_kwargs"}
     if new["args"]["total_timesteps"] >= old["args"]["total_timesteps"]:
         shared.remove("total_timesteps")
+    if not new["args"].get("buffer_in_half"):  # replay may be widened, as the remedy for an overflow
+        shared.discard("buffer_in_half")
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
     pairs["the number of ranks"] = (old.get("ranks", 1), new.get("ranks", 1))
     free = {
