@@ -296,6 +296,8 @@ def main(args: Args) -> dict[str, Any]:
         if args.norm_reward:
             count, total, squares = ranks.average([moments])[0] @ teams.double()
             variance = (squares / count - (total / count).square()).clamp(min=1e-8)
+            # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
+            variance = variance.clamp(min=(reward.abs().mean((0, 1)) @ teams / teams.sum(0) / 5).square())
             reward = (reward * (teams @ variance.rsqrt().float())).clamp(-10, 10)
         value = value_of({name: rollout[name].flatten(0, 1) for name in seen}).view_as(reward)
         ends = rollout["terminated"], rollout["done"]

@@ -256,6 +256,9 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             value, next_value = critic(rollout["obs"]), critic(rollout["next_obs"])
             last_value = critic(critic_input(obs, carried.get("state")))
+        # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
+        return_moments.variance.clamp_(min=(rollout["reward"].abs().mean() / 5).square())
+        bonus_moments.variance.clamp_(min=(rollout["bonus"].abs().mean() / 5).square())
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         ends = rollout["terminated"], rollout["done"]
         for_reward = gae(reward, value[..., 0], next_value[..., 0], *ends, args.gamma, args.gae_lambda)

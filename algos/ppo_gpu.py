@@ -252,6 +252,8 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def prepare() -> None:
         """The values and advantages of a full rollout."""
+        # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
+        return_moments.variance.clamp_(min=(rollout["reward"].abs().mean() / 5).square())
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         with run.autocast():
             value, next_value = critic(rollout["obs"]).squeeze(2), critic(rollout["next_obs"]).squeeze(2)

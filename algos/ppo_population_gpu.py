@@ -275,6 +275,8 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def prepare() -> None:
         reward = rollout["reward"].view(args.num_steps, members, 1, -1)
+        # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
+        return_moments.variance.clamp_(min=(reward.abs().mean((0, 3))[..., None] / 5).square())
         reward = (return_moments.scale(reward) if args.norm_reward else reward).flatten(1)
         values.copy_(value_of(rollout["obs"]))
         ends = rollout["terminated"], rollout["done"]

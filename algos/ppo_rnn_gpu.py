@@ -248,6 +248,8 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def prepare() -> None:
+        # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
+        return_moments.variance.clamp_(min=(rollout["reward"].abs().mean() / 5).square())
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         ends = rollout["terminated"], rollout["done"]
         advantages.copy_(gae(reward, rollout["value"], rollout["next_value"], *ends, args.gamma, args.gae_lambda))

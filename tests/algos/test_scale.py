@@ -1,10 +1,13 @@
 """Readings and rewards far from 1: half-precision replay, and normalisers."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support import set_up, stop_at, train
+from probe import probe_flags
+from support import SCRIPTS, closed_over, module_of, set_up, stop_at, train
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
@@ -101,3 +104,18 @@ def test_the_swarm_scales_a_constant_reward_to_one(wage, wanted):
     parts = set_up("maddpg_swarm_gpu", gauges(wage=wage, prize=0.0))
     parts["collect"]()
     assert parts["reward_moments"].scale(torch.tensor([wage])).item() == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.usefixtures("probe")
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if "ppo" in script])
+def test_ppo_tells_apart_rewards_that_hardly_vary(script):
+    """The probe always pays 1, so that the deviation is 0. Then one step pays 1% more."""
+    parts = set_up(script, f"{probe_flags(script)} --gamma 0 --norm-reward")
+    rollout = closed_over(parts["update"])["rollout"]
+    for _ in range(rollout.num_steps):
+        parts["collect"]()
+    rollout["reward"][0] = 1.01
+    with mock.patch.object(module_of(script), "gae", wraps=module_of(script).gae) as gae:
+        parts["prepare"]()
+    scaled = gae.call_args_list[0].args[0]
+    assert scaled.unique().tolist() == pytest.approx([5 / 1.002, 5.05 / 1.002], rel=1e-4)
