@@ -98,7 +98,7 @@ class Args(RunArgs):
         if self.num_envs % self.batch_size:
             raise RunError(f"--batch-size {self.batch_size} must divide --num-envs {self.num_envs}.")
         if self.max_staleness < (lag := self.num_envs // self.batch_size - 1):
-            raise RunError(f"Even in lockstep the lag reaches {lag}: raise --max-staleness or --batch-size.")
+            raise RunError(f"Lockstep lags by {lag}: lower --num-envs, or raise --max-staleness or --batch-size.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {}

@@ -84,7 +84,9 @@ class Args(RunArgs):
             fractions="gamma tau start_e end_e",
         )
         if min(self.learning_starts, self.buffer_size) < (least := (self.sequence_length + 1) * self.num_envs):
-            raise RunError(f"Sequences need --learning-starts and --buffer-size of at least {least:,} here.")
+            raise RunError(
+                f"This --sequence-length and --num-envs need --learning-starts and --buffer-size of at least {least:,}."
+            )
 
 
 PRESETS: dict[str, dict[str, Any]] = {}

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import get_type_hints
 
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
@@ -43,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ctrl_c_ends_at_once():
         import tyro
 
+        from gpu_buffers.run.flags import with_integers
         from gpu_buffers.run.process import refusals_as_messages
         from gpu_buffers.run.sizes import checking_flags
 
@@ -51,4 +53,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     with refusals_as_messages():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script
-        tyro.cli(checking_flags(command), args=rest, prog=f"gatherrl {name}")
+        tyro.cli(checking_flags(command), args=with_integers(rest, get_type_hints(command)), prog=f"gatherrl {name}")

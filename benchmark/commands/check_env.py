@@ -1,15 +1,19 @@
 """`gatherrl check-env`: does this environment keep the interface, and match its original?"""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import torch
 
 import gpu_envs
 from gpu_buffers.run import RunError
 from gpu_buffers.run.flags import parse_pairs
 from gpu_envs.checking.checks import CHECKS, COPIES, opened, random_actions
 from gpu_envs.checking.comparison import compare
+from gpu_envs.memory import most_bytes, require_memory
 
 from .capture import CaptureError, call_on_meta, identical, replayed
 
@@ -37,7 +41,8 @@ def check_env(
         raise RunError("--steps must be 1 or more, and --tolerance 0 or more.")
     kwargs = parse_pairs(env_kwargs)
     make: Callable[..., gpu_envs.Env] = partial(gpu_envs.make, env_id, **kwargs)
-    make(1).close()  # a wrong id or argument is the caller's fault, not a finding
+    (one := make(1)).close()  # a wrong id, argument or size is the caller's fault, not a finding
+    require_room(one, steps)
 
     tests: dict[str, Callable[[], str]] = {name: partial(test, make, steps) for name, test in CHECKS.items()}
     tests["capture"] = partial(check_capture, make)
@@ -54,6 +59,14 @@ def check_env(
             # Each test relies on those before it, so later findings would be echoes of this one.
             raise SystemExit(f"{name}: FAULT. {fault}") from None
     print(f"Found no fault in {env_id}.")
+
+
+def require_room(one: gpu_envs.Env, steps: int) -> None:
+    """Some tests keep the observations of every step, among tensors that take a few hundred bytes each."""
+    require_memory(COPIES, one.least_bytes_each)
+    kept = steps * (4 * COPIES * math.prod(one.single_observation_space.shape or ()) + 3000)
+    if kept > most_bytes(torch.device("cpu")):
+        raise RunError(f"The tests would keep at least {kept / 1e9:,.1f} GB of steps, which do not fit. Lower --steps.")
 
 
 def check_capture(make: Callable[..., gpu_envs.Env]) -> str:

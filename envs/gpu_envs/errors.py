@@ -60,6 +60,8 @@ def import_extra(module: str, package: str, purpose: str) -> Any:
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise EnvError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if value >= 2**63:
+        raise EnvError(f"{name} must fit in 64 bits, unlike {value:,}.")
 
 
 def require_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:

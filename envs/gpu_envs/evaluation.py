@@ -72,6 +72,7 @@ def evaluator(
 ) -> Callable[[], Evaluation]:
     """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
     kept: list[Episodes] = []
+    registry.require_room(env_id, episodes, env_kwargs or {})  # now, rather than after training
 
     def evaluate_again() -> Evaluation:
         with separate_randomness():

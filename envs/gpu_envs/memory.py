@@ -1,14 +1,17 @@
 """Refuse environments that cannot fit, before they are built. Only what they are sure to need is counted."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
 from .errors import EnvError
+from .randomness import separate_randomness
 
 T = TypeVar("T")
 CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -16,6 +19,7 @@ ALWAYS_FITS = 2**25
 STATISTICS_BYTES = 57  # of each environment's episodes
 WORKER_BYTES, WORKER_FILES = 2**22, 3
 MEASURABLE_GROWTH = 2**21
+FEWEST_FOR_A_TRIAL, LARGE_COPY_BYTES = 2048, 2**22
 
 
 class TooLarge(EnvError, MemoryError):
@@ -32,10 +36,10 @@ def require_workers(count: int) -> None:
     """Each is a process, with a shell that guards it and pipes to both."""
     most = {"memory": machine_bytes() // WORKER_BYTES}
     if psutil.LINUX:
-        for name, kind, each in (("-n", psutil.RLIMIT_NOFILE, WORKER_FILES), ("-u", psutil.RLIMIT_NPROC, 2)):
-            limit, process = psutil.Process().rlimit(kind)[0], psutil.Process()
-            if limit >= 0 and (name == "-n" or process.uids().real):  # root has no limit on processes
-                most[f"ulimit {name}"] = limit // each
+        if (files := (own := psutil.Process()).rlimit(psutil.RLIMIT_NOFILE)[0]) >= 0:
+            most["ulimit -n"] = files // WORKER_FILES
+        if (processes := own.rlimit(psutil.RLIMIT_NPROC)[0]) >= 0 and own.uids().real:  # it does not bind root
+            most["ulimit -u"] = processes // 2
     if count > most[scarce := min(most, key=most.__getitem__)]:
         raise TooLarge(
             f"{count:,} worker processes cannot start: {scarce} allows {most[scarce]:,} at most. "
@@ -46,16 +50,34 @@ def require_workers(count: int) -> None:
 def build_copies(build: Callable[[int], T], count: int) -> list[T]:
     """`build(index)` for each index, unless the first copies show that the rest cannot fit."""
     copies: list[T] = []
-    process, rate = psutil.Process(), 0.0
-    while len(copies) < count:
-        before, more = process.memory_info().rss, min(max(len(copies), 2), count - len(copies))
-        copies += map(build, range(len(copies), len(copies) + more))
-        # One stretch may have paid for imports or caches, so it takes two in a row, and counts half of the lesser.
+    for bytes_each in growth_in_stretches(lambda indices: copies.extend(map(build, indices)), count):
+        if len(copies) < count:
+            require_memory(count, bytes_each)
+    return copies
+
+
+def require_memory_by_trial(build_group: Callable[[int], Any], count: int) -> None:
+    """Judge very many copies from a few that are then closed. An ordinary count builds none."""
+    if count < FEWEST_FOR_A_TRIAL or count * LARGE_COPY_BYTES < most_bytes(torch.device("cpu")):
+        return
+    with contextlib.ExitStack() as groups, separate_randomness():
+        stretches = growth_in_stretches(lambda indices: groups.callback(build_group(len(indices)).close), count // 16)
+        for bytes_each in itertools.islice(filter(None, stretches), 2):  # the first may have reused freed memory
+            require_memory(count, bytes_each)
+
+
+def growth_in_stretches(build: Callable[[range], object], count: int) -> Iterator[float]:
+    """Builds `count` copies in stretches that double. After each, the bytes that a copy surely takes, or 0.
+
+    One stretch may have paid for imports or caches, so it takes two in a row, and half of the lesser.
+    """
+    process, made, rate = psutil.Process(), 0, 0.0
+    while made < count:
+        before, more = process.memory_info().rss, min(max(made, 2), count - made)
+        build(range(made, made := made + more))
         growth = process.memory_info().rss - before
         earlier, rate = rate, growth / more if growth > MEASURABLE_GROWTH else 0.0
-        if len(copies) < count:
-            require_memory(count, min(earlier, rate) / 2)
-    return copies
+        yield min(earlier, rate) / 2
 
 
 def most_bytes(device: torch.device) -> float:

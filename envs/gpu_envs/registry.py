@@ -24,7 +24,7 @@ from .adapters.workers.supervisor import FailureLimits
 from .builtin import classic, games, particle, science
 from .errors import EnvError, require_bool, require_count, suggest
 from .interface import AsyncEnv, Env
-from .memory import STATISTICS_BYTES, build_copies, require_memory
+from .memory import FEWEST_FOR_A_TRIAL, STATISTICS_BYTES, build_copies, require_memory, require_memory_by_trial
 
 PREFIXES: dict[str, Callable[[str, str], Factory]] = {
     "envpool": envpool_factory,
@@ -126,6 +126,15 @@ def make_async(
     pool = ProcessPool(env_id, make_one, num_envs, min(processes, num_envs), limits)
     pool.kwargs, pool.critics_see_state = pool.kwargs | kwargs, privileged
     return pool
+
+
+def require_room(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:
+    """Refuse a count of outside simulators that `make` would find too large, without making them all."""
+    if env_id not in BUILT_IN and num_envs >= FEWEST_FOR_A_TRIAL and not kwargs.get("worker_processes"):
+        if env_id.startswith("envpool:"):  # it has a trial of its own, and builds its pool at the first reset
+            make(env_id, num_envs, **kwargs).close()
+        elif not factory_of(env_id).is_batched and "num_envs" not in factory_of(env_id).parameters:
+            require_memory_by_trial(partial(make, env_id, **kwargs), num_envs)
 
 
 def default_kwargs(env_id: str) -> dict[str, Any]:

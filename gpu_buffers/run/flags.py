@@ -125,6 +125,18 @@ def as_integer(text: str) -> str:
     return str(int(number)) if whole else text
 
 
+def with_integers(argv: Sequence[str], hints: Mapping[str, Any]) -> list[str]:
+    """A command's words, with `as_integer` applied to the values of flags that take whole numbers."""
+    words, whole = [], False
+    for word in argv:
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        if flag:
+            hint = hints.get(flag[2:].replace("-", "_"))
+            whole = int in (hint, *typing.get_args(hint))
+        words.append(flag + equals + (as_integer(value) if whole else value))
+    return words
+
+
 def parse_pairs(words: Sequence[str]) -> dict[str, Any]:
     """KEY=VALUE words as a dict. A wandb agent passes them all in one word, or as a dict's text."""
     kwargs: dict[str, Any] = {}

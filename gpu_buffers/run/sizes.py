@@ -35,7 +35,7 @@ TOO_LARGE = re.compile(
 )
 IN_A_LIBRARY = re.compile(r"-packages[/\\](torch|numpy|gymnasium)[/\\]|[/\\]recording[/\\]")
 MEMBER_BYTES = 1000  # its flags, and its columns of a row of metrics
-LARGE_LAYER = 2**20
+LARGE_LAYER, ALWAYS_FITS = 2**20, 2**25
 # The true peak is several times what is counted here, and the system may then end the process without a word.
 WARNING_SHARE = 0.125
 
@@ -69,7 +69,10 @@ class Sizes(NamedTuple):
         return {f"{flag}{value:_}": value for ratio, flag, value in sorted(found, reverse=True) if ratio > 1}
 
     def remedy(self, *only: str) -> str:
-        flags = [*self.raised(*only)][:3] or [spell(name) for name in only or COUNTS_OF_ROWS if name in self.given]
+        """Those above their defaults, and in any case the first of `only`."""
+        flags = [*self.raised(*only)][:3]
+        usual = only[:1] or (() if flags else COUNTS_OF_ROWS)
+        flags += [spell(name) for name in usual if name in self.given and not self.raised(name)]
         return f"Lower {' or '.join(flags)}." if flags else "Give it more memory."
 
 
@@ -99,18 +102,19 @@ class SizeCheck:
         rows = min(batch or envs, envs) * steps if steps else batch * get("sequence_length")
         rows = rows * get("num_seeds") // get("num_minibatches") // self.ranks
         envs = envs * get("num_seeds") // self.ranks
+        window_bytes = 8 * (get("n_step") - 1)  # the numbers of the transitions that follow each
         widths = ("hidden_size", *["env_kwargs"] * bool(inputs))
-        batches = ("num_envs", "num_steps") if steps else ("sequence_length",)
+        batches = ("num_envs", "num_steps", "batch_size") if steps else ("batch_size", "sequence_length", "n_step")
         for what, needed, flags in (
             (f"Acting in {envs:,} environments", envs * row_bytes, ("num_envs", "num_seeds")),
-            (f"An update on {rows:,} transitions", rows * row_bytes, ("batch_size", "num_seeds", *batches)),
+            (f"An update on {rows:,} transitions", rows * (row_bytes + window_bytes), (*batches, "num_seeds")),
             (
                 f"An evaluation of {get('eval_episodes'):,} episodes at once",
                 get("eval_episodes") * max(row_bytes, env_bytes),
                 ("eval_episodes",),
             ),
         ):
-            if needed > LARGE_LAYER * 32:
+            if needed > ALWAYS_FITS:
                 free, remedy = free_bytes(self.device), self.sizes.remedy(*flags, *widths)
                 if needed > free:
                     raise RunError(f"{shortfall(what, needed, free, self.device)} {remedy}")

@@ -148,5 +148,5 @@ def test_a_failure_in_the_inference_thread_ends_the_run():
         pytest.raises(gpu_envs.EnvError, match="solver failed"),
     ):
         train("impala_gpu", flags)
-    with pytest.raises(RunError, match="Even in lockstep the lag reaches 7"):
+    with pytest.raises(RunError, match="Lockstep lags by 7"):
         train("impala_gpu", "--batch-size 1 --max-staleness 2")

@@ -13,6 +13,7 @@ import torch
 
 from ..errors import EnvError, import_extra, suggest
 from ..interface.asynchronous import AsyncEnv, record_dtype
+from ..memory import require_memory_by_trial
 from ..randomness import draw_seeds
 from .conversion import Observations, action_space_for
 from .factory import Factory, keywords
@@ -65,6 +66,9 @@ class EnvpoolSimulators(Simulators):
         action_space = action_space_for(spec.gymnasium_action_space)
         self.description = Description(self.observations.space, action_space, limit if limit < UNLIMITED else None)
         self.pool: Any = None
+        # A pool that runs out of memory aborts the process.
+        trial = partial(self.envpool.make_gymnasium, task, **self.kwargs | {"num_threads": 1})
+        require_memory_by_trial(lambda size: trial(num_envs=size), count)
 
     def reopen(self, seeds: Sequence[int], **mode: int) -> None:
         """A pool takes seeds only when it is made."""

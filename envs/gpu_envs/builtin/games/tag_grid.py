@@ -5,7 +5,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ...errors import require_count
+from ...errors import require_count, require_number
 from ...interface import Agents, BatchedEnv, State
 from ..drawing import BLUE, GREY, RED, Canvas
 
@@ -31,6 +31,7 @@ class TagGrid(BatchedEnv):
     ) -> None:
         require_count("num_taggers", num_taggers)
         require_count("side", side, minimum=2)
+        require_number("side", side, 2, 2**31)  # cells are numbered in 64 bits
         self._require_observations(num_envs, 2 * num_taggers**2, device)
         names, count = (*(f"tagger_{i}" for i in range(num_taggers)), "runner_0"), num_taggers + 1
         agents = Agents(names, ("tagger",) * num_taggers + ("runner",), (2 + 2 * count,) * count, (len(MOVES),) * count)
