@@ -46,11 +46,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         from gpu_buffers.run.flags import with_integers
         from gpu_buffers.run.process import refusals_as_messages
+        from gpu_buffers.run.simulator_faults import noticing_hangs
         from gpu_buffers.run.sizes import checking_flags
 
         module, function, _ = COMMANDS[name]
         command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
-    with refusals_as_messages():
+    with refusals_as_messages(), noticing_hangs():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script
         tyro.cli(checking_flags(command), args=with_integers(rest, get_type_hints(command)), prog=f"gatherrl {name}")

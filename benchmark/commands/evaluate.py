@@ -1,6 +1,5 @@
 """`gatherrl eval`: score a run's policy, in its own environment or another."""
 
-import contextlib
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_pairs
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, stored_env_kwargs
+from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.registry import argument_names
 
@@ -60,8 +60,15 @@ def evaluate(
     returns = scores.returns.reshape(episodes, -1)
     print(f"{env_id}, {episodes:,} episodes of {scores.lengths.double().mean():.1f} steps on average")
     print(f"return: {mean_with_interval(returns.mean(1).tolist())}")
-    for name, values in scores.scores.items():
-        print(f"{name}: {mean_with_interval(values.tolist())}")
+    if scores.cut_episodes:
+        cut = f"{scores.cut_episodes:,} of them had not ended and were cut, so these are not whole episodes' figures"
+        print(f"{cut}. Set max_episode_steps to the time limit that you mean.")
+    for name, values in scores.defined_scores().items():
+        if len(values):
+            share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
+            print(f"{name}: {mean_with_interval(values.tolist())}{share * (len(values) < episodes)}")
+        elif name != "success":  # adapters look for that one unasked
+            print(f"{name}: no episode has it")
     teams = scores.teams or ()
     for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():
         members = [name == team for name in teams]
@@ -85,7 +92,7 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
 
 def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:
     """Refuse an environment whose spaces are not those of training."""
-    with contextlib.closing(gpu_envs.make(env_id, **kwargs)) as env:
+    with closing(gpu_envs.make(env_id, **kwargs)) as env:
         if env_id == config["args"]["env_id"] and env.source_file:
             digest = hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
             if digest != config["simulator_sha256"]:

@@ -16,6 +16,7 @@ from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
 from gpu_buffers.run.migration import stored_env_kwargs
+from gpu_buffers.run.simulator_faults import close_or_warn
 from gpu_envs.interface.spaces import unpack_parts, unpack_space
 from gpu_envs.sources import allow_imports_from
 
@@ -53,7 +54,7 @@ def rebuild(run: Path) -> Rebuilt:
         env = gpu_envs.make(args.env_id, **stored_env_kwargs(config))
         env.reset()
         policy = module.Policy(env, args)
-        env.close()
+        close_or_warn(env)
     scatter_state({"policy": policy}, saved["state"], path)
     return Rebuilt(export_policy(policy, saved["obs_sample"]), saved["step"], saved["obs_sample"].clone())
 

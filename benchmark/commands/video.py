@@ -1,6 +1,5 @@
 """Episodes as an animated GIF."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
-from gpu_envs.errors import import_extra
+from gpu_envs.errors import closing, import_extra
 from gpu_envs.player import Player
 from gpu_envs.registry import argument_names
 
@@ -28,7 +27,7 @@ def write_video(
     kwargs = {name: value for name, value in kwargs.items() if name != "worker_processes"}
     if "render_mode" in argument_names(env_id) or env_id.startswith("gym:"):
         kwargs["render_mode"] = "rgb_array"
-    with contextlib.closing(gpu_envs.make(env_id, **kwargs)) as env, folder.replacing(path) as file:
+    with closing(gpu_envs.make(env_id, **kwargs)) as env, folder.replacing(path) as file:
         pictures = (image.fromarray(frame) for frame in frames(env, policy, episodes, seed))
         next(pictures).save(file, "GIF", save_all=True, append_images=pictures, duration=1000 / env.render_fps, loop=0)
     print(f"Wrote {path}")

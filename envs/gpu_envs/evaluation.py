@@ -1,6 +1,7 @@
 """Score a policy without touching training's environments or random stream."""
 
-import contextlib
+import math
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import registry
+from .errors import EnvError, closing, warn
 from .interface import Env
 from .interface.statistics import summarise_returns, summarise_scores
 from .player import Player
@@ -18,6 +20,7 @@ from .randomness import separate_randomness
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
 STEPS_BETWEEN_WAITS = 16
+FIRST_REPORT_SECONDS, MOST_SECONDS_BETWEEN_REPORTS = 10.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,24 @@ class Evaluation:
     teams: tuple[str, ...] | None = None
     scores: Mapping[str, Tensor] = field(default_factory=dict)
     """The environment's own figures, such as `success`, each [episodes]. NaN where an episode has none."""
+    cut_episodes: int = 0
+    """How many had not ended when the evaluation did. Their returns and lengths are those up to then."""
 
     def summary(self) -> dict[str, float]:
         """`episodic_return` (the mean over episodes and agents, and for each opposing team), length, scores, count."""
         returns = summarise_returns(self.returns.mean(0), self.teams)
-        totals = {name: (x.double().nansum().item(), int((x == x).sum())) for name, x in self.scores.items()}
+        totals = {name: (x.double().sum().item(), len(x)) for name, x in self.defined_scores().items()}
         return {
             **returns,
             "episodic_length": self.lengths.double().mean().item(),
             **summarise_scores(totals, len(self.lengths)),
             "episodes": len(self.lengths),
+            **({"cut_episodes": self.cut_episodes} if self.cut_episodes else {}),
         }
+
+    def defined_scores(self) -> dict[str, Tensor]:
+        """Each score in the episodes that have it. A time that never came may be NaN or infinite."""
+        return {name: values[values.isfinite()] for name, values in self.scores.items()}
 
 
 def evaluate(
@@ -53,11 +63,12 @@ def evaluate(
 ) -> Evaluation:
     """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often.
 
-    `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew.
+    `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
+    been lost `max_failures` times.
     """
     with (
         separate_randomness(),
-        contextlib.closing(make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))) as env,
+        closing(make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))) as env,
     ):
         return Episodes(policy, env, env_id, seed).play()
 
@@ -79,7 +90,7 @@ def evaluator(
             if not kept:
                 env = registry.make(env_id, episodes, device, **(env_kwargs or {}))
                 if not env.capturable:
-                    with contextlib.closing(env):
+                    with closing(env):
                         return Episodes(policy, env, env_id, EVALUATION_SEED).play()
                 kept.append(Episodes(policy, env, env_id, EVALUATION_SEED, accelerate))
             return kept[0].play()
@@ -103,6 +114,7 @@ class Episodes:
         self.playing = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
         self.returns = torch.zeros(env.num_envs, len(env.agents or [None]), dtype=torch.float64, device=env.device)
         self.lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
+        self.losses = torch.zeros_like(self.lengths)  # how often each episode's worker was restarted
         self.seen: dict[str, Tensor] = {}
         self.scores: dict[str, Tensor] = {}
         self.advance = accelerate(self.step)
@@ -119,7 +131,7 @@ class Episodes:
         self.see(obs, info)
         self.player.forget()
         self.playing.fill_(True)
-        for total in (self.returns, self.lengths, *self.scores.values()):
+        for total in (self.returns, self.lengths, self.losses, *self.scores.values()):
             total.zero_()
 
     def see(self, obs: Tensor, info: Mapping[str, Tensor]) -> None:
@@ -136,6 +148,12 @@ class Episodes:
             anew = playing & info["restarted"]
             self.returns[anew], self.lengths[anew], ended[anew] = 0.0, 0, False
             self.player.forget(anew)
+            if anew.any() and self.losses.add_(anew).max() >= self.env.max_failures:
+                raise EnvError(
+                    f"Evaluation lost one episode of {self.env_id} {self.env.max_failures} times, as its worker failed "
+                    "each time. Mend the cause in the warnings above, end episodes before it with max_episode_steps, "
+                    "or allow more max_failures."
+                )
         for name, value in self.scores.items():
             value.copy_(torch.where(playing, info[name], value))
         playing.logical_and_(~ended)
@@ -144,7 +162,7 @@ class Episodes:
     @torch.no_grad()
     def play(self) -> Evaluation:
         self.start()
-        steps = 0
+        steps, progress = 0, Progress(self.env_id, self.playing, self.env.max_episode_steps)
         while (steps % self.ask_every and steps != self.env.max_episode_steps) or self.playing.any():
             if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:
                 warnings.warn(
@@ -154,8 +172,30 @@ class Episodes:
                 )
                 break
             self.advance()
+            if time.monotonic() >= progress.due:
+                progress.report(steps)
         returns, lengths = self.returns.to("cpu", copy=True), self.lengths.to("cpu", copy=True)
         scores = {name.removeprefix("score_"): value.to("cpu", copy=True) for name, value in self.scores.items()}
         if self.env.agents is None:
-            return Evaluation(returns[:, 0], lengths, None, scores)
-        return Evaluation(returns, lengths, self.env.agents.teams, scores)
+            return Evaluation(returns[:, 0], lengths, None, scores, int(self.playing.sum()))
+        return Evaluation(returns, lengths, self.env.agents.teams, scores, int(self.playing.sum()))
+
+
+class Progress:
+    """Lines that tell how far a long evaluation has come, ever further apart. They suit a log, as a bar would not."""
+
+    def __init__(self, env_id: str, playing: Tensor, limit: int | None) -> None:
+        self.env_id, self.playing, self.limit = env_id, playing, limit
+        self.began, self.reported = time.monotonic(), False
+        self.due = self.began + FIRST_REPORT_SECONDS
+
+    def report(self, steps: int) -> None:
+        now, count = time.monotonic(), len(self.playing)
+        line = f"Evaluating {self.env_id}: {count - int(self.playing.sum()):,} of {count:,} episodes have ended"
+        line += f" by step {steps:,} of at most {self.limit or LONGEST_UNLIMITED_EPISODE:,}."
+        if not (self.limit or self.reported):
+            minutes = math.ceil((now - self.began) * (LONGEST_UNLIMITED_EPISODE - steps) / steps / 60)
+            line += f" It has no known time limit, so they are cut there, within about {minutes:,} min."
+            line += " If they never end, set max_episode_steps."
+        warn(line)
+        self.due, self.reported = now + min(now - self.began, MOST_SECONDS_BETWEEN_REPORTS), True

@@ -1,5 +1,6 @@
 """Messages for the person at the terminal."""
 
+import contextlib
 import sys
 
 from tqdm import tqdm
@@ -12,7 +13,8 @@ class RunError(RuntimeError):
 
 
 def notify(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
+        tqdm.write(message, file=sys.stderr)
 
 
 def first_line(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """What a finished run leaves: the deterministic policy as a file that torch alone can run, and the result."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,18 +18,24 @@ from .process import peak_bytes
 
 
 class Exporter:
-    """Writes policy.pt2, or for a population a run folder for each member, and then result.json."""
+    """Writes policy.pt2, or for a population a run folder for each member, and after the evaluation result.json."""
 
     def __init__(self, run: Path, members: Members | None, clock: Clock) -> None:
         self.run, self.members, self.clock = run, members, clock
 
-    def write(self, policy: Any, header: Mapping[str, Any], scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-        """Returns the result. `header` is that of the last checkpoint, and `scores` has each member's."""
-        if not self.members:
-            with self.clock.charging("aside"):
+    def write_policy(self, policy: Any, header: Mapping[str, Any]) -> None:
+        """`header` is that of the last checkpoint."""
+        with self.clock.charging("aside"):
+            if self.members:
+                self.write_members(self.members, policy, header)
+            else:
                 save_policy(self.run / folder.POLICY, export_policy(policy, header["obs_sample"]))
+
+    def write_result(self, step: int, updates: int | None, scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+        """Returns the result. `scores` has each member's."""
         costs = {
-            "env_steps": (step := header["step"]),
+            "env_steps": step,
+            **({} if updates is None else {"updates": updates}),
             "wall_seconds": self.clock.wall(),
             "startup_seconds": self.clock.spent["startup"],
             "steps_per_second": step / self.clock.training(),
@@ -38,20 +45,21 @@ class Exporter:
             {**costs, **{f"eval_{name.removeprefix('episodic_')}": value for name, value in each.items()}}
             for each in (mean_of(scores), *scores)
         )
-        if self.members:
-            self.write_members(self.members, policy, header, own_results)
+        for name, own in zip(self.members.names, own_results, strict=True) if self.members else ():
+            folder.write_json(self.run / name / folder.RESULT, own)
         folder.write_json(self.run / folder.RESULT, result)
         returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
-        print(f"{returns} after {step:,} steps and {result['wall_seconds']:.1f} s, in {self.run}")
+        returns += " (of episodes that were cut short)" * ("eval_cut_episodes" in result)
+        steps = f"{step:,} steps" + " with no update" * (updates == 0)
+        with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
+            print(f"{returns} after {steps} and {result['wall_seconds']:.1f} s, in {self.run}")
         return result
 
-    def write_members(
-        self, members: Members, policy: Any, header: Mapping[str, Any], results: Sequence[object]
-    ) -> None:
+    def write_members(self, members: Members, policy: Any, header: Mapping[str, Any]) -> None:
         """`policy.member(number)` is one member's policy."""
         config, rows, program = folder.read_config(self.run), read_rows(self.run / folder.METRICS), None
         del config["members"]
-        for number, (name, flags, result) in enumerate(zip(members.names, members.flags, results, strict=True)):
+        for number, (name, flags) in enumerate(zip(members.names, members.flags, strict=True)):
             path, own = self.run / name, policy.member(number).cpu()
             path.mkdir(parents=True, exist_ok=True)
             (path / folder.RESULT).unlink(missing_ok=True)
@@ -71,7 +79,6 @@ class Exporter:
                 for key, value in own.state_dict().items():
                     program.state_dict[key].copy_(value)
             save_policy(path / folder.POLICY, program)
-            folder.write_json(path / folder.RESULT, result)
 
 
 def export_policy(policy: nn.Module, obs: Tensor) -> Any:

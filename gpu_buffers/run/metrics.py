@@ -18,6 +18,7 @@ from .folder import replacing
 
 MAX_WAITING = 300
 MOST_NAMES = 1024
+CUT_EPISODES = "cut_episodes"
 
 
 class Diverged(RunError):
@@ -122,14 +123,31 @@ Readings, Waiting = PendingMetrics, PendingValues  # their released names
 
 def mean_of(summaries: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Over the summaries that are not empty. Whole numbers that all agree stay whole."""
-    filled = [summary for summary in summaries if summary]
-    return {name: statistics.mean(summary[name] for summary in filled) for name in (filled[0] if filled else ())}
+    return weighted_mean_of(summaries, [1] * len(summaries))
 
 
 def weighted_mean_of(summaries: Sequence[Mapping[str, float]], weights: Sequence[int]) -> dict[str, float]:
-    """A summary is empty where its weight is 0."""
-    pairs = [(summary, weight) for summary, weight in zip(summaries, weights, strict=True) if weight]
-    return {name: sum(s[name] * w for s, w in pairs) / sum(weights) for name in (pairs[0][0] if pairs else ())}
+    """As if their episodes were pooled: a score is the mean over those that have it, and `NAME_share` their share."""
+    pairs = [(summary, weight) for summary, weight in zip(summaries, weights, strict=True) if summary and weight]
+    names = dict.fromkeys(name for summary, _ in pairs for name in summary)
+    means = {}
+    for name in names:
+        if name == CUT_EPISODES:  # a summary leaves out a count of 0
+            means[name] = average([(summary.get(name, 0), weight) for summary, weight in pairs])
+        elif not (name.endswith("_share") and name.removesuffix("_share") in names):
+            shares = [(summary.get(f"{name}_share", 1.0) * (name in summary), weight) for summary, weight in pairs]
+            having = [(s[name], share * w) for (s, w), (share, _) in zip(pairs, shares, strict=True) if name in s]
+            means[name] = average(having)
+            if f"{name}_share" in names or len(having) < len(pairs):
+                means[f"{name}_share"] = average(shares)
+    return means
+
+
+def average(weighted: Sequence[tuple[float, float]]) -> float:
+    values, weights = zip(*weighted, strict=True)
+    if len(set(weights)) == 1:
+        return statistics.mean(values)
+    return sum(value * weight for value, weight in weighted) / sum(weights)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

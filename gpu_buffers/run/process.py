@@ -15,6 +15,7 @@ import torch
 
 from .flags import ArgsT, Presets, parse_args
 from .recording.heap import keep_freed_memory
+from .simulator_faults import noticing_hangs, refusal_of_exit
 from .sizes import Sizes, explaining_sizes
 
 _started: float | None = None
@@ -25,7 +26,7 @@ def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Pr
     global _started
     _started = time.perf_counter() - process_age()
     tune_process()
-    with refusals_as_messages():
+    with refusals_as_messages(), noticing_hangs():
         prepare_signals()
         args = parse_args(args_class, presets)
         with explaining_sizes(Sizes.of(args)):
@@ -39,6 +40,10 @@ def refusals_as_messages() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except SystemExit as error:
+        if refusal := refusal_of_exit(error):
+            raise SystemExit(f"Error: {refusal}") from None
+        raise
     except Exception as error:
         if getattr(error, "is_refusal", False):
             raise SystemExit(f"Error: {error}") from None
@@ -56,6 +61,11 @@ def prepare_signals() -> None:
 def start_time() -> float:
     """When this run began, on `perf_counter`'s clock: with the process if it was launched, else now."""
     return time.perf_counter() if _started is None else _started
+
+
+def was_launched() -> bool:
+    """Whether the process exists for this run, rather than being a notebook's or another program's."""
+    return _started is not None
 
 
 def process_age() -> float:

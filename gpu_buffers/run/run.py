@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,16 +24,18 @@ from .logger import Logger
 from .members import Members
 from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
 from .migration import kwargs_to_resume
-from .process import start_time
+from .process import start_time, was_launched
 from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
 from .ranks import Ranks
 from .recording import note_host_value
 from .scale import StorageCheck
 from .signals import Signals
+from .simulator_faults import close_or_warn, refusal_of_exit
 from .sizes import SizeCheck, Sizes
 from .tf32 import tf32_products
 from .trackers import require_installed
+from .updates import budget_warning, count_updates
 
 T = TypeVar("T")
 WATCHED = {
@@ -44,6 +46,7 @@ WATCHED = {
     "reward": "reward",
 }
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
+LONG_EPISODE = 1000
 
 
 def check_common_flags(args: Any) -> None:
@@ -107,10 +110,11 @@ class Run:
         self._checkpointer = Checkpointer(self.folder, self.device, group)
         self._logger = Logger(self._pending, self._members, self._clock, group)
         self._exporter = Exporter(self.folder, self._members, self._clock)
-        self._signals = Signals()
+        self._signals = Signals(self._describe_checkpoint)
         self._cleanup = contextlib.ExitStack()
         self._step = self._iteration_began = 0
         self._owns_folder = False
+        self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
         seed_everything(self.ranks.seed)
 
@@ -144,7 +148,7 @@ class Run:
         parts |= {"members": self._members} if self._members else {}
         checkpointer.register(env, obs, info, episode, parts)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(env.close)
+            cleanup.callback(close_or_warn, env)
             self._sizes.finish(env, obs)
             if self.device.type != "cpu":
                 require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
@@ -188,8 +192,11 @@ class Run:
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def __enter__(self) -> Self:
-        self._signals.install()
-        self._cleanup.callback(self._signals.uninstall)
+        self._cleanup.enter_context(self._signals.installed(with_sentinel=was_launched()))
+        if not self._result and (warning := budget_warning(self._args)):
+            self._group.notify(warning)
+        if self._env.max_episode_steps is None and self.ranks.first:
+            self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
         self._cleanup.callback(self._accelerator.release)  # closing the process group can hang if a graph holds it
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._args.total_timesteps
@@ -203,11 +210,11 @@ class Run:
         self._cleanup.close()
         if error and self._group.is_disconnect(error):
             raise self._group.disconnect_error(error) from None
+        if refusal := refusal_of_exit(error):
+            raise RunError(f"{refusal} {self._describe_checkpoint()}") from error
         if isinstance(error, Diverged):
             self._check_storage(self.step)  # an overflow in replay would be the cause
-            saved = self._checkpointer.saved_step
-            kept = "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
-            error.args = (f"{error} {kept}",)
+            error.args = (f"{error} {self._describe_checkpoint()}",)
 
     def crossed(self, period: float) -> int:
         """How many multiples of `period` this iteration's steps have passed. None if the period is 0."""
@@ -251,24 +258,31 @@ class Run:
                 self._logger.trackers.mark_preempted()  # first, since saving may outlast the warning
             self._save()
             if stop:
-                self._group.notify(
-                    f"{signal.Signals(stop).name}: saved step {self.step:,}. "
-                    f"To go on, run the same command with --run-dir {self.folder}"
-                )
-                self._group.close_at_exit()
-                raise SystemExit(128 + stop)
+                self._stop(stop, f"saved step {self.step:,}")
 
     def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
-        """Write the last checkpoint, policy.pt2 and then result.json, which marks the run as finished."""
+        """Write the last checkpoint and policy.pt2, evaluate, and write result.json, which marks the run's end."""
         if self._result:
             self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
         else:
             self._bar.close()
             if self._checkpointer.saved_step != self.step:
                 self._save()
-            self._result = self._group.on_first_rank(lambda: self._export(evaluate))
+            self._result, stop = self._group.on_first_rank(lambda: (self._export(evaluate), self._signals.stop))
+            if not self._result:
+                self._stop(stop or signal.SIGTERM, f"saved step {self.step:,} and the policy, which is not yet scored")
         self._group.close_at_exit()
         return self._result
+
+    def _stop(self, number: int, outcome: str) -> NoReturn:
+        advice = f"To go on, run the same command with --run-dir {self.folder}"
+        self._group.notify(f"{signal.Signals(number).name}: {outcome}. {advice}")
+        self._group.close_at_exit()
+        raise SystemExit(128 + number)
+
+    def _describe_checkpoint(self) -> str:
+        saved = self._checkpointer.saved_step
+        return "No checkpoint was due yet." if saved is None else f"The checkpoint from step {saved:,} is kept."
 
     def _log_history(self, history: CallHistory) -> None:
         if self._members:
@@ -330,15 +344,20 @@ class Run:
         self._check_storage(self.step)
         rows = self._logger.sync()
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, "eager_closures": self._accelerator.eager}
-        self._checkpointer.save(self.step, bookkeeping)
+        with self._signals.writing():
+            self._checkpointer.save(self.step, bookkeeping)
 
     def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
-        """One summary, or one for each member."""
+        """One summary, or one for each member. None at all if a signal has stopped it."""
         self._pending.read()  # if training has diverged, name the cause rather than a bad score
         evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
         steps = evaluations * (self._env.max_episode_steps or 0)
         with self._clock.charging("aside"), keeping_random_state(self.device), self._accelerator.evaluation(steps):
-            scores = [each.summary() for each in (evaluate() if self._members else [evaluate()])]
+            played = self._signals.unless_stopped(lambda: list(evaluate() if self._members else [evaluate()]))
+        if played is None:
+            notify(f"The evaluation at step {self.step:,} was given up, to stop in time.")
+            return []
+        scores = [each.summary() for each in played]
         self._pending.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
         self._pending.read()
         return scores
@@ -348,7 +367,22 @@ class Run:
         row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
             self._bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
+            self._first_episode_due = math.inf
+        elif self.step >= self._first_episode_due:
+            notify(
+                f"No episode has ended in {LONG_EPISODE:,} steps of each environment, and {self._args.env_id} has no "
+                "known time limit. If its episodes never end, set max_episode_steps: evaluation waits for their end."
+            )
+            self._first_episode_due = math.inf
 
-    def _export(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
-        scores = self._evaluate(evaluate)
-        return self._exporter.write(self._checkpointer.parts["policy"], self._checkpointer.header(self.step), scores)
+    def _export(self, evaluate: Callable[[], Any]) -> dict[str, Any] | None:
+        """The policy comes first, so that no trouble in the evaluation costs it."""
+        parts = self._checkpointer.parts
+        with self._signals.writing():
+            self._exporter.write_policy(parts["policy"], self._checkpointer.header(self.step))
+        try:
+            scores = self._evaluate(evaluate)
+        except (Exception, SystemExit):
+            notify(f"The final evaluation failed. The policy is in {self.folder}, and the same command scores it.")
+            raise
+        return self._exporter.write_result(self.step, count_updates(parts), scores) if scores else None

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import RunError, notify
+from .errors import RunError
 from .images import SMALLEST_SIDE, image_spaces, label, possible_layouts
+from .simulator_faults import close_or_warn, notify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class Supports:
     def check(self, env: Any, env_id: str) -> None:
         """Close and refuse an environment that the script would get wrong. It has been reset."""
         if mismatch := self.mismatch(env):
-            env.close()
+            close_or_warn(env)
             raise RunError(f"{env_id} {mismatch}")
         if not (self.images or env.agents) and (images := image_spaces(env)):
             notify(f"This script flattens {label(*images[0][:2])}. ppo_pixels_gpu and drqv2_gpu have convolutions.")

@@ -33,6 +33,18 @@ class Analysis:
     profiles: dict[str, tuple[np.ndarray, Estimate]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    def caveats(self, environment: str, method: str) -> list[str]:
+        """Why the final score is not simply that of whole episodes of a trained policy."""
+        results = [run.result for run in self.groups[environment][method]]
+        found = []
+        if cut := sum(bool(result.get("eval_cut_episodes")) for result in results):
+            found.append(f"episodes cut short in {cut} of {len(results)} runs")
+        if untrained := sum(result.get("updates") == 0 for result in results):
+            found.append(f"no update in {untrained} of {len(results)} runs")
+        if (share := np.mean([result.get(f"{self.score}_share", 1) for result in results])) < 1:
+            found.append(f"of the {100 * share:.3g}% of episodes that have it")
+        return found
+
     def scores(self, environment: str, method: str) -> np.ndarray:
         return np.array([run.result[self.score] for run in self.groups[environment][method]], float)
 
@@ -48,6 +60,11 @@ def analyse(groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[
                 analysis.notes.append(
                     f"The runs of {method} on {environment} were scored on unlike numbers of episodes."
                 )
+    if any(run.result.get("eval_cut_episodes") for each in groups.values() for runs in each.values() for run in runs):
+        analysis.notes.append(
+            "Episodes that had not ended were cut short, and count with what they had by then, in figures too. "
+            "Set max_episode_steps to the time limit that you mean."
+        )
     if min(len(runs) for methods in groups.values() for runs in methods.values()) < FEW_SEEDS:
         analysis.notes.append(f"With under {FEW_SEEDS} seeds, bootstrap intervals are too narrow. One seed gives none.")
 

@@ -55,16 +55,20 @@ def report(
 
     key = f"eval_{score}"
     if not any(key in run.result for run in records):
+        if any(f"{key}_share" in run.result for run in records):
+            raise RunError(f"The score {score!r} is undefined in every episode of these runs' final evaluations.")
         known = {name.removeprefix("eval_") for run in records for name in run.result if name.startswith("eval_")}
         raise RunError(f"No run has the score {score!r}. {suggest(score, known - {'episodes'})}")
-    left_out += [
-        LeftOut(run.place, "no score", f"It has no {key}.") for run in records if not is_number(run.result.get(key))
-    ]
-    groups, repeats = group_runs([run for run in records if is_number(run.result.get(key))])
+    for run in records:
+        if run.result.get(f"{key}_share") == 0:
+            left_out.append(LeftOut(run.place, "undefined", f"No episode of its final evaluation has {score}."))
+        elif not is_number(run.result.get(key)):
+            left_out.append(LeftOut(run.place, "no score", f"It has no {key}."))
+    groups, repeats = group_runs(scored := [run for run in records if is_number(run.result.get(key))])
     if not groups:
         raise RunError(f"No run's {key} is a finite number.")
-    episodic = column_of(score) != score
-    source = "charts" if curves == "training" or (curves == "auto" and episodic) else "eval"
+    in_training = column_of(score) != score or all(f"charts/{score}" in run.curves for run in scored)
+    source = "charts" if curves == "training" or (curves == "auto" and in_training) else "eval"
     analysis = analyse(groups, key, f"{source}/{column_of(score)}", parse_ranges(ranges, groups))
     analysis.notes += notes
 

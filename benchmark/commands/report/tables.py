@@ -30,7 +30,10 @@ def left_out_table(left_out: Sequence[LeftOut]) -> str:
 
 def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
     used = sum(len(runs) for methods in analysis.groups.values() for runs in methods.values())
-    finals = [(*key, len(analysis.scores(*key)), with_interval(found)) for key, found in analysis.finals.items()]
+    finals = [
+        (*key, len(analysis.scores(*key)), ", ".join([with_interval(found), *analysis.caveats(*key)]))
+        for key, found in analysis.finals.items()
+    ]
     blocks = [
         "# Report",
         f"Runs used: {used}. Left out: {len(left_out)}. Brackets and bands are 95% bootstrap intervals over seeds.",
@@ -45,8 +48,10 @@ def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
         pairs = [(*pair, with_interval(found, 2)) for pair, found in analysis.improvements.items()]
         blocks += ["## Probability of improvement", table(["X", "Y", "A run of X beats a run of Y"], pairs)]
     if left_out:
-        warning = "If runs failed because they were going badly, the scores above flatter their method."
-        blocks += ["## Left out", left_out_table(left_out), *[warning] * any(r.state == "failed" for r in left_out)]
+        blocks += ["## Left out", left_out_table(left_out)]
+        for state, cause in (("failed", "failed"), ("undefined", "have no score")):
+            warning = f"If runs {cause} because they were going badly, the scores above flatter their method."
+            blocks += [warning] * any(run.state == state for run in left_out)
     if analysis.notes:
         blocks += ["## Notes", "\n".join(f"- {note}" for note in analysis.notes)]
     return "\n\n".join(blocks) + "\n"
@@ -66,9 +71,12 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
             score, steps, seconds = (run.result[name] for name in (analysis.score, "env_steps", "wall_seconds"))
             seed = run.config["args"]["seed"], run.config.get("member")
             scores = score, (score - low) / (high - low)
-            runs.append((run.place, "finished", environment, method, *seed, *scores, steps, seconds, ""))
-    runs += [(run.place, run.state, *[""] * 8, run.reason) for run in left_out]
-    write_csv(out / "runs.csv", "run state environment method seed member score normalised steps seconds reason", runs)
+            share, cut = run.result.get(f"{analysis.score}_share", 1), run.result.get("eval_cut_episodes", 0)
+            caveats = share, cut, run.result.get("updates")
+            runs.append((run.place, "finished", environment, method, *seed, *scores, steps, seconds, "", *caveats))
+    runs += [(run.place, run.state, *[""] * 8, run.reason, "", "", "") for run in left_out]
+    columns = "run state environment method seed member score normalised steps seconds reason"
+    write_csv(out / "runs.csv", f"{columns} share cut_episodes updates", runs)
 
     curves = ((*key, *point) for key, (x, y) in analysis.curves.items() for point in zip(x, *y, strict=True))
     write_csv(out / "curves.csv", "axis environment method x mean low high", curves)
