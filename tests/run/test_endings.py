@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -203,7 +204,9 @@ def test_a_silent_worker_gets_one_notice_before_its_timeout(make, monkeypatch, c
         env.reset()
         monkeypatch.setattr(supervisor, "NOTICE_SECONDS", 0.01)
         with pytest.raises(EnvError, match="no answer in time"):
-            env.step(torch.tensor([0]))
+            (env.step if make is gpu_envs.make else partial(env.send, torch.tensor([0])))(torch.tensor([0]))
+            while not len(env.receive(timeout=0.02)["id"]):
+                pass
     assert caplog.text.count("has been silent for 0.01 s") == 1
 
 
