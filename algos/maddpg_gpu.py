@@ -3,8 +3,8 @@
 Lowe et al., "Multi-Agent Actor-Critic for Mixed Cooperative-Competitive Environments" (2017), arXiv:1706.02275.
 
 This is its Algorithm 1, without the extensions that infer the others' policies or train ensembles of policies. Agent i
-has the actor μ_i(o_i) and the critic Q_i(x, a_1, ..., a_N), where x is all observations. A prime marks a target network
-or the next step. Only the actors are needed to act.
+has the actor μ_i(o_i) and the critic Q_i(x, a_1, ..., a_N), where x is all observations and any privileged state.
+A prime marks a target network or the next step. Only the actors are needed to act.
 
 Agents share no weights. Theirs are stacked, so that one matrix product serves all of them: replay and the environment
 have [batch, agents, features], and the networks [agents, features, batch]. Smaller agents are padded with zeros.
@@ -30,7 +30,17 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, half_if_it_fits, launch
+from gpu_buffers.run import (
+    Adam,
+    Run,
+    RunArgs,
+    RunError,
+    Supports,
+    check_flags,
+    half_if_it_fits,
+    launch,
+    warn_if_unscaled,
+)
 from gpu_buffers.run.networks import StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
 
 
@@ -165,19 +175,19 @@ class Policy(nn.Module):
 
 
 class Critics(nn.Module):
-    """Every agent's Q_i: values [agents, batch] of all observations and actions, each [batch, agents, features]."""
+    """Every agent's Q_i: values [agents, batch] of x, [batch, ...], and of all actions, [batch, agents, action]."""
 
-    def __init__(self, agents: int, obs_size: int, action_size: int, hidden: int) -> None:
+    def __init__(self, agents: int, obs_size: int, action_size: int, hidden: int, state_size: int = 0) -> None:
         super().__init__()
-        self.first = StackedLinear(agents, agents * (obs_size + action_size), hidden)
+        self.first = StackedLinear(agents, agents * (obs_size + action_size) + state_size, hidden)
         self.rest = stacked_mlp(agents, hidden, hidden, 1)
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.value(self.first_layer(obs, action))
+    def forward(self, x: Tensor, action: Tensor) -> Tensor:
+        return self.value(self.first_layer(x, action))
 
-    def first_layer(self, obs: Tensor, action: Tensor) -> Tensor:
+    def first_layer(self, x: Tensor, action: Tensor) -> Tensor:
         """[agents, hidden, batch]. All critics read the same input, so this is one plain product."""
-        joint = torch.cat([obs.flatten(1), action.flatten(1)], dim=1)
+        joint = torch.cat([x.flatten(1), action.flatten(1)], dim=1)
         hidden = torch.addmm(self.first.bias.flatten(0, 1), self.first.weight.flatten(0, 1), joint.T)
         return hidden.unflatten(0, self.first.weight.shape[:2])
 
@@ -196,6 +206,11 @@ class Critics(nn.Module):
         own_weights = torch.einsum("ihia->iha", action_weights)  # of [critic, hidden, agent, action], critic = agent
         change = own - replayed.permute(1, 2, 0)
         return self.value(torch.baddbmm(first_layer.detach(), own_weights, change))  # first_layer + weights @ change
+
+
+def living(x: Tensor, alive: Tensor | None) -> Tensor:
+    """[batch, agents, features], with zeros for the agents that are out."""
+    return x if alive is None else torch.where(alive[..., None], x, 0.0)
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -231,10 +246,14 @@ def main(args: Args) -> dict[str, Any]:
     if "continuous_actions" in gpu_envs.default_kwargs(args.env_id):  # the particle environments offer both kinds
         env_kwargs = {"continuous_actions": True, **env_kwargs}
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
-    obs = env.reset(seed=ranks.seed)[0].float()
+    obs, info = env.reset(seed=ranks.seed)
     SUPPORTS.check(env, args.env_id)
     assert env.agents is not None
-    agents, obs_size, action_size = len(env.agents), obs.shape[2], max(env.agents.action_sizes)
+    obs, agents, action_size = obs.float(), len(env.agents), max(env.agents.action_sizes)
+    state_size = gpu_envs.state_size(env)
+    carried = {"state": info["state"]} if state_size else {}
+    carried |= {"alive": info["alive"]} if "alive" in info and not run.began_in_release else {}
+    warn_if_unscaled({"observations": obs, **carried}, "rescale them in the simulator, or use maddpg_swarm_gpu")
 
     example = {
         "obs": obs,
@@ -242,22 +261,27 @@ def main(args: Args) -> dict[str, Any]:
         "reward": obs.new_zeros(num_envs, agents),
         "next_obs": obs,
         "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
+        **{prefix + name: value for name, value in carried.items() for prefix in ("", "final_")},
     }
     storage = "cpu" if args.buffer_on_cpu else None
     half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
+    successors = {"obs": "next_obs"} | ({"state": "final_state"} if state_size else {})
     try:  # `successors` stores an observation once, though it is in two transitions
-        replay = ReplayBuffer(
-            buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
-        )
+        replay = ReplayBuffer(buffer_size, example, run.device, storage, successors=successors, storage_dtypes=half)
     except BufferSizeError as error:
         raise RunError(f"{error} For many agents, use maddpg_swarm_gpu.") from None
 
     policy = Policy(env, args).to(run.device)
-    critics = Critics(agents, obs_size, action_size, args.hidden_size).to(run.device)
+    critics = Critics(agents, obs.shape[2], action_size, args.hidden_size, state_size).to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
+
+    def critic_input(obs: Tensor, state: Tensor | None, alive: Tensor | None) -> Tensor:
+        """The paper's x. The critics of agents that are out go on, to credit any later reward."""
+        obs = living(obs, alive)
+        return obs if state is None else torch.cat([obs.flatten(1), state.float().reshape(len(obs), -1)], dim=1)
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
@@ -265,20 +289,26 @@ def main(args: Args) -> dict[str, Any]:
             action = policy.act(obs, args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
         final_obs = info["final_obs"].float()  # where an episode ended, next_obs is already the next one's first
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
+        final = {f"final_{name}": info[f"final_{name}"] for name in carried}
+        outcome = {"reward": reward.float(), "next_obs": final_obs, "terminated": terminated, **final}
+        replay.add(obs=obs, action=living(action, carried.get("alive")), **carried, **outcome)
         obs.copy_(next_obs)
-        return {"action": action, "observation": final_obs, "reward": reward}
+        for name, value in carried.items():
+            value.copy_(info[name])
+        return {"action": action, "observation": final_obs, "reward": reward, **final}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(batch_size)
+        alive, next_alive = batch.get("alive"), batch.get("final_alive")
 
         # Q_i(x, a_1, ..., a_N) learns r_i + γ Q'_i(x', a'_1, ..., a'_N), where a'_k is μ'_k(o'_k).
         with torch.no_grad(), run.autocast():
-            next_action = target_policy.act(batch["next_obs"], args.exploration_noise)
-            next_value = target_critics(batch["next_obs"], next_action)
+            next_action = living(target_policy.act(batch["next_obs"], args.exploration_noise), next_alive)
+            next_x = critic_input(batch["next_obs"], batch.get("final_state"), next_alive)
+            next_value = target_critics(next_x, next_action)
         target = td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma)
         with run.autocast():
-            first_layer = critics.first_layer(batch["obs"], batch["action"])
+            first_layer = critics.first_layer(critic_input(batch["obs"], batch.get("state"), alive), batch["action"])
             value = critics.value(first_layer)
         critic_losses = critic_loss(value, target)
 
@@ -287,6 +317,8 @@ def main(args: Args) -> dict[str, Any]:
             logits = policy.logits(batch["obs"])
             own_action = policy.sample(logits, args.exploration_noise)
             own_value = critics.with_own_action(first_layer, batch["action"], own_action)
+        if alive is not None:  # an agent that is out has no say
+            own_value, logits = own_value * alive.T, logits * alive.T[:, None]
         actor_losses = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         # No weight belongs to two agents, so the gradient of the sum is each agent's gradient of its own loss.
@@ -306,7 +338,7 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_policy": target_policy, "target_critics": target_critics}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, **parts, replay=replay)
+    run.restore(env, obs, info=carried, policy=policy, **parts, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)

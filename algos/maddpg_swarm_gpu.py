@@ -91,6 +91,11 @@ PRESETS: dict[str, dict[str, Any]] = {}
 SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 
 
+def living(x: Tensor, alive: Tensor | None) -> Tensor:
+    """[..., agents, features], with zeros for the agents that are out."""
+    return x if alive is None else torch.where(alive[..., None], x, 0.0)
+
+
 class RunningMoments(nn.Module):
     """The mean and variance of every row seen so far, in float64. Rows stay in float32: every agent has one."""
 
@@ -100,9 +105,15 @@ class RunningMoments(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
-    def update(self, rows: Tensor) -> None:
-        share, mean = rows.shape[0] / self.count.add_(rows.shape[0]), rows.mean(0)
-        self.variance.lerp_((rows - mean).square().mean(0) + (1 - share) * (mean - self.mean).square(), share)
+    def update(self, rows: Tensor, alive: Tensor | None = None) -> None:
+        """Only the rows of living agents count."""
+        count = rows.shape[0] if alive is None else alive.sum().clamp(min=1)
+
+        def average(x: Tensor) -> Tensor:
+            return x.mean(0) if alive is None else living(x, alive.flatten()).sum(0) / count
+
+        share, mean = count / self.count.add_(count), average(rows)
+        self.variance.lerp_(average((rows - mean).square()) + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean.double(), share)
 
     def standardise(self, x: Tensor) -> Tensor:
@@ -172,38 +183,40 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """An agent's value, from its own embedding and the mean embedding of each kind of agent."""
+    """An agent's value, from its own embedding, the mean embedding of each kind of agent, and any state."""
 
-    def __init__(self, kinds: Tensor, obs_size: int, action_size: int, hidden: int) -> None:
+    def __init__(self, kinds: Tensor, obs_size: int, action_size: int, hidden: int, state_size: int = 0) -> None:
         super().__init__()
         self.shares = nn.Buffer(kinds / kinds.sum(0))
         self.of_obs, self.of_action = KindLinear(kinds, obs_size, hidden), nn.Linear(action_size, hidden, bias=False)
         self.of_own, self.of_pool = nn.Linear(hidden, hidden), nn.Linear(kinds.shape[1] * hidden, hidden, bias=False)
         self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), OutputLinear(hidden, 1))
+        self.of_state = nn.Linear(state_size, hidden, bias=False) if state_size else None
 
     def embed(self, obs: Tensor, action: Tensor) -> Tensor:
         """[batch, agents, hidden]. The action is stretched to about the spread of a standardised observation."""
         return (self.of_obs(obs) + self.of_action(4 * action - 2)).relu()
 
-    def pool(self, embedding: Tensor) -> Tensor:
-        """[batch, 1, hidden]."""
-        return self.of_pool((self.shares.T @ embedding).flatten(1))[:, None]
+    def pool(self, embedding: Tensor, state: Tensor | None) -> Tensor:
+        """What all agents' values share, [batch, 1, hidden]."""
+        pool = self.of_pool((self.shares.T @ embedding).flatten(1))
+        return (pool if self.of_state is None else pool + self.of_state(state))[:, None]
 
-    def value(self, embedding: Tensor) -> Tensor:
+    def value(self, embedding: Tensor, state: Tensor | None = None) -> Tensor:
         """[batch, agents]."""
-        return self.head(self.of_own(embedding) + self.pool(embedding)).squeeze(2)
+        return self.head(self.of_own(embedding) + self.pool(embedding, state)).squeeze(2)
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.value(self.embed(obs, action))
+    def forward(self, obs: Tensor, action: Tensor, state: Tensor | None = None) -> Tensor:
+        return self.value(self.embed(obs, action), state)
 
-    def with_own_action(self, obs: Tensor, action: Tensor, replayed: Tensor) -> Tensor:
+    def with_own_action(self, obs: Tensor, action: Tensor, replayed: Tensor, state: Tensor | None = None) -> Tensor:
         """Each agent's value when it alone takes `action`, and the others keep their `replayed` embeddings.
 
         A mean is linear, so each agent's pool is the replayed one plus its own share of its own change.
         """
         own = self.embed(obs, action)
         change = self.of_pool((self.shares[:, :, None] * (own - replayed)[:, :, None]).flatten(2))
-        return self.head(self.of_own(own) + self.pool(replayed) + change).squeeze(2)
+        return self.head(self.of_own(own) + self.pool(replayed, state) + change).squeeze(2)
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -226,10 +239,13 @@ def main(args: Args) -> dict[str, Any]:
     known = gpu_envs.default_kwargs(args.env_id)
     env_kwargs = {**{name: value for name, value in wanted.items() if name in known}, **args.env_kwargs}
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
-    obs = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})[0].float()
+    obs, info = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})
     SUPPORTS.check(env, args.env_id)
     assert env.agents is not None
-    agents, action_size = len(env.agents), max(env.agents.action_sizes)
+    obs, agents, action_size = obs.float(), len(env.agents), max(env.agents.action_sizes)
+    state_size = gpu_envs.state_size(env)
+    carried = {"state": info["state"]} if state_size else {}
+    carried |= {"alive": info["alive"]} if "alive" in info and not run.began_in_release else {}
 
     example = {
         "obs": obs,
@@ -237,16 +253,17 @@ def main(args: Args) -> dict[str, Any]:
         "reward": obs.new_zeros(num_envs, agents),
         "next_obs": obs,
         "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
+        **{prefix + name: value for name, value in carried.items() for prefix in ("", "final_")},
     }
     storage = "cpu" if args.buffer_on_cpu else None
     half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
-    replay = ReplayBuffer(
-        buffer_size, example, run.device, storage, successors={"obs": "next_obs"}, storage_dtypes=half
-    )
+    successors = {"obs": "next_obs"} | ({"state": "final_state"} if state_size else {})
+    replay = ReplayBuffer(buffer_size, example, run.device, storage, successors=successors, storage_dtypes=half)
 
     policy = Policy(env, args).to(run.device)
-    critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size).to(run.device)
+    critic = Critic(kinds_of(env.agents), obs.shape[2], action_size, args.hidden_size, state_size).to(run.device)
     reward_moments = RunningMoments(1).to(run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critic = copy.deepcopy(critic).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
@@ -254,33 +271,47 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        policy.obs_moments.update(obs.flatten(0, 1))
+        policy.obs_moments.update(obs.flatten(0, 1), alive := carried.get("alive"))
+        if state_moments:
+            state_moments.update(carried["state"].float().reshape(-1, state_size))
         with run.autocast():
             action = policy.sample(policy.actor(policy.features(obs)), args.exploration_noise)
         next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
         signal = info.get(f"{args.train_on}_reward", reward).float()
         if args.norm_reward:
             reward_moments.update(signal.flatten())
-        replay.add(obs=obs, action=action, reward=signal, next_obs=info["final_obs"].float(), terminated=terminated)
+        final_obs, final = info["final_obs"].float(), {f"final_{name}": info[f"final_{name}"] for name in carried}
+        outcome = {"reward": signal, "next_obs": final_obs, "terminated": terminated, **final}
+        replay.add(obs=obs, action=living(action, alive), **carried, **outcome)
         obs.copy_(next_obs)
-        return {"action": action, "observation": info["final_obs"], "reward": reward, "training reward": signal}
+        for name, value in carried.items():
+            value.copy_(info[name])
+        return {"action": action, "observation": final_obs, "reward": reward, "training reward": signal, **final}
+
+    def view(obs: Tensor, state: Any, alive: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Replay holds raw values, so that old rows are scaled by today's moments. The state is the critic's alone."""
+        state = state_moments.standardise(state.reshape(-1, state_size)) if state_moments else None
+        return living(policy.features(obs), alive), state
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(batch_size)
-        # Replay holds raw values, so that old rows are scaled by today's moments.
-        seen, next_seen = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        alive, next_alive = batch.get("alive"), batch.get("final_alive")
+        seen, state = view(batch["obs"], batch.get("state"), alive)
+        next_seen, next_state = view(batch["next_obs"], batch.get("final_state"), next_alive)
         with torch.no_grad(), run.autocast():
             next_action = target_policy.sample(target_policy.actor(next_seen), args.exploration_noise)
-            next_value = target_critic(next_seen, next_action)
+            next_value = target_critic(next_seen, living(next_action, next_alive), next_state)
             target = td_target(reward_moments.scale(batch["reward"]), next_value, batch["terminated"], args.gamma)
 
         with run.autocast():
             replayed = critic.embed(seen, batch["action"])
-            value = critic.value(replayed)
+            value = critic.value(replayed, state)
             logits = policy.actor(seen)
             action = policy.sample(logits, args.exploration_noise)
-            own_value = critic.with_own_action(seen, action, replayed.detach())
+            own_value = critic.with_own_action(seen, action, replayed.detach(), state)
         critic_loss = (value - target).square().mean()
+        if alive is not None:  # an agent that is out has no say; its value goes on, to credit any later reward
+            own_value, logits = own_value * alive, living(logits, alive)
         policy_loss = actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         critic_gradients = ranks.average(critic_optimizer.gradients(critic_loss))
@@ -302,7 +333,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critic": critic, "target_policy": target_policy, "target_critic": target_critic}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, **parts, reward_moments=reward_moments, replay=replay)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, **parts, reward_moments=reward_moments, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
@@ -315,7 +347,7 @@ def main(args: Args) -> dict[str, Any]:
                 critic_optimizer.learning_rate.fill_(learning_rate)
             run.step += args.num_envs
             run.watch(collect_fast())
-            ranks.merge_moments(policy.obs_moments, reward_moments)
+            ranks.merge_moments(policy.obs_moments, reward_moments, state_moments)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch, warn_if_unscaled
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
@@ -72,7 +72,7 @@ class Args(RunArgs):
     norm_adv: bool = True
     """standardise each team's advantages in each minibatch"""
     norm_obs: bool = False
-    """standardise each agent's observations by their running mean and deviation"""
+    """standardise each agent's observations, and the critics' state, by their running mean and deviation"""
     initial_log_std: float = -0.5
     """log deviation of continuous actions at the start, where -1 to 1 spans an action's bounds"""
 
@@ -132,6 +132,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
@@ -163,11 +169,9 @@ class Policy(nn.Module):
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, agents, obs]."""
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
+        if self.obs_moments and learn_moments:
             self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.scale(obs.double() - self.obs_moments.mean) if self.obs_moments else obs.float()
 
     def by_team(self, networks: nn.ModuleList, x: Tensor, *shared: Tensor) -> Tensor:
         """Each team's network on its own agents' part of [batch, agents, inputs]."""
@@ -243,6 +247,7 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=ranks.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
+    warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
 
     policy = Policy(env, args).to(run.device)
     teams, state_size = policy.teams, math.prod(env.info_shapes.get("state", [0]))
@@ -253,20 +258,23 @@ def main(args: Args) -> dict[str, Any]:
         for team, (actor, critic) in enumerate(zip(policy.actors, critics, strict=True))
     ]
     optimizer = Adam([weight for team in team_weights for weight in team], args.learning_rate, eps=1e-5)
+    scales_state = state_size and args.norm_obs and not run.began_in_release
+    state_moments = RunningMoments(state_size).to(run.device) if scales_state else None
     returns = torch.zeros(obs.shape[:2], device=run.device)  # discounted, of each episode so far
     moments = torch.zeros(3, len(teams), dtype=torch.float64, device=run.device)  # their count, sum and squares
 
-    def view(features: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+    def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "", learn: bool = False) -> dict[str, Tensor]:
         """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
-        seen = {name: info[prefix + name] for name in carried}
+        features, seen = policy.features(obs, learn), {name: info[prefix + name] for name in carried}
+        seen |= {"state": state_moments.standardise(seen["state"], learn)} if state_moments else {}
         return seen | {"obs": torch.where(seen["alive"][..., None], features, 0.0) if "alive" in seen else features}
 
     def value_of(seen: dict[str, Tensor]) -> Tensor:
-        world = seen["state"].float().flatten(1) if state_size else seen["obs"]
+        world = seen["state"].float().reshape(-1, state_size) if state_size else seen["obs"]
         with run.autocast():
             return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
-    seen, number, flag = view(policy.features(obs), carried), torch.zeros_like(returns), returns[:, :1].bool()
+    seen, number, flag = view(obs, carried), torch.zeros_like(returns), returns[:, :1].bool()
     example = {**seen, "action": policy.distribution(seen["obs"]).mode, "log_prob": number}
     example |= {"reward": number, "next_value": number, "terminated": flag, "done": flag}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
@@ -274,14 +282,14 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
-        seen = view(policy.features(obs, learn_moments=True), carried)
+        seen = view(obs, carried, learn=True)
         with run.autocast():
             distribution = policy.distribution(seen["obs"], seen.get("action_mask"))
         action = distribution.sample()
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated[:, None], "done": (terminated | truncated)[:, None]}
         log_prob = policy.sum_entries(distribution.log_prob(action))
-        next_value = value_of(view(policy.features(info["final_obs"]), info, "final_"))
+        next_value = value_of(view(info["final_obs"], info, "final_"))
         rollout.add(**seen, action=action, log_prob=log_prob, reward=reward.float(), next_value=next_value, **ends)
         so_far = returns.mul_(args.gamma).add_(reward).double()
         moments.add_(torch.stack([torch.ones_like(so_far), so_far, so_far * so_far]).sum(1))
@@ -343,7 +351,8 @@ def main(args: Args) -> dict[str, Any]:
         }
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts = {"critics": critics, "optimizer": optimizer, "moments": moments}
+    parts: dict[str, Any] = {"critics": critics, "optimizer": optimizer, "moments": moments}
+    parts |= {"state_moments": state_moments} if state_moments else {}
     run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
@@ -356,7 +365,7 @@ def main(args: Args) -> dict[str, Any]:
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
-            ranks.merge_moments(policy.obs_moments)
+            ranks.merge_moments(policy.obs_moments, state_moments)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch, warn_if_unscaled
 from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
 
 
@@ -180,6 +180,7 @@ def main(args: Args) -> dict[str, Any]:
     obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
+    warn_if_unscaled({"observations": obs, **carried}, "rescale them in the simulator, or use mappo_gpu --norm-obs")
 
     def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
         """What the networks take. The dead see zeros."""

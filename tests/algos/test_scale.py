@@ -119,3 +119,19 @@ def test_ppo_tells_apart_rewards_that_hardly_vary(script):
         parts["prepare"]()
     scaled = gae.call_args_list[0].args[0]
     assert scaled.unique().tolist() == pytest.approx([5 / 1.002, 5.05 / 1.002], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "remedy"),
+    [
+        ("mappo_gpu", "", "add --norm-obs"),
+        ("mappo_gpu", "--norm-obs", None),
+        ("maddpg_gpu", "", "rescale them"),
+        ("qmix_gpu", "", "rescale them"),
+    ],
+)
+def test_a_script_that_takes_readings_raw_warns_of_extreme_ones(script, flags, remedy, capsys):
+    for change, extreme in ((1e5, True), (1e-9, True), (255.0, False)):
+        set_up(script, f"{gauges(change=change, discrete=True)} {flags}")
+        said = capsys.readouterr().err
+        assert f"networks need about 1: {remedy}" in said if extreme and remedy else not said
