@@ -120,7 +120,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_hold": 16,
     },
 }
-SUPPORTS = Supports(actions=(spaces.Discrete,))
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -143,10 +143,23 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
+
+
+def only_allowed(values: Tensor, action_mask: Tensor | None) -> Tensor:
+    """[batch, actions], with −inf for masked ones. An episode's last mask may allow none, and then rules out none."""
+    if action_mask is None:
+        return values
+    return values.masked_fill(~action_mask & action_mask.any(1, keepdim=True), -math.inf)
 
 
 class Policy(nn.Module):
@@ -157,31 +170,37 @@ class Policy(nn.Module):
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.dueling = args.dueling
         self.network = mlp(self.obs_size, args.hidden_size, self.actions.size + args.dueling)
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
-    def action_values(self, output: Tensor) -> Tensor:
+    def action_values(self, output: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
         if not self.dueling:
-            return output
+            return only_allowed(output, action_mask)
         value, advantages = output.split([1, self.actions.size], dim=1)
-        return advantages + (value - advantages.mean(1, keepdim=True))
+        if action_mask is None:
+            return advantages + (value - advantages.mean(1, keepdim=True))
+        mean = (advantages * action_mask).sum(1, keepdim=True) / action_mask.sum(1, keepdim=True).clamp(min=1)
+        return only_allowed(advantages + (value - mean), action_mask)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The greedy action, for evaluation and export."""
-        return self.actions(self.action_values(self.network(self.features(obs))).argmax(1))
+        return self.actions(self.action_values(self.network(self.features(obs)), action_mask).argmax(1))
 
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
     """[batch, actions] and [batch] to [batch]."""
     return values.gather(1, action[:, None]).squeeze(1)
+
+
+def redraw_if_masked(action: Tensor, action_mask: Tensor) -> Tensor:
+    """[batch], with a uniform draw from the allowed actions in place of each masked one."""
+    drawn = (action_mask + torch.rand_like(action_mask, dtype=torch.float32)).argmax(1)
+    return torch.where(action_mask.gather(1, action[:, None]).squeeze(1), action, drawn)
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
@@ -193,7 +212,7 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs = env.reset(seed=args.seed)[0].float()
+    obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
@@ -201,11 +220,14 @@ def main(args: Args) -> dict[str, Any]:
     optimizer = Adam(policy.parameters(), args.learning_rate)
     epsilon = torch.zeros((), device=run.device)
     held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
+    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
+    obs = obs.float()
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
     example |= {"terminated": number.bool(), "done": number.bool()}
+    example |= masks | {f"final_{name}": mask for name, mask in masks.items()}
     if args.prioritized:
         replay: ReplayBuffer = PrioritizedReplayBuffer(args.buffer_size, example, run.device, alpha=args.priority_alpha)
     else:
@@ -214,26 +236,31 @@ def main(args: Args) -> dict[str, Any]:
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         with run.autocast():
-            greedy = policy.action_values(policy.network(policy.features(obs, learn_moments=True))).argmax(1)
+            greedy = policy.action_values(policy.network(policy.features(obs, learn_moments=True)), **masks).argmax(1)
         explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
         held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions.size + 1), held))
         action = torch.where(held > 0, held - 1, greedy)
+        action = redraw_if_masked(action, **masks) if masks else action
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in masks}
+        replay.add(obs=obs, **masks, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
+        for name, mask in masks.items():
+            mask.copy_(info[name])
         return {"observation": info["final_obs"], "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        mask, next_mask = batch.get("action_mask"), batch.get("final_action_mask")
         with torch.no_grad(), run.autocast():
-            next_values = policy.action_values(target_network(next_features))
-            choose_by = policy.action_values(policy.network(next_features)) if args.double else next_values
+            next_values = policy.action_values(target_network(next_features), next_mask)
+            choose_by = policy.action_values(policy.network(next_features), next_mask) if args.double else next_values
             next_value = chosen(next_values, choose_by.argmax(1))
         target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
         with run.autocast():
-            value = chosen(policy.action_values(policy.network(features)), batch["action"])
+            value = chosen(policy.action_values(policy.network(features), mask), batch["action"])
         error = value - target
         loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
@@ -245,7 +272,7 @@ def main(args: Args) -> dict[str, Any]:
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"target_network": target_network, "optimizer": optimizer, "replay": replay}
-    run.restore(env, obs, episode={"held": held}, policy=policy, **parts)
+    run.restore(env, obs, info=masks, episode={"held": held}, policy=policy, **parts)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 

@@ -76,7 +76,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
-SUPPORTS = Supports(actions=(spaces.Discrete,))
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -99,6 +99,19 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
+
+def only_allowed(values: Tensor, action_mask: Tensor | None) -> Tensor:
+    """[batch, actions], with −inf for masked ones. An episode's last mask may allow none, and then rules out none."""
+    if action_mask is None:
+        return values
+    return values.masked_fill(~action_mask & action_mask.any(1, keepdim=True), -math.inf)
+
 
 class Policy(nn.Module):
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
@@ -112,19 +125,25 @@ class Policy(nn.Module):
             *(nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()),
             OutputLinear(hidden, self.actions.size),
         )
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def action_values(self, features: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        return only_allowed(self.network(features), action_mask)
+
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The greedy action, for evaluation and export."""
-        return self.actions(self.network(self.features(obs)).argmax(1))
+        return self.actions(self.action_values(self.features(obs), action_mask).argmax(1))
+
+
+def redraw_if_masked(action: Tensor, action_mask: Tensor) -> Tensor:
+    """[batch], with a uniform draw from the allowed actions in place of each masked one."""
+    drawn = (action_mask + torch.rand_like(action_mask, dtype=torch.float32)).argmax(1)
+    return torch.where(action_mask.gather(1, action[:, None]).squeeze(1), action, drawn)
 
 
 def lambda_returns(
@@ -144,34 +163,42 @@ def main(args: Args) -> dict[str, Any]:
     product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
     run = Run(args, __file__, product_size=product_size)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs = env.reset(seed=args.seed, options={"stagger": True})[0].float()
+    obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
 
     policy = Policy(env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate)
     epsilon = torch.zeros((), device=run.device)
+    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
 
+    obs = obs.float()
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
     example |= {"terminated": number.bool(), "done": number.bool()}
+    example |= {f"final_{name}": mask for name, mask in masks.items()}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets = torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
         with run.autocast():
-            greedy = policy.network(policy.features(obs, learn_moments=True)).argmax(1)
+            greedy = policy.action_values(policy.features(obs, learn_moments=True), **masks).argmax(1)
         explores = torch.rand_like(number) < epsilon
         action = torch.where(explores, torch.randint_like(greedy, policy.actions.size), greedy)
+        action = redraw_if_masked(action, **masks) if masks else action
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
-        rollout.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in masks}
+        rollout.add(obs=obs, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
+        for name, mask in masks.items():
+            mask.copy_(info[name])
 
     @torch.no_grad()
     def prepare() -> None:
+        next_mask = rollout["final_action_mask"].flatten(0, 1) if masks else None
         with run.autocast():
-            next_value = policy.network(policy.features(rollout["next_obs"])).amax(1).view_as(targets)
+            next_value = policy.action_values(policy.features(rollout["next_obs"]), next_mask).amax(1).view_as(targets)
         ends = rollout["terminated"], rollout["done"]
         targets.copy_(lambda_returns(rollout["reward"], next_value, *ends, args.gamma, args.q_lambda))
 
@@ -185,7 +212,7 @@ def main(args: Args) -> dict[str, Any]:
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    run.restore(env, obs, policy=policy, optimizer=optimizer)
+    run.restore(env, obs, info=masks, policy=policy, optimizer=optimizer)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)

@@ -65,7 +65,7 @@ class Args(RunArgs):
     autotune: bool = True
     """move the temperature until the policy has the target entropy"""
     target_entropy_scale: float = 0.8
-    """the target entropy, as a share of the uniform policy's"""
+    """the target entropy, as a share of the uniform policy's over the allowed actions"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -82,7 +82,7 @@ class Args(RunArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
-SUPPORTS = Supports(actions=(spaces.Discrete,))
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
 class RunningMoments(nn.Module):
@@ -105,6 +105,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
@@ -125,23 +131,24 @@ class Policy(nn.Module):
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size)
+        self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
-    def log_probs(self, features: Tensor) -> Tensor:
+    def masked(self, logits: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """Logits [batch, actions] that give a masked action no chance."""
+        return logits if action_mask is None else self.actions.logits(logits, action_mask).squeeze(1)
+
+    def log_probs(self, features: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """[actions, batch], as the stacked critics have their values."""
-        return self.actor(features).T.log_softmax(0)
+        return self.masked(self.actor(features), action_mask).T.log_softmax(0)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The most likely action, for evaluation and export."""
-        return self.actions(self.actor(self.features(obs)).argmax(1))
+        return self.actions(self.masked(self.actor(self.features(obs)), action_mask).argmax(1))
 
 
 def q_values(critics: nn.Sequential, features: Tensor) -> Tensor:
@@ -160,7 +167,7 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: flo
     return torch.where(terminated, reward, reward + gamma * next_value)
 
 
-def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
     """Its gradient lowers the temperature while the entropy is above the target."""
     return log_alpha * (entropy.detach() - target_entropy)
 
@@ -168,42 +175,57 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs = env.reset(seed=args.seed)[0].float()
+    obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(2, policy.obs_size, args.hidden_size, policy.actions.size).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critics = stacked_mlp(2, policy.obs_size + state_size, args.hidden_size, policy.actions.size).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    target_entropy = args.target_entropy_scale * math.log(policy.actions.size)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
+    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
+    carried = masks | ({"state": info["state"]} if state_size else {})
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
+    obs = obs.float()
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs, "terminated": number.bool()}
+    example |= carried | {f"final_{name}": value for name, value in carried.items()}
     replay = ReplayBuffer(args.buffer_size, example, run.device)
+
+    def critic_input(features: Tensor, state: Any) -> Tensor:
+        """The actor's features, and after them any privileged readings."""
+        return torch.cat([features, state_moments.standardise(state, learn=False)], 1) if state_moments else features
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        if state_moments:
+            state_moments.update(carried["state"].reshape(-1, state_size))
         with run.autocast():
             logits = policy.actor(policy.features(obs, learn_moments=True))
-        action = Categorical(torch.where(acts_randomly, 0.0, logits)).sample()
+        action = Categorical(policy.masked(torch.where(acts_randomly, 0.0, logits), **masks)).sample()
         next_obs, reward, terminated, _, info = env.step(policy.actions(action))
-        final_obs = info["final_obs"].float()
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=final_obs, terminated=terminated)
+        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
+        replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, terminated=terminated)
         obs.copy_(next_obs)
-        return {"observation": final_obs, "reward": reward}
+        for name, value in carried.items():
+            value.copy_(info[name])
+        return {"observation": final["next_obs"], **({"state": info["state"]} if state_size else {}), "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch, alpha = replay.sample(args.batch_size), log_alpha.detach().exp()
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        seen, mask = critic_input(features, batch.get("state")), batch.get("action_mask")
+        next_seen, next_mask = critic_input(next_features, batch.get("final_state")), batch.get("final_action_mask")
         with torch.no_grad(), run.autocast():
-            next_value = soft_value(policy.log_probs(next_features), q_values(target_critics, next_features), alpha)
+            next_log_probs = policy.log_probs(next_features, next_mask)
+            next_value = soft_value(next_log_probs, q_values(target_critics, next_seen), alpha)
         target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
         with run.autocast():
-            every_value, log_probs = q_values(critics, features), policy.log_probs(features)
+            every_value, log_probs = q_values(critics, seen), policy.log_probs(features, mask)
         value = every_value.gather(1, batch["action"].expand(2, 1, -1)).squeeze(1)
         critic_losses = (value - target).square().mean(1)
         # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
@@ -211,7 +233,8 @@ def main(args: Args) -> dict[str, Any]:
 
         entropy = -(log_probs.exp() * log_probs).sum(0).mean()
         actor_loss = -soft_value(log_probs, every_value.detach(), alpha).mean()
-        loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
+        most_entropy = math.log(policy.actions.size) if mask is None else mask.float().sum(1).log().mean()
+        loss = actor_loss + temperature_loss(log_alpha, entropy, args.target_entropy_scale * most_entropy)
         actor_optimizer.step(actor_optimizer.gradients(loss))
         soft_update(target_critics, critics, args.tau)
         return {
@@ -225,7 +248,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, replay=replay, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 

@@ -131,6 +131,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
@@ -157,11 +163,7 @@ class Policy(nn.Module):
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.actions(action)
@@ -201,22 +203,26 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs = env.reset(seed=args.seed)[0].float()
+    obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(2, policy.obs_size + policy.actions.size, args.hidden_size, 1).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critics = stacked_mlp(2, policy.obs_size + state_size + policy.actions.size, args.hidden_size, 1).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
+    carried = {"state": info["state"]} if state_size else {}
     target_entropy = -args.target_entropy_scale * policy.actions.size
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
+    obs = obs.float()
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool()}
+    example |= carried | {f"final_{name}": value for name, value in carried.items()}
     if args.her or args.n_step > 1:
         example["done"] = number.bool()  # both follow an episode past one step, so they must know where it ends
     if not args.her:
@@ -233,8 +239,14 @@ def main(args: Args) -> dict[str, Any]:
             return replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         return replay.sample(args.batch_size)
 
+    def critic_input(features: Tensor, state: Any) -> Tensor:
+        """The actor's features, and after them any privileged readings."""
+        return torch.cat([features, state_moments.standardise(state, learn=False)], 1) if state_moments else features
+
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        if state_moments:
+            state_moments.update(carried["state"].reshape(-1, state_size))
         with run.autocast():
             action, _ = squashed_gaussian(policy.actor(policy.features(obs, learn_moments=True)))
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
@@ -242,26 +254,31 @@ def main(args: Args) -> dict[str, Any]:
         ends = {"terminated": terminated}
         if "done" in example:
             ends["done"] = terminated | truncated
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
+        replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
-        return {"action": action, "observation": info["final_obs"], "reward": reward}
+        for name, value in carried.items():
+            value.copy_(info[name])
+        return {"action": action, "observation": info["final_obs"], **carried, "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch, alpha = sample(), log_alpha.detach().exp()
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        seen = critic_input(features, batch.get("state"))
+        next_seen = critic_input(next_features, batch.get("final_state"))
         with torch.no_grad(), run.autocast():
             next_action, next_log_prob = squashed_gaussian(policy.actor(next_features))
-            next_value = q_values(target_critics, next_features, next_action).amin(0) - alpha * next_log_prob
+            next_value = q_values(target_critics, next_seen, next_action).amin(0) - alpha * next_log_prob
         target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
         with run.autocast():
-            value = q_values(critics, features, batch["action"])
+            value = q_values(critics, seen, batch["action"])
         critic_losses = (value - target).square().mean(1)
         # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum()))
 
         with run.autocast():
             action, log_prob = squashed_gaussian(policy.actor(features))
-            least_value = q_values(critics, features, action).amin(0)
+            least_value = q_values(critics, seen, action).amin(0)
         entropy = -log_prob.mean()
         actor_loss = -least_value.mean() - alpha * entropy
         loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
@@ -278,7 +295,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, replay=replay, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable)
     update_fast = run.accelerate(update, capturable=env.capturable or not args.her)  # relabelling asks the environment

@@ -136,6 +136,12 @@ class RunningMoments(nn.Module):
         x = (x * (self.variance + 1e-8).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
 
+    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
+        rows = rows.reshape(-1, len(self.mean))
+        if learn:
+            self.update(rows)
+        return self.scale(rows.double() - self.mean)
+
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
@@ -162,11 +168,7 @@ class Policy(nn.Module):
     def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        if self.obs_moments is None:
-            return obs.float()
-        if learn_moments:
-            self.obs_moments.update(obs)
-        return self.obs_moments.scale(obs.double() - self.obs_moments.mean)
+        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.actions(action)
@@ -194,21 +196,26 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs = env.reset(seed=args.seed)[0].float()
+    obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
 
-    policy = Policy(env, args).to(run.device)
-    critics = stacked_mlp(args.num_critics, policy.obs_size + policy.actions.size, args.hidden_size, 1).to(run.device)
+    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    critic_inputs = policy.obs_size + state_size + policy.actions.size
+    critics = stacked_mlp(args.num_critics, critic_inputs, args.hidden_size, 1).to(run.device)
     target_actor = copy.deepcopy(policy.actor).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
+    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
+    carried = {"state": info["state"]} if state_size else {}
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
+    obs = obs.float()
     number = obs.new_zeros(args.num_envs)
     example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
+    example |= carried | {f"final_{name}": value for name, value in carried.items()}
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
     elif env.goals:
@@ -221,35 +228,48 @@ def main(args: Args) -> dict[str, Any]:
             return replay.sample_relabelled(args.batch_size, args.her_share)
         return replay.sample_n_step(args.batch_size, steps, args.gamma)
 
+    def critic_input(features: Tensor, state: Any) -> Tensor:
+        """The actor's features, and after them any privileged readings."""
+        return torch.cat([features, state_moments.standardise(state, learn=False)], 1) if state_moments else features
+
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        if state_moments:
+            state_moments.update(carried["state"].reshape(-1, state_size))
         with run.autocast():
             action = add_noise(policy.actor(policy.features(obs, learn_moments=True)).tanh(), args.exploration_noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
         next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
-        replay.add(obs=obs, action=action, reward=reward.float(), next_obs=info["final_obs"].float(), **ends)
+        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
+        replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
-        return {"action": action, "observation": info["final_obs"], "reward": reward}
+        for name, value in carried.items():
+            value.copy_(info[name])
+        return {"action": action, "observation": info["final_obs"], **carried, "reward": reward}
 
     def update_critics() -> dict[str, Tensor]:
         batch = sample(args.n_step)
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
+        seen = critic_input(features, batch.get("state"))
+        next_seen = critic_input(next_features, batch.get("final_state"))
         with torch.no_grad(), run.autocast():
             next_action = add_noise(target_actor(next_features).tanh(), args.policy_noise, args.noise_clip)
-            next_value = q_values(target_critics, next_features, next_action, args.num_critics).amin(0)
+            next_value = q_values(target_critics, next_seen, next_action, args.num_critics).amin(0)
         target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
         with run.autocast():
-            value = q_values(critics, features, batch["action"], args.num_critics)
+            value = q_values(critics, seen, batch["action"], args.num_critics)
         losses = (value - target).square().mean(1)
         # No weight belongs to two critics, so the gradient of the sum is each critic's gradient of its own loss.
         critic_optimizer.step(critic_optimizer.gradients(losses.sum()))
         return {"losses/qf_loss": losses.detach(), "losses/qf_values": value.detach()}
 
     def update_actor() -> dict[str, Tensor]:
-        features = policy.features(sample(1)["obs"])
+        batch = sample(1)
+        features = policy.features(batch["obs"])
+        seen = critic_input(features, batch.get("state"))
         with run.autocast():
-            loss = -q_values(critics, features, policy.actor(features).tanh(), count=1).mean()
+            loss = -q_values(critics, seen, policy.actor(features).tanh(), count=1).mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
         soft_update(target_actor, policy.actor, args.tau)
         soft_update(target_critics, critics, args.tau)
@@ -258,7 +278,8 @@ def main(args: Args) -> dict[str, Any]:
     evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
     parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "target_actor": target_actor}
     parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, policy=policy, replay=replay, **parts)
+    parts |= {"state_moments": state_moments} if state_moments else {}
+    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
 
     collect_fast = run.accelerate(collect, capturable=env.capturable)
     capturable = env.capturable or not args.her  # relabelling asks the environment for rewards

@@ -126,12 +126,9 @@ def test_discrete_sac_losses_by_hand():
 
 
 @pytest.mark.parametrize("script", ["dqn_gpu", "pqn_gpu", "sac_discrete_gpu"])
-def test_other_actions_and_masks_are_refused(script):
+def test_other_actions_are_refused(script):
     with pytest.raises(RunError, match="needs Discrete actions"):
         train(script, "--env-id Pendulum-v1")
-    with pytest.raises(RunError, match="masks, which this script would ignore: use ppo_gpu"):
-        train(script, "--env-id gym:Taxi-v4")
-    assert train(script, "--env-id gym:Taxi-v4 --env-kwargs action_masks=False --run-dir run")["env_steps"] == 640
 
 
 @pytest.mark.parametrize(
