@@ -1,12 +1,14 @@
 """What the multi-agent actor-critic scripts do with `info["state"]` and `info["alive"]`."""
 
+import shutil
+import zipfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from gymnasium import spaces
-from support import rows, set_up, stop_at, train
+from support import ROOT, read_json, rows, set_up, stop_at, train
 
 import gpu_envs
 from gpu_benchmark.commands.capture import identical
@@ -130,3 +132,17 @@ def test_a_resumed_run_has_the_same_bits(script, flags, env):
     stop_at(script, 80, f"{flags} --run-dir resumed")
     train(script, f"{flags} --run-dir resumed")
     assert identical(saved("whole"), saved("resumed"))
+
+
+@pytest.mark.parametrize("script", [*MADDPG, "mappo_gpu"])
+def test_a_released_run_with_a_state_and_deaths_goes_on_as_it_began(script, capsys):
+    """Written by commit e155ecf. The swarm's replay is in float16, which today is too narrow for its readings."""
+    zipfile.ZipFile(ROOT / "tests" / "stored_runs" / f"format1_{script}_state_and_deaths.zip").extractall("run")
+    shutil.move("run/sim.py", "sim.py")
+    parts, score = saved("run").keys(), read_json("run/result.json")["eval_return"]
+    Path("run/result.json").unlink()
+    flags = f"{Path('run/flags.txt').read_text()} --run-dir run --allow-changed-code"
+    assert train(script, flags, quick=False)["eval_return"] == pytest.approx(score, abs=1e-4)
+    for steps in (200, 240):
+        assert train(script, f"{flags} --total-timesteps {steps}", quick=False)["env_steps"] == steps
+        assert f"from step {steps - 40}" in capsys.readouterr().err and saved("run").keys() == parts
