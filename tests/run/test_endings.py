@@ -26,6 +26,7 @@ from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import Run, RunError, signals, simulator_faults
 from gpu_buffers.run.metrics import mean_of, weighted_mean_of
 from gpu_buffers.run.process import refusals_as_messages
+from gpu_buffers.run.signal_listener import SignalListener
 from gpu_buffers.run.updates import budget_warning, count_updates
 from gpu_envs import EnvError, evaluation
 from gpu_envs.adapters.workers import supervisor
@@ -210,6 +211,14 @@ def test_a_silent_worker_gets_one_notice_before_its_timeout(make, monkeypatch, c
     assert caplog.text.count("has been silent for 0.01 s") == 1
 
 
+def test_the_sentinel_tells_of_a_run_that_gives_no_sign_of_life(capfd):
+    said = []
+    with SignalListener(tick=0.01) as listener:
+        listener.start_sentinel(0.05, 0.4, 0.04)
+        wait_for(lambda: said.append(capfd.readouterr().err) or any(said))
+    assert "has blocked the run for 0.05 s" in "".join(said) and listener.sentinel.poll() is not None
+
+
 def test_a_lost_steps_scores_are_undefined_and_its_other_arrays_stay():
     def arrays(value):
         return {name: np.full((1, 1), value) for name in ("obs", "state", "action_mask")}
@@ -348,6 +357,14 @@ def test_an_undefined_score_is_the_mean_over_episodes_that_have_it(script, missi
         assert "4.000, of the 25% of episodes that have it" in text and run["share"] == "0.25"
         with pytest.raises(SystemExit, match="undefined in every episode"):
             reported("--score", "rescue")
+
+
+def test_a_report_lists_a_run_in_which_no_episode_has_the_score():
+    for folder, missing in (("never", "nan"), ("always", 2)):
+        train("ppo_gpu", f"--env-id {SIM}:Batch --env-kwargs missing={missing} {SHORT} --run-dir {folder}")
+    text, runs = reported("--score", "rescue")
+    assert [(run["run"], run["state"]) for run in runs] == [("always", "finished"), ("never", "undefined")]
+    assert "| 2.000 |" in text and "If runs have no score because they were going badly" in text
 
 
 def test_summaries_whose_scores_differ_combine_as_their_episodes_would():
