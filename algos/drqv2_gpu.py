@@ -265,7 +265,8 @@ def main(args: Args) -> dict[str, Any]:
         if state_moments:
             state_moments.update(carried["state"].reshape(-1, state_size))
             carried["state"].copy_(info["state"])
-        return {"action": action, "reward": reward}
+        numbers = {name.replace("_", " "): value for name, value in final.items() if value.is_floating_point()}
+        return {"action": action, **numbers, "reward": reward}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)

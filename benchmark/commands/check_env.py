@@ -16,6 +16,7 @@ from gpu_envs.checking.comparison import compare
 from gpu_envs.memory import most_bytes, require_memory
 
 from .capture import CaptureError, call_on_meta, identical, replayed
+from .check_images import describe_images
 
 
 def check_env(
@@ -43,6 +44,8 @@ def check_env(
     make: Callable[..., gpu_envs.Env] = partial(gpu_envs.make, env_id, **kwargs)
     (one := make(1)).close()  # a wrong id, argument or size is the caller's fault, not a finding
     require_room(one, steps)
+    for sentence in describe_images(one):
+        print(f"images: {sentence}")
 
     tests: dict[str, Callable[[], str]] = {name: partial(test, make, steps) for name, test in CHECKS.items()}
     tests["capture"] = partial(check_capture, make)

@@ -34,6 +34,10 @@ class Image:
         return self.shape[self.layout.index("C")] if "C" in self.layout else 1
 
     @property
+    def has_unknown_planes(self) -> bool:
+        return "N" in self.layout and self.planes_shape[0] > 1
+
+    @property
     def planes_shape(self) -> tuple[int, int, int]:
         """(frames × colours, height, width), as encoders and augmentations take it."""
         height, width = sides(self.shape, self.layout)
@@ -83,7 +87,8 @@ class ImageReader:
     def require_known_colours(self, first_obs: Tensor, needed_by: str) -> None:
         """Three planes that come first may be colours or frames. If an episode starts with all alike, frames."""
         for image, planes in zip(self.images, self.planes(self.split(first_obs)["obs"]), strict=True):
-            if image.layout == "NHW" and image.shape[0] == 3 and not planes.is_meta and not repeats(planes).all():
+            may_be_either = image.has_unknown_planes and image.planes_shape[0] == 3
+            if may_be_either and not planes.is_meta and not repeats(planes).all():
                 raise RunError(
                     f"{needed_by} must know whether {label(image.name, image.shape)} has 3 colours or 3 frames: add "
                     "--image-layout CHW for colours, or --image-layout FHW for frames."
@@ -128,9 +133,18 @@ class StackCheck:
 
 def image_spaces(env: Any) -> list[tuple[str, tuple[int, ...], slice]]:
     """The name, shape and columns of each Box of bytes that has a height and a width."""
+    return [(name, space.shape, columns) for name, space, columns in pictures(env) if space.dtype == "uint8"]
+
+
+def other_pictures(env: Any) -> list[tuple[str, Any]]:
+    """The name and space of each entry that has an image's shape, but is not bytes. It counts as plain numbers."""
+    return [(name, space) for name, space, _ in pictures(env) if space.dtype != "uint8"]
+
+
+def pictures(env: Any) -> list[tuple[str, Any, slice]]:
     entries = [(part.name, part.space, part.columns) for part in env.observation_parts]
     entries = entries or [("", env.single_observation_space, slice(0, None))]
-    return [(name, x.shape, at) for name, x, at in entries if x.dtype == "uint8" and possible_layouts(x.shape)]
+    return [entry for entry in entries if possible_layouts(entry[1].shape or ())]
 
 
 def possible_layouts(shape: tuple[int, ...]) -> list[str]:

@@ -40,6 +40,7 @@ from .updates import budget_warning, count_updates
 T = TypeVar("T")
 WATCHED = {
     "obs": "observation",
+    "vector": "observation",
     "action": "action",
     "next_obs": "next observation",
     "next_value": "value of the next observation",

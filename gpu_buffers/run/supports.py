@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import RunError
-from .images import SMALLEST_SIDE, image_spaces, label, possible_layouts
-from .simulator_faults import close_or_warn, notify
+from .errors import RunError, notify
+from .images import SMALLEST_SIDE, image_spaces, label, other_pictures
+from .simulator_faults import close_or_warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,8 @@ class Supports:
             raise RunError(f"{env_id} {mismatch}")
         if not (self.images or env.agents) and (images := image_spaces(env)):
             notify(f"This script flattens {label(*images[0][:2])}. ppo_pixels_gpu and drqv2_gpu have convolutions.")
+        for name, picture in other_pictures(env) if self.images else ():
+            notify(f"This script flattens {label(name, picture.shape)}, which is {picture.dtype} rather than uint8.")
 
     def mismatch(self, env: Any) -> str | None:
         """Why the script cannot train it, as the rest of a sentence that starts with its name."""
@@ -54,10 +56,9 @@ class Supports:
     def _image_mismatch(self, env: Any) -> str | None:
         seen = env.single_observation_space
         if not image_spaces(env):
-            entries = [part.space for part in env.observation_parts] or [seen]
-            if picture := next((entry for entry in entries if possible_layouts(entry.shape)), None):
+            for name, picture in other_pictures(env):
                 return (
-                    f"gives an image of shape {picture.shape} as {picture.dtype}, and this script needs bytes: scale "
+                    f"gives {label(name, picture.shape)} as {picture.dtype}, and this script needs bytes: scale "
                     "it to 0 to 255, and declare it a Box of uint8. ppo_gpu takes it as it is, but flattens it."
                 )
             return (
