@@ -251,12 +251,13 @@ def main(args: Args) -> dict[str, Any]:
         }
 
     def make_on_cpu(env_id: str, num_envs: int, device: str, **kwargs: Any) -> gpu_envs.Env:
-        """With no more workers than training has."""
-        return make(env_id, num_envs, **kwargs | ({"worker_processes": env.processes} if env.processes else {}))
+        return make(env_id, num_envs, **kwargs)
 
     def evaluate() -> gpu_envs.Evaluation:
+        """With no more workers than training has."""
         on_cpu = copy.deepcopy(policy).cpu()
-        return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", args.env_kwargs, make=make_on_cpu)
+        kwargs = args.env_kwargs | ({"worker_processes": env.processes} if env.processes else {})
+        return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", kwargs, make=make_on_cpu)
 
     inputs = {"obs": obs, **carried}
     collector = AsyncCollector(env, inputs, act, batch, queue_size=args.queue_size, max_staleness=args.max_staleness)

@@ -225,6 +225,8 @@ def main(args: Args) -> dict[str, Any]:
     example |= carried | {f"final_{name}": value for name, value in carried.items()}
     if args.her or args.n_step > 1:
         example["done"] = number.bool()  # both follow an episode past one step, so they must know where it ends
+    judged = ["goal_info"] if args.her and "goal_info" in info and not run.began_in_release else []
+    example |= {name: info[name] for name in judged}  # what a reward depends on besides the goals
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
     elif env.goals:
@@ -255,6 +257,7 @@ def main(args: Args) -> dict[str, Any]:
         if "done" in example:
             ends["done"] = terminated | truncated
         final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
+        final |= {name: info[name] for name in judged}
         replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
         for name, value in carried.items():

@@ -216,6 +216,8 @@ def main(args: Args) -> dict[str, Any]:
     example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
     example |= {"next_obs": obs, "terminated": number.bool(), "done": number.bool()}
     example |= carried | {f"final_{name}": value for name, value in carried.items()}
+    judged = ["goal_info"] if args.her and "goal_info" in info and not run.began_in_release else []
+    example |= {name: info[name] for name in judged}  # what a reward depends on besides the goals
     if not args.her:
         replay = ReplayBuffer(args.buffer_size, example, run.device)
     elif env.goals:
@@ -242,6 +244,7 @@ def main(args: Args) -> dict[str, Any]:
         next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
         ends = {"terminated": terminated, "done": terminated | truncated}
         final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
+        final |= {name: info[name] for name in judged}
         replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, **ends)
         obs.copy_(next_obs)
         for name, value in carried.items():

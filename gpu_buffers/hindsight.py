@@ -13,7 +13,8 @@ class HindsightReplayBuffer(ReplayBuffer):
     """Needs the fields `obs` and `next_obs` [envs, size], and `reward`, `terminated` and `done` [envs].
 
     `achieved` and `desired` are where an observation holds the two goals. `judge(achieved, desired)` gives the
-    reward and `terminated` of a step that ends at `achieved`.
+    reward and `terminated` of a step that ends at `achieved`. A field `goal_info` is its third argument.
+    `review` is as in `gpu_envs.Goals`.
     """
 
     _own_row_bytes = 16
@@ -27,11 +28,13 @@ class HindsightReplayBuffer(ReplayBuffer):
         *,
         achieved: slice,
         desired: slice,
-        judge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        judge: Callable[..., tuple[Tensor, Tensor]],
+        review: Callable[..., Tensor] | None = None,
     ) -> None:
         super().__init__(capacity, example, device, storage_device)
         self._require_fields("Hindsight", "obs", "next_obs", "reward", "terminated", "done")
         self.achieved, self.desired, self.judge = achieved, desired, judge
+        self.review = review or (lambda reward, terminated, *goals: judge(*goals)[1])
         # Each environment has a ring of episodes. A transition knows its episode, and an episode its latest transition.
         self._ring = (capacity // self._num_envs + 1) * self._num_envs
         self._running = torch.arange(self._num_envs, device=self.storage_device)
@@ -59,9 +62,11 @@ class HindsightReplayBuffer(ReplayBuffer):
         batch, later = self._gather(numbers), self._gather(numbers + self._num_envs * steps)
         achieved, wanted = batch["next_obs"][:, self.achieved], batch["next_obs"][:, self.desired]
         goal, changed = later["next_obs"][:, self.achieved], torch.rand(batch_size, device=self.device) < share
-        reward, terminated = self.judge(achieved, goal)
+        info = [batch["goal_info"]] if "goal_info" in batch else []
+        explained = self.review(batch["reward"], batch["terminated"], achieved, wanted, *info)
+        reward, terminated = self.judge(achieved, goal, *info)
         # An end that the real goal does not explain, such as a fall, is an end under any goal.
-        terminated = terminated | (batch["terminated"] & ~self.judge(achieved, wanted)[1])
+        terminated = terminated | (batch["terminated"] & ~explained)
         relabelled = {
             "reward": torch.where(changed, reward.to(batch["reward"].dtype), batch["reward"]),
             "terminated": torch.where(changed, terminated, batch["terminated"]),

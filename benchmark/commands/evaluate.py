@@ -9,9 +9,10 @@ import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_pairs
-from gpu_buffers.run.migration import SAME_FOR_CRITICS, stored_env_kwargs
+from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
 from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED
+from gpu_envs.player import extra_inputs
 from gpu_envs.registry import argument_names
 
 from .hub import local_run
@@ -53,6 +54,7 @@ def evaluate(
     kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
     require_fit(config, env_id, kwargs)
     policy = load_program(path, lambda: local_run(run, trust)).module()
+    kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | kwargs
     if video:
         write_video(video, policy, env_id, kwargs, video_episodes, seed)
 
@@ -67,7 +69,7 @@ def evaluate(
         if len(values):
             share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
             print(f"{name}: {mean_with_interval(values.tolist())}{share * (len(values) < episodes)}")
-        elif name != "success":  # adapters look for that one unasked
+        else:
             print(f"{name}: no episode has it")
     teams = scores.teams or ()
     for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():

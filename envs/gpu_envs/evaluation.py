@@ -7,15 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import registry
-from .errors import EnvError, closing, warn
+from .errors import EnvError, closing, require_count, warn
 from .interface import Env
-from .interface.statistics import summarise_returns, summarise_scores
+from .interface.reading import UNLISTED_SUCCESS
+from .interface.statistics import score_name, summarise_returns, summarise_scores
+from .memory import STATISTICS_BYTES, require_memory
 from .player import Player
-from .randomness import separate_randomness
+from .randomness import draw_seeds, separate_randomness
 
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
@@ -61,16 +64,24 @@ def evaluate(
     seed: int = EVALUATION_SEED,
     make: Callable[..., Env] = registry.make,
 ) -> Evaluation:
-    """Play exactly one episode in each of `episodes` new environments, so that short episodes count no more often.
+    """Play `episodes` episodes in new environments, each to its end, so that short episodes count no more often.
 
     `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
     been lost `max_failures` times.
     """
-    with (
-        separate_randomness(),
-        closing(make(env_id, num_envs=episodes, device=device, **(env_kwargs or {}))) as env,
-    ):
-        return Episodes(policy, env, env_id, seed).play()
+    count = copies_for(env_id, episodes, env_kwargs or {})
+    with separate_randomness(), closing(make(env_id, num_envs=count, device=device, **(env_kwargs or {}))) as env:
+        return Episodes(policy, env, env_id, seed).play(episodes)
+
+
+def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
+    """Workers get one copy each, since a simulator may have been given them because its copies cannot share one."""
+    require_count("episodes", episodes)
+    processes = kwargs.get("worker_processes")
+    if not (processes and type(processes) is int and "worker_processes" in registry.factory_of(env_id).adapter_options):
+        return episodes
+    require_memory(episodes, STATISTICS_BYTES)
+    return min(episodes, max(processes, 1))
 
 
 def evaluator(
@@ -83,17 +94,21 @@ def evaluator(
 ) -> Callable[[], Evaluation]:
     """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
     kept: list[Episodes] = []
-    registry.require_room(env_id, episodes, env_kwargs or {})  # now, rather than after training
+    kwargs = dict(env_kwargs or {})
+    # Now, rather than after training.
+    count = copies_for(env_id, episodes, kwargs)
+    factory = registry.try_copies_early(env_id, episodes, kwargs)
+    registry.require_room(env_id, episodes, kwargs)
 
     def evaluate_again() -> Evaluation:
         with separate_randomness():
             if not kept:
-                env = registry.make(env_id, episodes, device, **(env_kwargs or {}))
+                env = registry.make_from(factory, count, device, kwargs)
                 if not env.capturable:
                     with closing(env):
-                        return Episodes(policy, env, env_id, EVALUATION_SEED).play()
+                        return Episodes(policy, env, env_id, EVALUATION_SEED).play(episodes)
                 kept.append(Episodes(policy, env, env_id, EVALUATION_SEED, accelerate))
-            return kept[0].play()
+            return kept[0].play(episodes)
 
     return evaluate_again
 
@@ -126,7 +141,7 @@ class Episodes:
         if not self.seen:
             self.seen = {name: value.clone() for name, value in info.items() if name in self.player.inputs}
             self.seen["obs"] = obs.clone()
-            self.scores = {name: torch.zeros_like(self.returns[:, 0]) for name in info if name.startswith("score_")}
+            self.scores = {name: torch.zeros_like(self.returns[:, 0]) for name in self.env._scores_in(info)}
             self.player.start(obs)
         self.see(obs, info)
         self.player.forget()
@@ -154,28 +169,44 @@ class Episodes:
                     "each time. Mend the cause in the warnings above, end episodes before it with max_episode_steps, "
                     "or allow more max_failures."
                 )
-        for name, value in self.scores.items():
-            value.copy_(torch.where(playing, info[name], value))
+        for name, value in self.env._scores_in(info).items():
+            self.scores[name].copy_(torch.where(playing, value.to(playing.device), self.scores[name]))
         playing.logical_and_(~ended)
         self.see(obs, info)
 
     @torch.no_grad()
-    def play(self) -> Evaluation:
+    def play(self, episodes: int) -> Evaluation:
+        """If they outnumber the copies, these play in rounds. Each episode has the seed that its own copy would get."""
+        count, progress = self.env.num_envs, Progress(self.env_id, episodes, self.playing, self.env.max_episode_steps)
+        seeds = draw_seeds(np.random.default_rng(self.seed), episodes, 1) if episodes > count else []
+        rounds = []
+        for progress.before in range(0, episodes, count):
+            self.env._next_seeds = (
+                [seeds[(progress.before + row) % episodes] for row in range(count)] if seeds else None
+            )
+            rounds.append(self.play_round(min(count, episodes - progress.before), progress))
+        returns, lengths = torch.cat([x.returns for x in rounds]), torch.cat([x.lengths for x in rounds])
+        scores = {name: torch.cat([x.scores[name] for x in rounds]) for name in rounds[0].scores}
+        if UNLISTED_SUCCESS in self.scores and scores["success"].isnan().all():
+            del scores["success"]
+        return Evaluation(returns, lengths, rounds[0].teams, scores, sum(x.cut_episodes for x in rounds))
+
+    def play_round(self, count: int, progress: "Progress") -> Evaluation:
         self.start()
-        steps, progress = 0, Progress(self.env_id, self.playing, self.env.max_episode_steps)
+        self.playing[count:], steps = False, 0
         while (steps % self.ask_every and steps != self.env.max_episode_steps) or self.playing.any():
             if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:
                 warnings.warn(
                     f"Evaluation cut {int(self.playing.sum())} episodes of {self.env_id} at {steps - 1:,} steps. "
                     "Give it a time limit of its own with max_episode_steps.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
                 break
             self.advance()
             if time.monotonic() >= progress.due:
                 progress.report(steps)
-        returns, lengths = self.returns.to("cpu", copy=True), self.lengths.to("cpu", copy=True)
-        scores = {name.removeprefix("score_"): value.to("cpu", copy=True) for name, value in self.scores.items()}
+        returns, lengths = self.returns[:count].to("cpu", copy=True), self.lengths[:count].to("cpu", copy=True)
+        scores = {score_name(key): value[:count].to("cpu", copy=True) for key, value in self.scores.items()}
         if self.env.agents is None:
             return Evaluation(returns[:, 0], lengths, None, scores, int(self.playing.sum()))
         return Evaluation(returns, lengths, self.env.agents.teams, scores, int(self.playing.sum()))
@@ -184,17 +215,20 @@ class Episodes:
 class Progress:
     """Lines that tell how far a long evaluation has come, ever further apart. They suit a log, as a bar would not."""
 
-    def __init__(self, env_id: str, playing: Tensor, limit: int | None) -> None:
-        self.env_id, self.playing, self.limit = env_id, playing, limit
+    def __init__(self, env_id: str, episodes: int, playing: Tensor, limit: int | None) -> None:
+        self.env_id, self.episodes, self.playing, self.limit = env_id, episodes, playing, limit
+        self.before = 0  # the episodes of earlier rounds
         self.began, self.reported = time.monotonic(), False
         self.due = self.began + FIRST_REPORT_SECONDS
 
     def report(self, steps: int) -> None:
         now, count = time.monotonic(), len(self.playing)
-        line = f"Evaluating {self.env_id}: {count - int(self.playing.sum()):,} of {count:,} episodes have ended"
+        ended = min(self.before + count, self.episodes) - int(self.playing.sum())
+        line = f"Evaluating {self.env_id}: {ended:,} of {self.episodes:,} episodes have ended"
         line += f" by step {steps:,} of at most {self.limit or LONGEST_UNLIMITED_EPISODE:,}."
-        if not (self.limit or self.reported):
-            minutes = math.ceil((now - self.began) * (LONGEST_UNLIMITED_EPISODE - steps) / steps / 60)
+        if not (self.limit or self.reported or self.before):
+            most = LONGEST_UNLIMITED_EPISODE * math.ceil((self.episodes - self.before) / count)
+            minutes = math.ceil((now - self.began) * (most - steps) / steps / 60)
             line += f" It has no known time limit, so they are cut there, within about {minutes:,} min."
             line += " If they never end, set max_episode_steps."
         warn(line)

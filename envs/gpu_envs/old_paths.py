@@ -21,7 +21,7 @@ MOVED = {
 }
 # These give a module of the names in their new homes.
 REGROUPED = {
-    "adapters.copies": "adapters.gymnasium",
+    "adapters.copies": "adapters.gymnasium interface.reading",
     "adapters.parallel": "adapters.pettingzoo",
     "adapters.pool": "adapters.envpool",
     "adapters.workers": "adapters.workers.simulators adapters.workers.supervisor",

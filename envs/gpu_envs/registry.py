@@ -3,28 +3,32 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium
 import torch
 
 from . import sources
-from .adapters.copies import Copies
+from .adapters.copies import copies_in
 from .adapters.envpool import envpool_factory
-from .adapters.factory import WORKER_OPTIONS, Factory, factory_from
-from .adapters.gymnasium import GymnasiumCopy, gymnasium_factory
+from .adapters.factory import FAILURE_OPTIONS, WORKER_OPTIONS, Factory, factory_from
+from .adapters.gymnasium import gymnasium_factory
 from .adapters.host import HostEnv, Simulators
+from .adapters.independence import another
 from .adapters.lockstep import LockstepEnv
 from .adapters.miniwob import miniwob_factory
-from .adapters.pettingzoo import PettingZooCopy, pettingzoo_factory
-from .adapters.vector import open_vector
+from .adapters.opening import open_simulators
+from .adapters.pettingzoo import pettingzoo_factory
 from .adapters.vmas import vmas_factory
 from .adapters.workers.pool import ProcessPool
 from .adapters.workers.simulators import WorkerSimulators
 from .adapters.workers.supervisor import FailureLimits
 from .builtin import classic, games, particle, science
-from .errors import EnvError, require_bool, require_count, suggest
+from .errors import EnvError, require_count, suggest
 from .interface import AsyncEnv, Env
-from .memory import FEWEST_FOR_A_TRIAL, STATISTICS_BYTES, build_copies, require_memory, require_memory_by_trial
+from .interface.reading import READING_OPTIONS, USUAL, Reading
+from .memory import FEWEST_FOR_A_TRIAL, STATISTICS_BYTES, require_memory, require_memory_by_trial
+from .randomness import separate_randomness
 
 PREFIXES: dict[str, Callable[[str, str], Factory]] = {
     "envpool": envpool_factory,
@@ -59,43 +63,54 @@ BUILT_IN: dict[str, type[Env]] = {
     "tag_grid": games.TagGrid,
     "two_step": games.TwoStep,
 }
+LONE_COPIES: WeakValueDictionary[str, Env] = WeakValueDictionary()
+"""By id, the environments in this process that are a single copy of an outside simulator."""
 
 
 def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
-    Gymnasium and PettingZoo simulators also take `max_episode_steps`, `action_masks` and `worker_processes`, with
-    `step_timeout` (600 seconds here) and `max_failures` as in `make_async`.
+    Any takes `privileged_keys`, `info_scores` and `action_masks`. Gymnasium and PettingZoo simulators also take
+    `max_episode_steps` and `worker_processes`, with `step_timeout` (600 seconds here) and `max_failures` as in
+    `make_async`.
     """
+    env = make_from(factory_of(env_id), num_envs, device, kwargs)
+    if len(copies_in(env)) == 1:
+        LONE_COPIES[env_id] = env
+    return env
+
+
+def make_from(factory: Factory, num_envs: int, device: torch.device | str, kwargs: Mapping[str, Any]) -> Env:
     require_count("num_envs", num_envs)
     require_memory(num_envs, STATISTICS_BYTES, device)
-    factory, own = factory_of(env_id), dict(kwargs)
-    privileged = own.pop("privileged_keys", True) is not None
-    # Without workers, these names may be the simulator's own, behind its **kwargs.
-    passed_on = WORKER_OPTIONS if factory.takes_any and "worker_processes" not in own else ()
-    options = {name: own.pop(name) for name in factory.adapter_options if name in own and name not in passed_on}
-    factory.check(own)
+    env_id, (own, options) = factory.env_id, factory.split(kwargs)
     if env_id in BUILT_IN and own.get("dtype", torch.float32) not in (torch.float32, torch.float64):
         raise EnvError(f"dtype must be torch.float32 or torch.float64, set from Python, not {own['dtype']!r}.")
-    require_count("worker_processes", processes := options.pop("worker_processes", 0), minimum=0)
-    if (time_limit := options.pop("max_episode_steps", None)) is not None:
+    require_count("worker_processes", processes := options.get("worker_processes", 0), minimum=0)
+    if (time_limit := options.get("max_episode_steps")) is not None:
         require_count("max_episode_steps", time_limit)
-    require_bool("action_masks", masks := options.pop("action_masks", True))
-    limits = FailureLimits(**options)
+    reading, failures = Reading.of(options), {name: options[name] for name in FAILURE_OPTIONS if name in options}
+    limits = FailureLimits(**failures)
 
     if processes:
-        workers = WorkerSimulators(env_id, partial(open_in_worker, env_id, own), num_envs, processes, limits)
-        env: Env = HostEnv(workers, num_envs, device, time_limit, masks)
+        open_share = partial(open_in_worker, env_id, own, reading=reading)
+        workers = WorkerSimulators(env_id, open_share, num_envs, processes, limits)
+        env: Env = HostEnv(workers, num_envs, device, time_limit, reading.action_masks)
         env.max_failures = limits.max_failures
+    elif factory.reads:
+        env = factory(own, num_envs=num_envs, device=device, reading=reading)
     elif isinstance(first := factory(own, num_envs=num_envs, device=device), Env):
         if time_limit or first.num_envs != num_envs:
             raise EnvError(f"{env_id} makes a batched environment, so it must take and pass on every size and limit.")
         env = first
+        if options.keys() & READING_OPTIONS:
+            env._read(reading, env_id)
     else:
-        env = HostEnv(open_simulators(factory, own, num_envs, first), num_envs, device, time_limit, masks)
+        simulators = open_simulators(factory, own, num_envs, first, reading)
+        env = HostEnv(simulators, num_envs, device, time_limit, reading.action_masks)
     # The limits on failures change no episode, so a run may resume with others.
-    env.kwargs = factory.defaults() | {name: value for name, value in kwargs.items() if name not in ("dtype", *options)}
-    env.critics_see_state = privileged
+    env.kwargs = factory.defaults() | {name: x for name, x in kwargs.items() if name not in ("dtype", *failures)}
+    env.critics_see_state &= reading.privileged_keys is not None
     env.source_file = factory.source_file or env.source_file
     return env
 
@@ -111,10 +126,10 @@ def make_async(
     require_count("num_envs", num_envs)
     require_memory(num_envs, STATISTICS_BYTES)
     limits, factory = FailureLimits(step_timeout, max_failures), factory_of(env_id)
-    privileged = kwargs.get("privileged_keys", True) is not None
+    own, options = factory.split(kwargs)
+    privileged = (reading := Reading.of(options)).privileged_keys is not None
     if factory.build_async:
-        factory.check(own := {name: value for name, value in kwargs.items() if name != "privileged_keys"})
-        env = factory.build_async(num_envs, own)
+        env = factory.build_async(num_envs, own, reading)
         env.kwargs, env.critics_see_state = env.kwargs | kwargs, privileged
         return env
     require_count("worker_processes", processes := kwargs.get("worker_processes", num_envs), minimum=0)
@@ -137,6 +152,18 @@ def require_room(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:
             require_memory_by_trial(partial(make, env_id, **kwargs), num_envs)
 
 
+def try_copies_early(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> Factory:
+    """One copy has no neighbour to be tested beside, so two of an evaluation's are made now. Returns their factory."""
+    factory = factory_of(env_id)
+    if LONE_COPIES.pop(env_id, None) is None or "num_envs" in factory.parameters:
+        return factory
+    with separate_randomness():
+        build = partial(factory, factory.split(kwargs)[0], device="cpu")
+        made = [another(env_id, build) for _ in range(min(episodes, 2))]
+        make_from(factory.starting_with(made), len(made), "cpu", kwargs).reset(seed=0)
+    return factory.starting_with(made)
+
+
 def default_kwargs(env_id: str) -> dict[str, Any]:
     """The arguments of a built-in environment, with their defaults. Empty for any other id."""
     return factory_of(env_id).defaults() if env_id in BUILT_IN else {}
@@ -144,7 +171,7 @@ def default_kwargs(env_id: str) -> dict[str, Any]:
 
 def argument_names(env_id: str) -> set[str]:
     factory = factory_of(env_id)
-    return {*factory.parameters, *(() if factory.is_batched else ["max_episode_steps", "action_masks"])}
+    return {*factory.parameters, *factory.adapter_options.difference(WORKER_OPTIONS)}
 
 
 def factory_of(env_id: str) -> Factory:
@@ -160,28 +187,8 @@ def factory_of(env_id: str) -> Factory:
     raise EnvError(f"There is no environment {env_id!r}. {suggest(env_id, BUILT_IN)}")
 
 
-def open_simulators(factory: Factory, kwargs: Mapping[str, Any], count: int, first: Any) -> Simulators:
-    """`first` is what the factory gave when it was asked for `count`."""
-    if isinstance(first, Simulators):
-        return first
-    if isinstance(first, gymnasium.vector.VectorEnv):
-        if "num_envs" not in factory.parameters:
-            first.close()
-            raise EnvError(f"{factory.env_id} makes a vector environment, so it must take the argument num_envs.")
-        return open_vector(first, count, lambda size: factory(kwargs, num_envs=size, device="cpu"))
-    bases = {base.__name__ for base in type(first).__mro__}  # by name, as PettingZoo may not be installed
-    if not isinstance(first, gymnasium.Env) and "ParallelEnv" not in bases:
-        turns = " Its agents take turns: return pettingzoo.utils.aec_to_parallel(env)." if "AECEnv" in bases else ""
-        raise EnvError(
-            f"{factory.env_id} made a {type(first).__name__}, which derives from none of gpu_envs.BatchedEnv, "
-            f"gymnasium.Env, gymnasium.vector.VectorEnv and pettingzoo.ParallelEnv.{turns}"
-        )
-    adapt = GymnasiumCopy if isinstance(first, gymnasium.Env) else PettingZooCopy
-    return Copies(build_copies(lambda index: adapt(factory(kwargs, device="cpu") if index else first), count))
-
-
-def open_in_worker(env_id: str, kwargs: Mapping[str, Any], rows: range) -> Simulators:
+def open_in_worker(env_id: str, kwargs: Mapping[str, Any], rows: range, reading: Reading = USUAL) -> Simulators:
     factory, count = factory_of(env_id), len(rows)
     if isinstance(first := factory(kwargs, num_envs=count, device="cpu"), Env):
         raise EnvError(f"{env_id} is batched already, and has no use for worker_processes.")
-    return open_simulators(factory, kwargs, count, first)
+    return open_simulators(factory, kwargs, count, first, reading)

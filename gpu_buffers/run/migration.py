@@ -1,12 +1,14 @@
 """Run folders of version 0.1: the keys of their checkpoints, and what their actors and critics saw."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from .folder import CONFIG, read_config
+from .folder import CHECKPOINT, CONFIG, read_config
 
 # These follow from the action space, so they are no longer stored.
 OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
@@ -21,7 +23,22 @@ def stored_env_kwargs(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def kwargs_to_resume(run: Path) -> dict[str, Any]:
     """What the environment needs, besides the user's arguments, to fit the checkpoint in this folder."""
-    return SAME_FOR_CRITICS if (run / CONFIG).exists() and not read_config(run).get("privileged") else {}
+    if not (run / CONFIG).exists() or (config := read_config(run)).get("privileged"):
+        return {}
+    had_masks = True
+    with contextlib.suppress(Exception):  # loading it in earnest says what is wrong with it
+        saved = torch.load(run / CHECKPOINT, map_location="cpu", weights_only=True, mmap=True)
+        had_masks = "action_mask" in saved["interface"]["info_shapes"]
+    return SAME_FOR_CRITICS | masks_as_stored(config, had_masks)
+
+
+def masks_as_stored(config: Mapping[str, Any], had_masks: bool) -> dict[str, Any]:
+    """Version 0.1 looked for masks in fewer places. None is False, but never goes to a simulator's own **kwargs."""
+    return (
+        {}
+        if config.get("privileged") or had_masks or "action_masks" in config["env_kwargs"]
+        else {"action_masks": None}
+    )
 
 
 def migrated(saved: Any, part: Any) -> Any:

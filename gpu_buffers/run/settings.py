@@ -41,10 +41,13 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
     script = folder / SCRIPT
     if old:
         config["run_id"] = old["run_id"]
-        if not old.get("privileged"):  # the run stays one of its time, and `kwargs_to_resume` adds that argument again
+        if not old.get(
+            "privileged"
+        ):  # the run stays one of its time, and `kwargs_to_resume` adds these arguments again
             del config["privileged"]
             for kwargs in (config["env_kwargs"], config["args"]["env_kwargs"]):
-                kwargs.pop("privileged_keys", None)
+                for name in {"privileged_keys", "action_masks"} - old["env_kwargs"].keys():
+                    kwargs.pop(name, None)
         if old["script_sha256"] != config["script_sha256"] and script.exists():
             script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
     config["versions"] = describe_versions()

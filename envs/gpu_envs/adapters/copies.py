@@ -1,12 +1,26 @@
 """Separate copies of a simulator, stepped one after another."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..errors import EnvError, close_all
-from .host import Arrays, Description, Simulators
+from ..interface import Env
+from ..interface.action_layout import random_action
+from ..interface.reading import USUAL, Reading
+from ..randomness import seed_globals, separate_randomness
+from .goals import Judge
+from .host import Arrays, Description, HostEnv, Simulators
+from .independence import require_independent
+from .reader import Reader, Scores
+
+STEP = "observation, reward, terminated, truncated, info"
+OLD_INTERFACE = (
+    "That is Gym's interface from before version 0.26. Return it in a wrapper from your factory: "
+    "shimmy.GymV21CompatibilityV0(env=simulator), from pip install shimmy[gym-v21]."
+)
 
 Outcome = tuple[Arrays, Arrays, Any, bool, bool]
 """What is seen if the episode goes on, what is seen as the step's result, reward, terminated, truncated."""
@@ -15,6 +29,10 @@ Outcome = tuple[Arrays, Arrays, Any, bool, bool]
 class Copy(Protocol):
     env: Any
     description: Description
+    readers: list[Reader]
+    """One for each agent. All copies share them."""
+    infos: Sequence[Any]
+    """The last step's."""
 
     def reset(self, seed: int | None) -> Arrays: ...
 
@@ -22,33 +40,80 @@ class Copy(Protocol):
 
 
 class Copies(Simulators):
-    def __init__(self, copies: Sequence[Copy]) -> None:
+    def __init__(self, copies: Sequence[Copy], reading: Reading = USUAL) -> None:
         if len({id(copy.env.unwrapped) for copy in copies}) < len(copies):
             raise EnvError("The factory gave the same simulator twice: make a new one in each call.")
         self.copies, self.description = copies, copies[0].description
-        self.goals = getattr(copies[0], "goals", None)
+        self.judge: Judge | None = getattr(copies[0], "judge", None)
+        self.goals = self.judge and self.judge.goals
+        self.scores = Scores(reading, len(copies))
+
+    def try_out(self) -> None:
+        """One step shows the masks and privileged readings that reset() leaves out. Then two copies are compared."""
+        first = self.copies[0]
+        with separate_randomness():
+            seed_globals(0)
+            mask = first.reset(0).get("action_mask")
+            with contextlib.suppress(Exception):  # a fault will show in training, where a worker can be restarted
+                first.step(random_action(self.description.action_space, mask, np.random.default_rng(0)))
+        if self.judge and first.infos:
+            self.judge.info.learn(first.infos[0])
+        for reader in first.readers:
+            reader.settle(first.readers)
+        if len(self.copies) > 1:
+            require_independent(first, self.copies[1])
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
-        return stack([copy.reset(seeds[index] if seeds else None) for index, copy in enumerate(self.copies)])
+        if not self.copies[0].readers[0].settled:
+            self.try_out()
+            seeds = seeds or any_seeds(len(self.copies))
+        seen = stack([copy.reset(seeds[index] if seeds else None) for index, copy in enumerate(self.copies)])
+        return seen | self.scores.start() | self._goal_info(stepped=False)
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
         seen, final, rewards, ends = [], [], [], []
         for index, (copy, cut_here) in enumerate(zip(self.copies, cut.tolist(), strict=True)):
             following, result, reward, terminated, truncated = copy.step(actions[index, ...])
             truncated = truncated or cut_here
+            if copy.infos:
+                self.scores.note(index, copy.infos)
             seen.append(copy.reset(None) if terminated or truncated else following)
             final.append(result)
             rewards.append(reward)
             ends.append((terminated, truncated))
         flags = np.array(ends, dtype=bool).T.copy()
         outcome = {"reward": np.array(rewards, dtype=np.float32), "terminated": flags[0], "truncated": flags[1]}
-        return {**outcome, **stack(seen), **stack(final, prefix="final_")}
+        outcome |= self._goal_info(stepped=True)
+        return {**outcome, **stack(seen), **stack(final, prefix="final_"), **self.scores.take(flags[0] | flags[1])}
 
     def close(self) -> None:
         close_all(copy.env for copy in self.copies)
 
     def originals(self) -> list[Any]:
         return [copy.env.unwrapped for copy in self.copies]
+
+    def _goal_info(self, stepped: bool) -> Arrays:
+        if not (self.judge and self.judge.info.size):
+            return {}
+        return {"goal_info": np.array([self.judge.info.pack(copy.infos if stepped else ()) for copy in self.copies])}
+
+
+def copies_in(env: Env) -> Sequence[Copy]:
+    """Those that it steps itself, in this process."""
+    return env.simulators.copies if isinstance(env, HostEnv) and isinstance(env.simulators, Copies) else ()
+
+
+def require_apart(env: Env, other: Env) -> None:
+    """The same test for two environments of one copy each. Both need a seeded reset afterwards."""
+    if copies_in(env) and copies_in(other):
+        with separate_randomness():
+            env.reset(seed=0), other.reset(seed=0)
+        require_independent(copies_in(env)[0], copies_in(other)[0])
+
+
+def any_seeds(count: int) -> list[int]:
+    """For a reset without a seed, which would otherwise go on from the fixed seeds of a trial."""
+    return np.random.randint(2**31 - 1, size=count).tolist()
 
 
 def stack(rows: Sequence[Arrays], prefix: str = "") -> Arrays:
@@ -57,7 +122,11 @@ def stack(rows: Sequence[Arrays], prefix: str = "") -> Arrays:
 
 def unpack(result: Any, method: str, names: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != len(names.split()):
-        raise EnvError(f"The simulator's {method}() must return ({names}), as in Gymnasium 1.0 and PettingZoo 1.24.")
+        is_old = "infos" not in names and (method == "reset" or (isinstance(result, tuple) and len(result) == 4))
+        raise EnvError(
+            f"The simulator's {method}() must return ({names}), as in Gymnasium 1.0 and PettingZoo 1.24."
+            + f" {OLD_INTERFACE}" * is_old
+        )
     return result
 
 

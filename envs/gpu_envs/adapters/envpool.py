@@ -12,12 +12,14 @@ import numpy as np
 import torch
 
 from ..errors import EnvError, import_extra, suggest
+from ..interface.action_layout import ActionLayout
 from ..interface.asynchronous import AsyncEnv, record_dtype
+from ..interface.reading import USUAL, Reading, look_up
 from ..memory import require_memory_by_trial
 from ..randomness import draw_seeds
-from .conversion import Observations, action_space_for
 from .factory import Factory, keywords
 from .host import Arrays, Description, HostEnv, Simulators
+from .reader import InfoRows, Reader, Scores
 
 REFUSED = {
     "seed": "reset(seed=) and --seed set the seeds",
@@ -30,11 +32,11 @@ UNLIMITED = 2**31 - 1
 
 
 def envpool_factory(env_id: str, task: str) -> Factory:
-    def build(num_envs: int, device: torch.device | str, **kwargs: Any) -> HostEnv:
-        return HostEnv(EnvpoolSimulators(task, num_envs, kwargs), num_envs, device)
+    def build(num_envs: int, device: torch.device | str, reading: Reading = USUAL, **kwargs: Any) -> HostEnv:
+        return HostEnv(EnvpoolSimulators(task, num_envs, kwargs, reading), num_envs, device)
 
     parameters, build_async = keywords(dict.fromkeys(pool_arguments(task), ...)), partial(AsyncEnvpool, task)
-    return Factory(env_id, build, parameters, is_batched=True, refused=REFUSED, build_async=build_async)
+    return Factory(env_id, build, parameters, is_batched=True, refused=REFUSED, build_async=build_async, reads=True)
 
 
 def pool_arguments(task: str) -> tuple[str, ...]:
@@ -52,7 +54,7 @@ def own_cores() -> int:
 
 
 class EnvpoolSimulators(Simulators):
-    def __init__(self, task: str, count: int, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, task: str, count: int, kwargs: Mapping[str, Any], reading: Reading = USUAL) -> None:
         self.envpool = import_extra("envpool", "envpool", f"envpool:{task}")
         try:
             spec = self.envpool.make_spec(task, **kwargs)
@@ -61,10 +63,11 @@ class EnvpoolSimulators(Simulators):
         if spec.config.max_num_players != 1:
             raise EnvError(f"envpool:{task} has several players, which this adapter does not support.")
         self.task, self.count, self.kwargs = task, count, {"num_threads": min(count, own_cores()), **kwargs}
-        self.observations = Observations(spec.gymnasium_observation_space)
-        limit = spec.config.max_episode_steps
-        action_space = action_space_for(spec.gymnasium_action_space)
-        self.description = Description(self.observations.space, action_space, limit if limit < UNLIMITED else None)
+        self.reader = Reader(spec.gymnasium_observation_space, ActionLayout(spec.gymnasium_action_space), reading)
+        self.observations, self.rows, self.scores = self.reader.observations, InfoRows(reading), Scores(reading, count)
+        limit = spec.config.max_episode_steps if spec.config.max_episode_steps < UNLIMITED else None
+        spaces = self.observations.space, self.reader.actions.space
+        self.description = Description(*spaces, limit, observation_parts=self.observations.parts)
         self.pool: Any = None
         # A pool that runs out of memory aborts the process.
         trial = partial(self.envpool.make_gymnasium, task, **self.kwargs | {"num_threads": 1})
@@ -81,22 +84,36 @@ class EnvpoolSimulators(Simulators):
         obs, info = self.pool.reset()
         self.lives = info["lives"].copy() if "lives" in info else None
         lost = {} if self.lives is None else {"life_lost": np.zeros(self.count, dtype=bool)}
-        return {"obs": self.observations.many(obs, self.count), **lost}
+        return self.see(obs, info) | lost | self.scores.start()
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
-        obs, reward, terminated, truncated, info = self.pool.step(actions)
+        obs, reward, terminated, truncated, info = self.pool.step(self.reader.actions(actions))
         lost = {} if self.lives is None else {"life_lost": info["lives"] < self.lives}
         self.lives = info["lives"].copy() if lost else None
-        final_obs = self.observations.many(obs, self.count)
-        obs, truncated = final_obs.copy(), truncated | cut
+        final, truncated = self.see(obs, info, stepped=True), truncated | cut
+        seen = {name: value.copy() for name, value in final.items()}
         # Left to itself, envpool would spend the next step on the reset.
         if len(ended := np.flatnonzero(terminated | truncated)):
-            fresh, info = self.pool.reset(ended.astype(np.int32))
-            obs[info["env_id"]] = self.observations.many(fresh, len(ended))
+            obs, info = self.pool.reset(ended.astype(np.int32))
+            for name, value in self.see(obs, info).items():
+                seen[name][info["env_id"]] = value
             if self.lives is not None:
                 self.lives[info["env_id"]] = info["lives"]
-        ends = {"terminated": terminated.copy(), "truncated": truncated}
-        return {"obs": obs, "final_obs": final_obs, "reward": reward.astype(np.float32), **ends, **lost}
+        outcome = {"reward": reward.astype(np.float32), "terminated": terminated.copy(), "truncated": truncated}
+        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | lost | self.scores.take(ended)
+
+    def see(self, obs: Any, info: Mapping[str, Any], stepped: bool = False) -> Arrays:
+        """Of the environments in `info["env_id"]`. After a step, it notes their scores."""
+        infos = self.rows(info, len(ids := info["env_id"]))
+        if stepped and not self.scores.outer.isdisjoint(info):
+            for index, own in zip(ids, infos, strict=True):
+                self.scores.note(index, [own])
+        seen = self.reader.many(obs, infos, np.ones(len(ids), dtype=bool))
+        if not self.reader.settled:  # every info has the same entries
+            self.reader.settle()
+            if missing := [name for name in self.reader.reading.info_scores if look_up(info, name) is None]:
+                raise EnvError(f"envpool:{self.task} has no info[{missing[0]!r}]. {suggest(missing[0], info)}")
+        return seen
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
@@ -107,12 +124,11 @@ class EnvpoolSimulators(Simulators):
 class AsyncEnvpool(AsyncEnv):
     """envpool's `recv` waits for a fixed number of results, without a time limit. So a thread takes them one by one."""
 
-    def __init__(self, task: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:
-        self.simulators = EnvpoolSimulators(task, num_envs, kwargs)
-        space, about = self.simulators.observations.space, self.simulators.description
-        super().__init__(num_envs, space, about.action_space, about.max_episode_steps)
-        self.kwargs, obs = dict(kwargs), torch.from_numpy(np.zeros((1, *(space.shape or ())), space.dtype))
-        self._records = np.zeros(num_envs, record_dtype(obs, {"final_obs": obs}, self))
+    def __init__(self, task: str, num_envs: int, kwargs: Mapping[str, Any], reading: Reading = USUAL) -> None:
+        self.simulators = EnvpoolSimulators(task, num_envs, kwargs, reading)
+        about = self.simulators.description
+        super().__init__(num_envs, about.observation_space, about.action_space, about.max_episode_steps)
+        self.kwargs, self.observation_parts = dict(kwargs), about.observation_parts
         self._resetting, self._sent = np.zeros(num_envs, dtype=bool), np.zeros(num_envs)
         self._expected: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, float]] = queue.SimpleQueue()
@@ -135,14 +151,21 @@ class AsyncEnvpool(AsyncEnv):
         self.simulators.reopen(seeds, batch_size=1)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._records[:], self._resetting[:], self._sent[:] = 0, False, time.perf_counter()
+        self._resetting[:], self._sent[:] = False, time.perf_counter()
         self.simulators.pool.async_reset()
         for _ in seeds:
             self._expected.put(True)
+        first = self._results.get()  # it shows what the records must hold
+        obs, *_, info = first[0]
+        seen = self.simulators.see(obs, info)
+        entries = seen | {f"final_{name}": x for name, x in seen.items()} | self.simulators.scores.start()
+        tensors = {name: torch.from_numpy(value) for name, value in entries.items()}
+        self._records = np.zeros(self.num_envs, record_dtype(tensors.pop("obs"), tensors, self))
+        self._results.put(first)
 
     def _submit(self, ids: np.ndarray) -> None:
         self._sent[ids] = np.where(self._resetting[ids], self._sent[ids], time.perf_counter())
-        self.simulators.pool.send(self._records["action"][ids], ids.astype(np.int32))
+        self.simulators.pool.send(self.simulators.reader.actions(self._records["action"][ids]), ids.astype(np.int32))
         for _ in ids:
             self._expected.put(True)
 
@@ -154,10 +177,16 @@ class AsyncEnvpool(AsyncEnv):
             except queue.Empty:
                 return finished
             record = self._records[row := int(info["env_id"][0])]
-            record["obs"], record["seconds"] = self.simulators.observations.many(obs, 1)[0], when - self._sent[row]
-            if not self._resetting[row]:
-                record["final_obs"], record["reward"] = record["obs"], reward[0]
-                record["terminated"], record["truncated"] = terminated[0], truncated[0]
+            stepped, record["seconds"] = not self._resetting[row], when - self._sent[row]
+            seen = {
+                name: x[0] for name, x in self.simulators.see(obs, info, stepped and info["elapsed_step"][0]).items()
+            }
+            if stepped:
+                scores = self.simulators.scores.take(info["env_id"][terminated | truncated])
+                seen |= {f"final_{name}": x for name, x in seen.items()} | {name: x[row] for name, x in scores.items()}
+                seen |= {"reward": reward[0], "terminated": terminated[0], "truncated": truncated[0]}
+            for name, value in seen.items():
+                record[name] = value
             # After an episode's end, envpool spends a step on the reset.
             self._resetting[row] = not self._resetting[row] and (terminated[0] or truncated[0])
             if self._resetting[row]:

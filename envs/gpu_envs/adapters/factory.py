@@ -3,16 +3,18 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
 
 from ..errors import EnvError, suggest
 from ..interface import AsyncEnv, Env
+from ..interface.reading import READING_OPTIONS, Reading
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
-WORKER_OPTIONS = ("worker_processes", "step_timeout", "max_failures")  # they change no episode
+FAILURE_OPTIONS = ("step_timeout", "max_failures")
+WORKER_OPTIONS = ("worker_processes", *FAILURE_OPTIONS)  # they change no episode
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,16 @@ class Factory:
     """Whether `build` takes `num_envs` and `device` and gives an `Env`, which needs no adapter around it."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Arguments that it does not support, with the reasons."""
-    build_async: Callable[[int, Mapping[str, Any]], AsyncEnv] | None = None
+    build_async: Callable[[int, Mapping[str, Any], Reading], AsyncEnv] | None = None
     """From `num_envs` and the arguments, for a simulator with an asynchronous mode of its own."""
+    reads: bool = False
+    """Whether `build` is an adapter's, and takes `reading`."""
 
     @property
     def adapter_options(self) -> set[str]:
         """The arguments that go to the adapter around it."""
-        options = {*WORKER_OPTIONS, "max_episode_steps", "action_masks"}
-        return set() if self.is_batched else options - self.parameters.keys()
+        options = {*READING_OPTIONS, *(() if self.is_batched else (*WORKER_OPTIONS, "max_episode_steps"))}
+        return options - self.parameters.keys()
 
     @property
     def takes_any(self) -> bool:
@@ -44,6 +48,21 @@ class Factory:
         return {
             n: p.default for n, p in self.parameters.items() if n not in SET_BY_MAKE and isinstance(p.default, plain)
         }
+
+    def split(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The simulator's own arguments, which are checked, and the adapter's."""
+        names = self.adapter_options
+        if self.takes_any:  # these may then be the simulator's own, behind its **kwargs
+            names -= set() if "worker_processes" in kwargs else {*WORKER_OPTIONS}
+            if self.is_batched and not self.reads and kwargs.get("action_masks") is not None:
+                names -= {"action_masks"}
+        self.check(own := {name: value for name, value in kwargs.items() if name not in names})
+        return own, {name: value for name, value in kwargs.items() if name in names}
+
+    def starting_with(self, made: list[Any]) -> "Factory":
+        """One that gives these simulators before it builds any."""
+        left = list(made)
+        return replace(self, build=lambda **kwargs: left.pop(0) if left else self.build(**kwargs))
 
     def check(self, kwargs: Mapping[str, Any]) -> None:
         named = {n: p for n, p in self.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}

@@ -1,21 +1,26 @@
 """Gymnasium's environments, one copy at a time."""
 
+import re
 import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
 from .. import sources
 from ..errors import EnvError
-from .conversion import Observations, action_space_for
-from .copies import Outcome, one_number, unpack
+from ..interface.action_layout import ActionLayout
+from ..interface.reading import USUAL, Reading
+from .copies import OLD_INTERFACE, STEP, Outcome, one_number, unpack
 from .factory import SET_BY_MAKE, Factory, keywords, parameters_of
-from .goals import goals_of
+from .goals import judge_of
 from .host import Arrays, Description
+from .reader import Reader
+
+MASK_METHOD = "action_masks"
 
 
 def gymnasium_factory(env_id: str, name: str) -> Factory:
@@ -33,45 +38,45 @@ def gymnasium_factory(env_id: str, name: str) -> Factory:
     return Factory(env_id, partial(gymnasium.make, spec, disable_env_checker=True), parameters, file)
 
 
+def reset_of(env: Any, seed: int | None, names: str) -> Any:
+    try:
+        return unpack(env.reset(seed=seed), "reset", names)
+    except TypeError as error:
+        if not re.search("reset.. got an unexpected keyword argument 'seed'", str(error)):
+            raise
+    remedy = "Add that argument, as PettingZoo 1.24 has it." if "infos" in names else OLD_INTERFACE
+    raise EnvError(f"The simulator's reset() takes no seed. {remedy}")
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """`action_masks()`, as Stable-Baselines3's MaskablePPO has it, from the outermost wrapper that has one."""
+    if not env.has_wrapper_attr(MASK_METHOD):
+        return None
+    method = env.get_wrapper_attr(MASK_METHOD)
+    return method if callable(method) else partial(env.get_wrapper_attr, MASK_METHOD)
+
+
 class GymnasiumCopy:
-    def __init__(self, env: Any) -> None:
-        self.env, self.observations = env, Observations(env.observation_space)
-        limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "_max_episode_steps", None)
-        self.description = Description(
-            self.observations.space,
-            action_space_for(env.action_space),
-            limit,
-            observation_parts=self.observations.parts,
+    def __init__(self, env: Any, reading: Reading = USUAL, like: "GymnasiumCopy | None" = None) -> None:
+        """With `like`, it is read as that copy is."""
+        self.reader: Reader = (
+            like.reader if like else Reader(env.observation_space, ActionLayout(env.action_space), reading)
         )
-        self.action_dtype, self.goals = env.action_space.dtype, goals_of(env)
-        self.discrete = isinstance(env.action_space, spaces.Discrete)
-        self.masked: bool | None = None
+        self.env, self.readers, self.observations = env, [self.reader], self.reader.observations
+        self.method = mask_method(env) if self.reader.reading.action_masks else None
+        self.infos: Sequence[Any] = ()
+        limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "_max_episode_steps", None)
+        spaces = self.observations.space, self.reader.actions.space
+        self.description = Description(*spaces, limit, observation_parts=self.observations.parts)
+        self.judge = None if like else judge_of(env, self.observations.parts)
 
     def reset(self, seed: int | None) -> Arrays:
-        obs, info = unpack(self.env.reset(seed=seed), "reset", "observation, info")
-        if self.masked is None:
-            self.masked = self.discrete and mask_in(obs, info) is not None
-        return self._see(obs, info)
+        obs, info = reset_of(self.env, seed, "observation, info")
+        return self.reader.one(obs, info, False, self.method)
 
     def step(self, action: np.ndarray) -> Outcome:
-        result = self.env.step(int(action) if self.discrete else action.astype(self.action_dtype))
-        names = "observation, reward, terminated, truncated, info"
-        obs, reward, terminated, truncated, info = unpack(result, "step", names)
-        seen = self._see(obs, info, ended=bool(terminated or truncated))
+        obs, reward, terminated, truncated, info = unpack(self.env.step(self.reader.actions.one(action)), "step", STEP)
+        self.infos = (info,) if info else ()
+        # Nothing acts after the task's end, where the method may fail.
+        seen = self.reader.one(obs, info, bool(terminated or truncated), None if terminated else self.method)
         return seen, seen, one_number(reward), bool(terminated), bool(truncated)
-
-    def _see(self, obs: Any, info: Any, ended: bool = False) -> Arrays:
-        seen = {"obs": self.observations.one(obs)}
-        if self.masked:
-            mask, choices = mask_in(obs, info), int(self.env.action_space.n)
-            if mask is None and ended:
-                mask = np.ones(choices)
-            if np.shape(mask) != (choices,) or not (ended or np.any(mask)):
-                raise EnvError(f"Every action_mask must have {choices} entries and allow an action, unlike {mask}.")
-            seen["action_mask"] = np.array(mask, dtype=bool)
-        return seen
-
-
-def mask_in(obs: Any, info: Any) -> Any:
-    found = [source["action_mask"] for source in (obs, info) if isinstance(source, dict) and "action_mask" in source]
-    return found[0] if found else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import EnvError
 from ..interface import Agents, Env, Goals, Part, Start, Step
 from ..interface.on_host import on_host
+from ..interface.reading import UNLISTED_SUCCESS
 from ..randomness import draw_seeds, seed_globals
 from .conversion import Space
 from .upload import upload
@@ -77,7 +78,7 @@ class HostEnv(Env):
         super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
         self.goals, self._time_limit = simulators.goals, time_limit or NEVER
         self.observation_parts = about.observation_parts
-        self._left_out = () if masks else ("action_mask", "final_action_mask")
+        self._left_out = (UNLISTED_SUCCESS, *(() if masks else ("action_mask", "final_action_mask")))
         self._steps_left: np.ndarray | None = None
         self._random = np.random.default_rng()
 
@@ -87,7 +88,7 @@ class HostEnv(Env):
             seed_globals(seed)
             self._random = np.random.default_rng(seed)
         seeds = draw_seeds(self._random, self.num_envs, group_size) if seed is not None or group_size > 1 else None
-        obs, info = self.begin(seeds, stagger)
+        obs, info = self.begin(self._next_seeds or seeds, stagger)
         if group_size > 1 and not torch.equal(obs, obs[::group_size].repeat_interleave(group_size, dim=0)):
             raise EnvError("One seed gave different first observations, so no group can share a task: use the seed.")
         return obs, info
@@ -121,8 +122,12 @@ class HostEnv(Env):
             raise EnvError("Call reset() before using the environment.")
         self._steps_left -= 1
         arrays = self.simulators.step(action.detach().cpu().numpy(), self._steps_left == 0)
-        self._steps_left[arrays["terminated"] | arrays["truncated"]] = self._time_limit
-        return self._tensors(arrays)
+        self._steps_left[ended := arrays["terminated"] | arrays["truncated"]] = self._time_limit
+        info, names = self._tensors(arrays), self._statistics.score_names
+        if ended.any() and not all(np.isnan(arrays[name][ended]).all() for name in names):
+            scores = {name: value.to(self.device) for name, value in self._scores_in(info).items()}
+            self._statistics.record_scores(info["terminated"] | info["truncated"], scores)
+        return info
 
     def render(self) -> np.ndarray:
         frame = self.simulators.originals()[0].render()
@@ -138,4 +143,6 @@ class HostEnv(Env):
             self._steps_left[row] = 1
 
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
+        if UNLISTED_SUCCESS in arrays:
+            self._unlisted = {UNLISTED_SUCCESS: torch.from_numpy(arrays[UNLISTED_SUCCESS])}
         return upload({name: array for name, array in arrays.items() if name not in self._left_out}, self.device)

@@ -27,6 +27,7 @@ class LockstepEnv(AsyncEnv):
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         self.env.evaluating = self.evaluating
         obs, info = self.env.reset(seed=seed, options=options)
+        info |= self.env._unlisted
         self._records = np.zeros(self.num_envs, record_dtype(obs, info, self.env))
         write_reset(self._records, slice(None), obs, info, restarted=False)
         self._owed[:], self._arrived, self._finished = True, {}, list(range(self.num_envs))
@@ -46,6 +47,7 @@ class LockstepEnv(AsyncEnv):
             self._owed[ids] = False
             raise EnvError("These environments are stepped as one batch, so send all their actions at once.")
         began, step = time.perf_counter(), self.env.step(torch.from_numpy(self._records["action"].copy()))
+        step[4].update(self.env._unlisted)
         write_step(self._records, slice(None), step, time.perf_counter() - began)
         self._finished = list(range(self.num_envs))
 

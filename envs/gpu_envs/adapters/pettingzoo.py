@@ -1,21 +1,28 @@
 """PettingZoo's parallel environments: dicts by agent become padded arrays."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from .. import sources
-from ..errors import EnvError
+from ..errors import EnvError, warn
 from ..interface import Agents
-from .conversion import Observations, Space, action_space_for
+from ..interface.action_layout import ActionLayout
+from ..interface.reading import USUAL, Reading
+from .conversion import Space, action_space_for
 from .copies import Outcome, one_number, unpack
 from .factory import Factory, parameters_of
+from .gymnasium import reset_of
 from .host import Arrays, Description
+from .reader import Reader
 
-MASK = "action_mask"
+MASK, EVERYONE = "action_mask", "__all__"
+MOST_COMBINATIONS = 1024
 
 
 def pettingzoo_factory(env_id: str, name: str) -> Factory:
@@ -51,81 +58,154 @@ def joint_action_space(each: Sequence[Any]) -> tuple[Space, tuple[int, ...]]:
     raise EnvError(f"Agents' actions must be all Discrete or all Box, not {kinds}: wrap the simulator to make them so.")
 
 
+class AgentActions:
+    """An agent has one choice, counted from 0, or one vector. Several choices become one among their combinations."""
+
+    def __init__(self, layout: ActionLayout) -> None:
+        self.layout, space = layout, layout.space
+        self.counts = layout.all_allowed.sum(-1).ravel().tolist() if layout.discrete else []
+        self.space = spaces.Discrete(math.prod(self.counts)) if layout.discrete else space
+
+    def original(self, action: np.ndarray) -> Any:
+        space = self.layout.space
+        if not self.counts:
+            return self.layout.one(action[: space.low.size].reshape(space.shape))
+        if isinstance(space, spaces.Discrete):
+            return self.layout.one(action + space.start)
+        return self.layout.one(np.reshape(np.unravel_index(action, self.counts), space.shape) + space.start)
+
+    def combinations(self, mask: np.ndarray) -> np.ndarray:
+        """Which are allowed, from the mask of each choice."""
+        rows = [row[:count] for row, count in zip(mask.reshape(len(self.counts), -1), self.counts, strict=True)]
+        return reduce(np.logical_and.outer, rows).ravel()
+
+
+def team_actions(originals: Sequence[Space]) -> list[AgentActions]:
+    """All agents choose, or else all give numbers, in which a choice has a score for each of its values."""
+    layouts = [ActionLayout(space) for space in originals]
+    counts = [layout.all_allowed.sum(-1).ravel().tolist() if layout.discrete else None for layout in layouts]
+    if not all(each and (len(each) == 1 or math.prod(each) <= MOST_COMBINATIONS) for each in counts):
+        layouts = [ActionLayout(space, as_numbers=True) for space in originals]
+    return list(map(AgentActions, layouts))
+
+
+def without_mask(space: Space) -> Space:
+    if isinstance(space, spaces.Dict) and space.spaces.keys() & {MASK}:
+        return spaces.Dict([(key, entry) for key, entry in space.items() if key != MASK])
+    return space
+
+
 class PettingZooCopy:
     """An agent that is out, or not yet in, sees zeros, earns nothing and has its action ignored."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, reading: Reading = USUAL, like: "PettingZooCopy | None" = None) -> None:
+        """With `like`, it is read as that copy is."""
         self.env, self.names = env, list(getattr(env, "possible_agents", ()))
         if not self.names:
             raise EnvError("The simulator must list every agent that can appear in possible_agents.")
-        self.actions = [env.action_space(name) for name in self.names]
-        action_space, action_sizes = joint_action_space(self.actions)
-
-        seen = [env.observation_space(name) for name in self.names]
-        self.mask_in_obs = [isinstance(space, spaces.Dict) and MASK in space.spaces for space in seen]
-        self.observations = [
-            Observations(spaces.Dict([item for item in space.items() if item[0] != MASK]) if masked else space)
-            for space, masked in zip(seen, self.mask_in_obs, strict=True)
+        self.actions: list[AgentActions] = (
+            like.actions if like else team_actions([env.action_space(name) for name in self.names])
+        )
+        self.readers: list[Reader] = (like and like.readers) or [
+            Reader(without_mask(env.observation_space(name)), actions.layout, reading)
+            for name, actions in zip(self.names, self.actions, strict=True)
         ]
-        self.masked: bool | None = None  # masks in infos show only at the first reset
-        state_space = getattr(env, "state_space", None)
-        self.has_state = isinstance(state_space, spaces.Box) and len(state_space.shape) == 1  # a vector, not an image
-        boxes = [each.space for each in self.observations]
+        self.infos: Sequence[Any] = ()
+        self.world = WorldState(env, self.readers[0].reading)
+        action_space, action_sizes = joint_action_space([actions.space for actions in self.actions])
+        boxes = [reader.observations.space for reader in self.readers]
         # Padding and absent agents are zero, so the bounds must admit it.
         low = padded([np.minimum(box.low, 0) for box in boxes])
         high = padded([np.maximum(box.high, 0) for box in boxes])
-        self.no_obs = np.zeros_like(low)
+        self.no_obs, self.no_mask = np.zeros_like(low), np.arange(max(action_sizes)) < np.array(action_sizes)[:, None]
 
         teams = tuple(map(team_of, self.names))
         self.agents = Agents(tuple(map(str, self.names)), teams, tuple(box.low.size for box in boxes), action_sizes)
-        limit = getattr(env.unwrapped, "max_cycles", None)
+        limit = getattr(env.unwrapped, "max_cycles", None) or getattr(env, "max_cycles", None)
         observation_space = spaces.Box(low, high, dtype=low.dtype.type)
         self.description = Description(observation_space, action_space, limit or None, self.agents)
 
     def reset(self, seed: int | None) -> Arrays:
-        obs, infos = unpack(self.env.reset(seed=seed), "reset", "observations, infos")
-        if self.masked is None:
-            self.masked = any(self.mask_in_obs) or any(MASK in infos.get(name, ()) for name in self.names)
-        return self._see(obs, infos, shown=self.env.agents, alive=self.env.agents)
+        obs, infos = reset_of(self.env, seed, "observations, infos")
+        return self._see(obs, infos, self.world.read(), shown=self.env.agents, alive=self.env.agents)
 
     def step(self, action: np.ndarray) -> Outcome:
         acting = set(self.env.agents)
-        actions = {name: self._own(index, action[index]) for index, name in enumerate(self.names) if name in acting}
+        actions = {name: self.actions[i].original(action[i]) for i, name in enumerate(self.names) if name in acting}
         result = unpack(self.env.step(actions), "step", "observations, rewards, terminations, truncations, infos")
         obs, rewards, terminations, truncations, infos = result
         reward = [one_number(rewards.get(name, 0.0)) for name in self.names]
+        # The figures of a whole team are beside the agents' infos, or under a key such as RLlib's `__common__`.
+        self.infos = [info for info in (infos, *infos.values()) if info and isinstance(info, Mapping)]
 
         present = acting | set(self.env.agents)
         # A time limit ends no agent's task, so for bootstrapping a truncated agent is still alive.
         survivors = {name for name in present if name in obs and not terminations.get(name)}
+        survivors = set() if terminations.get(EVERYONE) else survivors
         going_on = {name for name in self.env.agents if name in survivors and not truncations.get(name)}
-        final = self._see(obs, infos, shown=present & obs.keys(), alive=survivors)
-        following = final if going_on == present else self._see(obs, infos, shown=going_on, alive=going_on)
+        going_on = set() if truncations.get(EVERYONE) else going_on
         terminated = not survivors and any(terminations.values())
+        world = self.world.read() if going_on else self.world.read_last(needed=not terminated)
+        final = self._see(obs, infos, world, shown=present & obs.keys(), alive=survivors)
+        following = final if going_on == present else self._see(obs, infos, world, shown=going_on, alive=going_on)
         return following, final, reward, terminated, not going_on and not terminated
 
-    def _own(self, index: int, action: np.ndarray) -> Any:
-        space = self.actions[index]
-        if isinstance(space, spaces.Discrete):
-            return int(action) + int(space.start)
-        return action[: space.low.size].reshape(space.shape).astype(space.dtype)
-
     def _see(
-        self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], shown: Collection[Any], alive: Collection[Any]
+        self,
+        obs: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        world: np.ndarray | None,
+        shown: Collection[Any],
+        alive: Collection[Any],
     ) -> Arrays:
         seen = {"obs": self.no_obs.copy(), "alive": np.array([name in alive for name in self.names])}
-        if self.has_state:
-            seen["state"] = np.array(self.env.state(), dtype=np.float32)
-        sizes = self.agents.action_sizes
-        if self.masked:
-            seen[MASK] = np.arange(max(sizes)) < np.array(sizes)[:, None]
-        for index, name in enumerate(self.names):
+        masks, privileged = self.no_mask.copy(), []
+        for index, (name, reader) in enumerate(zip(self.names, self.readers, strict=True)):
             if name in shown:
-                own = self.observations[index].one(obs[name]).ravel()
-                seen["obs"][index, : own.size] = own
-                mask = obs[name][MASK] if self.mask_in_obs[index] else infos.get(name, {}).get(MASK)
-                if mask is not None and not self.masked:
-                    raise EnvError("The simulator gave an action mask in step(), so it must give one in reset() too.")
-                if mask is not None and name in alive:
-                    seen[MASK][index, : sizes[index]] = mask
+                own = reader.one(obs[name], infos.get(name), ended=True)
+                seen["obs"][index, : own["obs"].size] = own["obs"].ravel()
+                if MASK in own and name in alive:
+                    allowed = self.actions[index].combinations(own[MASK])
+                    masks[index, : allowed.size] = allowed
+            if reader.has_state:
+                privileged.append(own["state"] if name in shown else np.zeros(reader.state_size, np.float32))
+        if any(reader.masked for reader in self.readers):
+            seen[MASK] = masks
+        if world is not None or privileged:  # a central critic sees the state in place of the observations
+            whole = seen["obs"].ravel() if world is None else world
+            seen["state"] = np.concatenate([whole, *privileged], dtype=np.float32)
         return seen
+
+
+class WorldState:
+    """The simulator's `state()`, if it has one that is a vector."""
+
+    def __init__(self, env: Any, reading: Reading) -> None:
+        space = getattr(env, "state_space", None)
+        self.declared = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.env, self.given = env, self.declared or (space is None and reading.privileged_keys is not None)
+        self.latest: np.ndarray | None = None
+
+    def read(self) -> np.ndarray | None:
+        if self.given and self.latest is None and not self.declared:
+            try:
+                self.given = np.array(self.env.state(), dtype=np.float32).ndim == 1
+            except (NotImplementedError, AttributeError, TypeError, ValueError):
+                self.given = False
+        if self.given:
+            self.latest = np.array(self.env.state(), dtype=np.float32)
+        return self.latest
+
+    def read_last(self, needed: bool) -> np.ndarray | None:
+        """Many fail once their agents have left. Only an episode that was cut short needs its last state."""
+        try:
+            return self.read()
+        except Exception as error:
+            if needed:
+                warn_once(f"state() fails after a time limit ({error!r}), so critics get the state of the step before.")
+            return self.latest
+
+
+@cache
+def warn_once(message: str) -> None:
+    warn(message)

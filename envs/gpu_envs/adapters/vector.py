@@ -1,28 +1,35 @@
 """Gymnasium's vector environments, in each of their autoreset modes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import EnvError
+from ..interface.action_layout import ActionLayout, random_action
+from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
+from ..randomness import seed_globals, separate_randomness
 from .conversion import Observations, action_space_for
-from .copies import Copies, Outcome
+from .copies import Copies, Outcome, any_seeds
+from .gymnasium import MASK_METHOD, GymnasiumCopy
 from .host import Arrays, Description, Simulators
+from .reader import InfoRows, Reader, Scores
 
 
-def open_vector(env: Any, count: int, make: Callable[[int], Any]) -> Simulators:
+def open_vector(env: Any, count: int, make: Callable[[int], Any], reading: Reading = USUAL) -> Simulators:
     """`env` is `make(count)`."""
     if env.num_envs != count:
         env.close()
         raise EnvError(f"The factory was asked for num_envs={count}, and made {env.num_envs} environments.")
     if autoreset_mode(env) != AutoresetMode.NEXT_STEP or isinstance(env, SyncVectorEnv | AsyncVectorEnv):
-        return Vector(env)
+        return Vector(env, reading)
     # It resets a finished episode only by spending a step, which the other episodes would have to take too.
     env.close()
-    return Copies(build_copies(lambda index: VectorOfOne(make(1)), count))
+    first = VectorOfOne(make(1), reading)
+    return Copies(build_copies(lambda index: VectorOfOne(make(1), like=first) if index else first, count), reading)
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
@@ -37,54 +44,122 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 def describe(env: Any, observations: Observations, can_cut: bool) -> Description:
     inner = env.unwrapped
     specs = inner.get_attr("spec") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [env.spec]
+    about = Description(observations.space, action_space_for(env.single_action_space), can_cut=can_cut)
     limit = getattr(specs[0], "max_episode_steps", None)
-    return Description(observations.space, action_space_for(env.single_action_space), limit, can_cut=can_cut)
+    return replace(about, max_episode_steps=limit, observation_parts=observations.parts)
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """What gives every environment's mask: a method of the vector environment, of a wrapper, or of each inside."""
+    while not hasattr(type(env), MASK_METHOD) and env is not env.unwrapped:
+        env = env.env
+    if hasattr(type(env), MASK_METHOD):
+        return getattr(env, MASK_METHOD)
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", MASK_METHOD)):
+        return lambda: env.call(MASK_METHOD)
+    return None
+
+
+class VectorReader:
+    """Steps a vector environment, and reads what it gives."""
+
+    def __init__(self, env: Any, reading: Reading, reader: Reader | None = None) -> None:
+        self.env, self.count, inner = env, env.num_envs, env.unwrapped
+        self.reader = reader or Reader(env.single_observation_space, ActionLayout(env.single_action_space), reading)
+        self.rows = InfoRows(self.reader.reading)
+        self.method = mask_method(env) if self.reader.reading.action_masks else None
+        spends_a_step = isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode == AutoresetMode.NEXT_STEP
+        self.pipes = inner.parent_pipes if spends_a_step and not inner.shared_memory else None
+
+    def see(self, obs: Any, infos: Sequence[Any], ended: np.ndarray | None = None) -> Arrays:
+        ended = np.zeros(self.count, dtype=bool) if ended is None else ended
+        return self.reader.many(obs, infos, ended, self.method)
+
+    def reset(self, **arguments: Any) -> Arrays:
+        obs, info = self.env.reset(**arguments)
+        return self.see(obs, self.rows(info, self.count))
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        obs, reward, terminated, truncated, info = self.env.step(self.reader.actions(actions))
+        terminated, truncated = np.array(terminated, dtype=bool), np.array(truncated, dtype=bool)
+        # Without shared memory, Gymnasium's workers keep their pending reset through a reset(). This spends it.
+        for index in np.flatnonzero(terminated | truncated) if self.pipes else ():
+            self.pipes[index].send(("step", None))  # type: ignore[index]
+            if not self.pipes[index].recv()[1]:  # type: ignore[index]
+                raise self.env.unwrapped.error_queue.get()[2]
+        return obs, np.array(reward, dtype=np.float32).reshape(self.count), terminated, truncated, info
 
 
 class Vector(Simulators):
     """One that resets in the same step, or lets us reset chosen environments before it does."""
 
-    def __init__(self, env: Any) -> None:
-        self.env, self.observations = env, Observations(env.single_observation_space)
+    def __init__(self, env: Any, reading: Reading = USUAL) -> None:
+        self.env, self.source, self.scores = env, VectorReader(env, reading), Scores(reading, env.num_envs)
+        self.reader, self.observations = self.source.reader, self.source.reader.observations
         self.same_step = autoreset_mode(env) == AutoresetMode.SAME_STEP
         can_cut = not self.same_step or isinstance(env, SyncVectorEnv | AsyncVectorEnv)
         self.description = describe(env, self.observations, can_cut)
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
+        if not self.reader.settled:
+            self._try_out()
+            seeds = seeds or any_seeds(self.env.num_envs)
         takes_a_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        obs, _ = self.env.reset(seed=seeds and (list(seeds) if takes_a_list else seeds[0]))
-        return {"obs": self.observations.many(obs, self.env.num_envs)}
+        seen = self.source.reset(seed=seeds and (list(seeds) if takes_a_list else seeds[0]))
+        return seen | self.scores.start()
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
-        obs, reward, terminated, truncated, info = self.env.step(actions.astype(self.env.single_action_space.dtype))
-        obs = self.observations.many(obs, len(cut))
-        reward = np.array(reward, dtype=np.float32).reshape(len(cut))
-        terminated, truncated = np.array(terminated, dtype=bool), np.array(truncated, dtype=bool)
-        final_obs, ended = obs.copy(), terminated | truncated
+        obs, reward, terminated, truncated, info = self.source.step(actions)
+        ended, infos = terminated | truncated, self.source.rows(info, len(cut))
+        seen = self.source.see(obs, infos, None if self.same_step else ended)
+        final = {name: value.copy() for name, value in seen.items()}
         if self.same_step and ended.any():
             if "final_obs" not in info:
                 raise EnvError('A vector environment that resets in the same step must give info["final_obs"].')
+            last = self.source.rows(info.get("final_info", info), len(cut))
             for index in np.flatnonzero(ended):
-                final_obs[index] = self.observations.one(info["final_obs"][index])
+                infos[index] = last[index]
+                for name, value in self.reader.one(info["final_obs"][index], last[index], ended=True).items():
+                    final.setdefault(name, np.array([value] * len(cut)))[index] = value
+        self.scores.note_rows(infos)
         if (waiting := cut & ~ended if self.same_step else cut | ended).any():
-            fresh, _ = self.env.reset(options={"reset_mask": waiting.copy()})
-            obs[waiting] = self.observations.many(fresh, len(cut))[waiting]
-        ends = {"terminated": terminated, "truncated": truncated | cut}
-        return {"obs": obs, "final_obs": final_obs, "reward": reward, **ends}
+            fresh = self.source.reset(options={"reset_mask": waiting.copy()})
+            for name, value in seen.items():
+                value[waiting] = fresh[name][waiting]
+        outcome = {"reward": reward, "terminated": terminated, "truncated": truncated | cut}
+        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | self.scores.take(ended | cut)
 
     def close(self) -> None:
         self.env.close()
 
+    def _try_out(self) -> None:
+        """One step shows the masks and privileged readings that reset() leaves out."""
+        count, random = self.env.num_envs, np.random.default_rng(0)
+        with separate_randomness():
+            seed_globals(0)
+            masks = self.source.reset(seed=0).get("action_mask", [None] * count)
+            actions = np.array([random_action(self.description.action_space, mask, random) for mask in masks])
+            obs, _, terminated, truncated, info = self.source.step(actions)
+            self.source.see(obs, self.source.rows(info, count), terminated | truncated)
+        self.reader.settle()
+        if isinstance(inner := self.env.unwrapped, SyncVectorEnv) and count > 1:
+            first = GymnasiumCopy(inner.envs[0], replace(USUAL, action_masks=self.reader.reading.action_masks))
+            Copies([first, GymnasiumCopy(inner.envs[1], like=first)]).try_out()
+
 
 class VectorOfOne:
-    def __init__(self, env: Any) -> None:
-        self.env, self.observations = env, Observations(env.single_observation_space)
+    def __init__(self, env: Any, reading: Reading = USUAL, like: "VectorOfOne | None" = None) -> None:
+        self.env, self.source = env, VectorReader(env, reading, like.readers[0] if like else None)
+        self.readers: list[Reader] = [self.source.reader]
+        self.observations = self.source.reader.observations
         self.description = describe(env, self.observations, can_cut=True)
+        self.infos: Sequence[Any] = ()
 
     def reset(self, seed: int | None) -> Arrays:
-        return {"obs": self.observations.many(self.env.reset(seed=seed)[0], 1)[0]}
+        return {name: value[0] for name, value in self.source.reset(seed=seed).items()}
 
     def step(self, action: np.ndarray) -> Outcome:
-        obs, reward, terminated, truncated, _ = self.env.step(action[None].astype(self.env.single_action_space.dtype))
-        seen = {"obs": self.observations.many(obs, 1)[0]}
+        obs, reward, terminated, truncated, info = self.source.step(action[None])
+        self.infos = self.source.rows(info, 1)
+        seen = {name: value[0] for name, value in self.source.see(obs, self.infos, terminated | truncated).items()}
         return seen, seen, float(reward[0]), bool(terminated[0]), bool(truncated[0])

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from ..errors import EnvError, import_extra, require_count, suggest
 from ..interface import Agents, Env, Start, Step
 from ..interface.on_host import on_host
+from ..interface.reading import USUAL, Reading
+from ..interface.tensor_reader import TensorObservations, joined, privileged_in, require_scores, scores_in, space_of
 from ..randomness import RandomStream, global_state
 from .factory import Factory, keywords, parameters_of
 from .pettingzoo import joint_action_space, team_of
@@ -22,13 +25,14 @@ MAX_STEPS = 100
 
 
 def vmas_factory(env_id: str, scenario: str) -> Factory:
-    def build(num_envs: int, device: torch.device | str, **kwargs: Any) -> Env:
-        return Vmas(scenario, num_envs, device, kwargs)
+    def build(num_envs: int, device: torch.device | str, reading: Reading = USUAL, **kwargs: Any) -> Env:
+        return Vmas(scenario, num_envs, device, kwargs, reading)
 
     # A scenario does not list its own arguments.
     parameters = parameters_of(build) | keywords({"continuous_actions": ..., "max_steps": MAX_STEPS})
+    del parameters["reading"]
     refused = dict.fromkeys(SET_HERE.split(), "the adapter sets it")
-    return Factory(env_id, build, parameters, is_batched=True, refused=refused)
+    return Factory(env_id, build, parameters, is_batched=True, refused=refused, reads=True)
 
 
 def flat(obs: Any) -> Tensor:
@@ -38,7 +42,14 @@ def flat(obs: Any) -> Tensor:
 class Vmas(Env):
     """VMAS resets one environment at a time, chosen by the host, so its steps cannot be captured."""
 
-    def __init__(self, scenario: str, num_envs: int, device: torch.device | str, kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        scenario: str,
+        num_envs: int,
+        device: torch.device | str,
+        kwargs: Mapping[str, Any],
+        reading: Reading = USUAL,
+    ) -> None:
         vmas = import_extra("vmas", "vmas", f"vmas:{scenario}")
         known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
         if scenario not in known:
@@ -54,15 +65,22 @@ class Vmas(Env):
                 self.env = vmas.make_env(scenario, num_envs, device, clamp_actions=True, **own)
             except UserWarning as warning:
                 raise EnvError(f"vmas:{scenario}: {str(warning).partition(' This will')[0]}") from None
-            obs = self.env.get_from_scenario(True, False, False, False)[0]
+            obs, infos = self._look()
 
+        self._reading = reading
+        self._observations = [TensorObservations(space_of(own), reading, torch.device(device)) for own in obs]
+        privileged = [part for each in self._observations for part in each.privileged]
+        known = [*(part.name for each in self._observations for part in each.parts), *chain(*infos)]
+        reading.require_found(privileged, [name for info in infos for name in privileged_in(info, reading)], known)
+        require_scores(infos, reading)
         each = [
             spaces.Discrete(space.n) if hasattr(space, "n") else spaces.Box(space.low, space.high)
             for space in self.env.action_space
         ]
         action_space, action_sizes = joint_action_space(each)
         names = tuple(agent.name for agent in self.env.agents)
-        agents = Agents(names, tuple(map(team_of, names)), tuple(flat(own).shape[1] for own in obs), action_sizes)
+        obs_sizes = tuple(spaces.flatdim(each.space) for each in self._observations)
+        agents = Agents(names, tuple(map(team_of, names)), obs_sizes, action_sizes)
         observation_space = spaces.Box(-np.inf, np.inf, (len(names), max(agents.obs_sizes)))
         super().__init__(num_envs, device, observation_space, action_space, limit, agents)
         self._limit, self._action_sizes = limit, action_sizes
@@ -71,43 +89,60 @@ class Vmas(Env):
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger = self._wants_stagger(options)
         with self._stream:
-            obs = self._padded(self.env.reset(seed=seed))
+            obs, infos = self.env.reset(seed=seed, return_info=True)
+        seen = self._see(obs, infos)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._elapsed.copy_(torch.randint(self._limit if stagger else 1, (self.num_envs,), generator=generator))
         self._statistics.reset(count_first_episodes=not stagger)
-        return obs, {"final_obs": obs.clone()}
+        info = seen | {f"final_{name}": value.clone() for name, value in seen.items()} | scores_in(infos, self._reading)
+        obs = info.pop("obs")
+        self._note_info(info)
+        return obs, info
 
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
-        obs, reward, terminated, truncated, final_obs = self._simulate(action)
+        info = self._simulate(action)
+        obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
+        self._statistics.record_scores(terminated | truncated, info)
         self._statistics.record(reward, terminated | truncated)
-        return obs, reward, terminated, truncated, {"final_obs": final_obs}
+        return obs, reward, terminated, truncated, info
 
     @on_host
     @torch.no_grad()
-    def _simulate(self, action: Tensor) -> tuple[Tensor, ...]:
+    def _simulate(self, action: Tensor) -> dict[str, Tensor]:
         actions = [
             (own[:, :size] if own.dim() == 2 else own[:, None]).clone()
             for own, size in zip(action.unbind(1), self._action_sizes, strict=True)
         ]
         with self._stream:
-            seen, rewards, terminated, _ = self.env.step(actions)
-            final_obs, reward = self._padded(seen), torch.stack(rewards, dim=1).reshape(self.num_envs, -1).float()
+            obs, rewards, terminated, infos = self.env.step(actions)
+            final, reward = self._see(obs, infos), torch.stack(rewards, dim=1).reshape(self.num_envs, -1).float()
             truncated = self._elapsed.add_(1) >= self._limit
-            done = terminated | truncated
-            obs = final_obs.clone()
+            done, seen = terminated | truncated, {name: value.clone() for name, value in final.items()}
             if len(ended := done.nonzero()[:, 0].tolist()) == self.num_envs:
-                obs = self._padded(self.env.reset())
+                seen = self._see(*self.env.reset(return_info=True))
             elif ended:
                 for index in ended:
                     self.env.reset_at(index, return_observations=False)
-                obs[done] = self._padded(self.env.get_from_scenario(True, False, False, False)[0])[done]
+                for name, value in self._see(*self._look()).items():
+                    seen[name][done] = value[done]
         self._elapsed.masked_fill_(done, 0)
-        return obs, reward, terminated, truncated, final_obs
+        outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | scores_in(infos, self._reading)
 
-    def _padded(self, obs: list[Any]) -> Tensor:
-        return torch.nn.utils.rnn.pad_sequence([flat(own).float().T for own in obs]).permute(2, 1, 0).contiguous()
+    def _look(self) -> Any:
+        """Each agent's observation and info."""
+        return self.env.get_from_scenario(True, False, True, False)
+
+    def _see(self, obs: list[Any], infos: list[Any]) -> dict[str, Tensor]:
+        pairs = list(zip(self._observations, obs, strict=True))
+        rows = [flat(reader(own)).float().T for reader, own in pairs]
+        seen = {"obs": torch.nn.utils.rnn.pad_sequence(rows).permute(2, 1, 0).contiguous()}
+        privileged = [value for reader, own in pairs for value in reader.state(own)]
+        privileged += [value for info in infos for value in privileged_in(info, self._reading).values()]
+        # A central critic sees the state in place of the observations.
+        return seen | {"state": joined([seen["obs"], *privileged])} if privileged else seen
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self._limit

@@ -28,7 +28,7 @@ def compare(make_port: Make, make_original: Make, steps: int, tolerance: float) 
         episodes = 0
         for step in range(steps):
             copied = copy_state(port, original)
-            if where := difference(port.observe(port.state), obs, tolerance):
+            if where := difference(port._see(port.state)["obs"], obs, tolerance):
                 remedy = "Correct observe() or state_from()." if copied else ADD_HOOK
                 raise Fault(f"Before step {step + 1}, the observation{where}. {remedy}")
             before, action = obs, next(actions)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import EnvError
 from ..randomness import draw_seeds
 from .env import Env, Start, Step
+from .reading import UNLISTED_SUCCESS
 
 OUTCOME = ("obs", "reward", "terminated", "truncated")
 
@@ -70,10 +71,13 @@ class AsyncEnv(Env):
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger = self._wants_stagger(options)
-        self._take(self.num_envs, math.inf, math.inf)
+        if self._owed.any():
+            self._take(self.num_envs, math.inf, math.inf)
         self._random = self._random if seed is None else np.random.default_rng(seed)
         self._owed[:] = True
-        self._submit_reset(draw_seeds(self._random, self.num_envs, self._group_size(options)), stagger)
+        self._submit_reset(
+            self._next_seeds or draw_seeds(self._random, self.num_envs, self._group_size(options)), stagger
+        )
         self._statistics.reset(count_first_episodes=not stagger)
         return self._started(self._take(self.num_envs, math.inf, math.inf))
 
@@ -100,7 +104,8 @@ class AsyncEnv(Env):
         results = self._take(self.num_envs if count is None else count, max_wait, timeout)
         with self._statistics_lock:
             done = results["terminated"] | results["truncated"]
-            self._statistics.record_some(results["id"], results["reward"], done, results["restarted"])
+            self._statistics.record_some(results["id"], results["reward"], done, results["restarted"], results)
+        self._unlist(results)
         return results
 
     def step(self, action: Tensor) -> Step:
@@ -114,9 +119,14 @@ class AsyncEnv(Env):
             return super().pop_episode_statistics_by_group(groups)
 
     def _started(self, results: dict[str, Tensor]) -> Start:
+        self._unlist(results)
         info = {name: value for name, value in results.items() if name not in (*OUTCOME, "id", "seconds")}
         self._note_info(info)
         return results["obs"], info
+
+    def _unlist(self, results: dict[str, Tensor]) -> None:
+        if UNLISTED_SUCCESS in results:
+            self._unlisted = {UNLISTED_SUCCESS: results.pop(UNLISTED_SUCCESS)}
 
     def _take(self, count: int, max_wait: float, timeout: float) -> dict[str, Tensor]:
         due, seconds = time.monotonic() + timeout, 0.0

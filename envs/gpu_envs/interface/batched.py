@@ -4,20 +4,36 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from ..errors import EnvError
 from ..randomness import separate_randomness
-from .env import Env, Start, Step
+from .action_layout import WITHOUT_MASKS, ActionLayout
+from .env import Agents, Env, Start, Step
+from .parts import Space
+from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
+from .tensor_reader import TensorObservations, in_words, joined, privileged_in, require_scores, scores_in
 
 State = dict[str, Tensor]
+SCORES = "statistics.scores"
 
 
-def in_words(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
-    return f"a {type(value).__name__}"
+def batched_layout(space: Space, agents: Agents | None, device: torch.device) -> ActionLayout | None:
+    """None where actions and masks pass as they are."""
+    whole_numbers = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f"
+    if not agents:
+        needs_one = whole_numbers or isinstance(
+            space, spaces.Dict | spaces.Tuple | spaces.MultiBinary | spaces.MultiDiscrete
+        )
+        return ActionLayout(space, device=device) if needs_one else None
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        raise EnvError(f"Several agents' actions must be one MultiDiscrete, or a Box with a row for each, not {space}.")
+    if (whole_numbers or isinstance(space, spaces.MultiBinary)) and space.shape == (len(agents),):
+        return layout if (layout := ActionLayout(space, device=device)).discrete else None
+    return None
 
 
 class BatchedEnv(Env):
@@ -30,16 +46,36 @@ class BatchedEnv(Env):
     capturable = takes_groups = True
     _state: State | None = None
 
+    def __init__(
+        self,
+        num_envs: int,
+        device: torch.device | str,
+        observation_space: Space,
+        action_space: Space,
+        max_episode_steps: int | None = None,
+        agents: Agents | None = None,
+    ) -> None:
+        """With Dict or Tuple spaces, `observe` gives and `transition` gets tensors in that form."""
+        self._reading, place = USUAL, torch.device(device)
+        self._observations = TensorObservations(observation_space, USUAL, place, len(agents or ()))
+        self._actions = layout = batched_layout(action_space, agents, place)
+        scripts_see = self._observations.space, layout.space if layout else action_space
+        super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
+        self.observation_parts = () if agents else self._observations.parts
+        self._mask_layout = None
+        if layout and isinstance(layout.space, spaces.MultiDiscrete):
+            self._mask_layout = [torch.tensor(x, device=place) for x in (layout.mask_columns, layout.all_allowed)]
+
     @abstractmethod
     def initial_state(self) -> State:
         """A fresh state for every environment, drawn from torch's default generator."""
 
     @abstractmethod
-    def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
+    def transition(self, state: State, action: Any) -> tuple[State, Tensor, Tensor]:
         """The next state, the reward ([envs] or [envs, agents]) and `terminated` ([envs], bool)."""
 
     @abstractmethod
-    def observe(self, state: State) -> Tensor:
+    def observe(self, state: State) -> Any:
         """The observation of every environment."""
 
     def info(self, state: State) -> dict[str, Tensor]:
@@ -56,7 +92,7 @@ class BatchedEnv(Env):
     def scores(self, state: State) -> dict[str, Tensor]:
         """Optional figures of an episode that ends in this state, each [envs], such as `success`.
 
-        They appear in `info` as `score_success`, and evaluation reports their means.
+        They appear in `info` as `score_success`. Training and evaluation report their means, leaving out NaN.
         """
         return {}
 
@@ -76,6 +112,7 @@ class BatchedEnv(Env):
                         f"initial_state() must give tensors with a row for each of the {self.num_envs} environments, "
                         f"but state[{name!r}] is {in_words(value)}. Keep constants on self."
                     )
+            self._check_readings(state)
             # Later resets write into these tensors, which a captured graph may hold.
             self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
             self._elapsed = torch.zeros(self.num_envs, dtype=torch.int64, device=self.device)
@@ -87,14 +124,16 @@ class BatchedEnv(Env):
             self._elapsed.random_(self.max_episode_steps or 1)
         self._statistics.reset(count_first_episodes=not stagger)
         self._with_training_rewards = bool(options and options.get("training_rewards"))
-        obs = self.observe(state).clone()
-        info = {name: value.clone() for name, value in {**self._outcome(state), **self.info(state)}.items()}
+        seen = self._see(state)
+        obs = seen.pop("obs").clone()
+        info = {name: value.clone() for name, value in {**self._outcome(state), **seen}.items()}
         self._note_info(info)
         return obs, info
 
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
+        action = self._actions(action) if self._actions and not self._actions.unchanged else action
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
         state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
         self._check_transition(state, reward, terminated)
@@ -103,6 +142,7 @@ class BatchedEnv(Env):
         elapsed = self._elapsed + 1
         truncated = elapsed >= self.max_episode_steps if self.max_episode_steps else torch.zeros_like(terminated)
         done = terminated | truncated
+        self._statistics.record_scores(done, outcome)
         self._statistics.record(reward, done)
         self._elapsed.copy_(elapsed.masked_fill(done, 0))
 
@@ -113,13 +153,54 @@ class BatchedEnv(Env):
         }
         for name, value in state.items():
             self.state[name].copy_(value)
-        return self.observe(state), reward, terminated, truncated, {**outcome, **self.info(state)}
+        seen = self._see(state)
+        return seen.pop("obs"), reward, terminated, truncated, {**outcome, **seen}
+
+    def _see(self, state: State) -> dict[str, Tensor]:
+        """The observation as `obs`, and the entries of `info` that have a `final_` twin."""
+        given, info = self.observe(state), self.info(state)
+        seen = {"obs": self._observations(given), **{name: x for name, x in info.items() if name not in MASK_NAMES}}
+        named = privileged_in(info, self._reading)
+        if self._observations.privileged or named.keys() - {"state"}:
+            # A team's critic sees the state in place of the observations.
+            whole = [seen["obs"]] if self.agents and "state" not in named else []
+            seen["state"] = joined([*whole, *self._observations.state(given), *named.values()])
+        if self._reading.action_masks and (mask := mask_in(given, info)) is not None:
+            seen["action_mask"] = self._mask(mask if mask.dtype == torch.bool else mask != 0)
+        return seen
+
+    def _mask(self, mask: Tensor) -> Tensor:
+        if self._actions and not self._actions.discrete:
+            raise EnvError(f"An action mask cannot be honoured for {self._actions.original}. {WITHOUT_MASKS}")
+        if self._actions and self._mask_layout and mask.shape[1:] == (self._actions.mask_size,):  # end to end
+            columns, exists = self._mask_layout
+            return mask[:, columns] & exists
+        return mask
 
     def _outcome(self, state: State) -> dict[str, Tensor]:
         """The entries of `info` that come from before any reset."""
-        info = {f"final_{name}": value for name, value in {"obs": self.observe(state), **self.info(state)}.items()}
-        info |= {f"score_{name}": value for name, value in self.scores(state).items()}
+        seen = self._see(state)
+        info = {f"final_{name}": value for name, value in seen.items()} | scores_in([seen], self._reading)
+        info |= {score_key(name): value for name, value in self.scores(state).items()}
         return {**info, **self.training_rewards(state)} if self._with_training_rewards else info
+
+    def _read(self, reading: Reading, env_id: str) -> None:
+        if reading != self._reading:
+            given = TensorObservations(self._observations.original, reading, self.device, len(self.agents or ()))
+            self._reading, self._observations = reading, given
+            if given.nested:
+                self.single_observation_space, self.observation_parts = given.space, () if self.agents else given.parts
+
+    def _check_readings(self, state: State) -> None:
+        with separate_randomness():  # observations may be noisy
+            given, info, scores = self.observe(state), self.info(state), self.scores(state)
+        self._observations.check(given, self.num_envs, self.single_observation_space)
+        known = [*(part.name for part in self._observations.parts), *info]
+        self._reading.require_found(self._observations.privileged, privileged_in(info, self._reading), known)
+        require_scores([info], self._reading)
+        for name, value in scores.items():
+            if not isinstance(value, Tensor) or value.shape != (self.num_envs,):
+                raise EnvError(f"scores() must give {name!r} the shape {(self.num_envs,)}, not {in_words(value)}.")
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self.max_episode_steps or 0
@@ -160,6 +241,10 @@ class BatchedEnv(Env):
             with separate_randomness():
                 self.reset()
         own = self.state_dict()
+        # Version 0.1 did not keep these, and they only add to the next row of metrics.
+        if (scores := own.pop(SCORES, None)) is not None:
+            scores.copy_(saved[SCORES]) if SCORES in saved and saved[SCORES].shape == scores.shape else scores.zero_()
+        saved = {name: value for name, value in saved.items() if name != SCORES}
         shapes = [{name: tuple(value.shape) for name, value in tensors.items()} for tensors in (saved, own)]
         if shapes[0] != shapes[1]:
             raise EnvError(f"The saved state has shapes {shapes[0]}, but this environment's has {shapes[1]}.")

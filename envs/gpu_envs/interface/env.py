@@ -15,6 +15,7 @@ from ..errors import EnvError, require_count
 from ..memory import STATISTICS_BYTES, require_memory
 from .actions import has_bounds
 from .parts import Part
+from .reading import Reading
 from .spaces import outline_actions, pack_parts, pack_space
 from .statistics import EpisodeStatistics
 
@@ -42,8 +43,16 @@ class Goals:
 
     achieved: slice
     desired: slice
-    judge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    """From batches of achieved and desired goals, the reward and `terminated` of the steps that led there."""
+    judge: Callable[..., tuple[Tensor, Tensor]]
+    """From batches of achieved and desired goals, the reward and `terminated` of the steps that led there.
+
+    If the environment gives `info["goal_info"]`, those steps' rows of it are a third argument.
+    """
+    review: Callable[..., Tensor] | None = None
+    """From real steps' reward and `terminated`, and then the arguments of `judge`: which ends their goals explain.
+
+    It raises if `judge` would have paid otherwise.
+    """
 
 
 class Env(ABC):
@@ -96,6 +105,8 @@ class Env(ABC):
         self.info_shapes: dict[str, tuple[int, ...]] = {}
         """The shape of one environment's row of each entry of `info`. `reset` fills this in."""
         self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
+        self._unlisted: dict[str, Tensor] = {}  # scores that `info` leaves out
+        self._next_seeds: list[int] | None = None  # an evaluation's, for each outside simulator
         self._action_shape = (num_envs, *(action_space.shape or ()))
 
     @abstractmethod
@@ -168,6 +179,15 @@ class Env(ABC):
 
     def _note_info(self, info: Mapping[str, Tensor]) -> None:
         self.info_shapes = {name: tuple(value.shape[1:]) for name, value in info.items()}
+        self._statistics.follow(list(self._scores_in(info)))
+
+    def _scores_in(self, info: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Of the latest reset or step, which gave this info."""
+        return {name: value for name, value in info.items() if name.startswith("score_")} | self._unlisted
+
+    def _read(self, reading: Reading, env_id: str) -> None:
+        """`make` passes on what the user has asked of an environment that has no adapter around it."""
+        reading.refuse_names(env_id)
 
     def _check_action(self, action: Tensor, rows: int | None = None) -> None:
         shape = self._action_shape if rows is None else (rows, *self._action_shape[1:])

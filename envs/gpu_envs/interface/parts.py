@@ -64,3 +64,19 @@ def nest(space: Space, values: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: nest(child, values) for key, child in children(space)}
     return tuple(nest(child, values) for child in space.spaces) if isinstance(space, spaces.Tuple) else next(values)
+
+
+def flat_space(entries: Mapping[Path, Space]) -> spaces.Box:
+    box = spaces.flatten_space(spaces.Tuple(entries.values()))
+    assert isinstance(box, spaces.Box)
+    return box
+
+
+def require_fixed_size(space: Space) -> None:
+    plain = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    for leaf in [leaf for _, leaf in leaves(space)] or [space]:
+        if not isinstance(leaf, plain):
+            raise EnvError(
+                f"Observations of {type(leaf).__module__}.{type(leaf).__name__} are not supported. Wrap the simulator "
+                "to use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+            )

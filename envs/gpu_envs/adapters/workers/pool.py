@@ -18,7 +18,9 @@ from ...interface import Env
 from ...interface.asynchronous import AsyncEnv, record_dtype, write_reset, write_step
 from ...memory import build_copies, require_workers
 from ...randomness import draw_seeds
+from ..copies import require_apart
 from ..host import HostEnv
+from ..independence import another
 from .supervisor import Failure, FailureLimits, Supervisor, Worker
 
 POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts")
@@ -40,10 +42,19 @@ def shared_records(file: int, dtype: np.dtype, count: int) -> np.ndarray:
 class PoolShare:
     """A worker's environments, each a batch of one. A reset or a step returns the row that it has filled."""
 
-    def __init__(self, make_one: Callable[[], Env], file: Connection, count: int, rows: range) -> None:
-        self.envs = dict(zip(rows, build_copies(lambda index: make_one(), len(rows)), strict=True))
+    def __init__(self, env_id: str, make_one: Callable[[], Env], file: Connection, count: int, rows: range) -> None:
+        self.envs = dict(
+            zip(
+                rows,
+                build_copies(lambda index: another(env_id, make_one) if index else make_one(), len(rows)),
+                strict=True,
+            )
+        )
         env = self.envs[rows[0]]
-        self.records = shared_records(file.fileno(), record_dtype(*env.reset(seed=0), env), count)
+        obs, info = env.reset(seed=0)
+        self.records = shared_records(file.fileno(), record_dtype(obs, info | env._unlisted, env), count)
+        if len(rows) > 1:
+            require_apart(env, self.envs[rows[1]])
         about = env.single_observation_space, env.single_action_space, env.max_episode_steps, env.agents
         self.description = Hello(self.records.dtype, about, {name: getattr(env, name) for name in POOL_ATTRIBUTES})
 
@@ -53,12 +64,13 @@ class PoolShare:
             obs, info = env.begin(seeds, stagger=False)
         else:
             obs, info = env.reset(seed=seeds[0], options={"stagger": stagger})
-        write_reset(self.records, slice(row, row + 1), obs, info, restarted)
+        write_reset(self.records, slice(row, row + 1), obs, info | env._unlisted, restarted)
         return row
 
     def step(self, row: int) -> int:
         began, rows = time.perf_counter(), slice(row, row + 1)
         step = self.envs[row].step(torch.from_numpy(self.records["action"][rows].copy()))
+        step[4].update(self.envs[row]._unlisted)
         write_step(self.records, rows, step, time.perf_counter() - began)
         return row
 
@@ -77,7 +89,9 @@ class ProcessPool(AsyncEnv):
         with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
             self._file = Connection(os.dup(file.fileno()))
         shares = [range(first, num_envs, processes) for first in range(processes)]
-        self._supervisor = Supervisor(env_id, partial(PoolShare, make_one, self._file, num_envs), shares, limits)
+        self._supervisor = Supervisor(
+            env_id, partial(PoolShare, env_id, make_one, self._file, num_envs), shares, limits
+        )
         self._workers, hello = self._supervisor.workers, self._supervisor.descriptions[0]
         super().__init__(num_envs, *hello.description)
         vars(self).update(hello.attributes)
