@@ -81,12 +81,14 @@ class Args(RunArgs):
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
+    her_penalty: float = 0.01
+    """with --her, the weight of the actor's squared outputs before tanh in its loss"""
 
     def __post_init__(self) -> None:
         check_flags(
             self,
             positive="batch_size buffer_size steps_per_update hidden_size n_step num_critics policy_frequency",
-            non_negative="learning_rate learning_starts exploration_noise policy_noise noise_clip",
+            non_negative="learning_rate learning_starts exploration_noise policy_noise noise_clip her_penalty",
             fractions="gamma tau her_share",
         )
         if self.buffer_size < (least := self.n_step * self.num_envs):
@@ -272,7 +274,10 @@ def main(args: Args) -> dict[str, Any]:
         features = policy.features(batch["obs"])
         seen = critic_input(features, batch.get("state"))
         with run.autocast():
-            loss = -q_values(critics, seen, policy.actor(features).tanh(), count=1).mean()
+            preactivation = policy.actor(features)
+            loss = -q_values(critics, seen, preactivation.tanh(), count=1).mean()
+        if args.her:  # a sparse reward's first gradients drive tanh to where it has none, and the actor stays there
+            loss = loss + args.her_penalty * preactivation.float().square().mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
         soft_update(target_actor, policy.actor, args.tau)
         soft_update(target_critics, critics, args.tau)

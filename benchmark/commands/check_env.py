@@ -17,6 +17,7 @@ from gpu_envs.memory import most_bytes, require_memory
 
 from .capture import CaptureError, call_on_meta, identical, replayed
 from .check_images import describe_images
+from .check_reading import describe_reading
 
 
 def check_env(
@@ -28,7 +29,7 @@ def check_env(
     steps: int = 300,
     tolerance: float = 1e-4,
 ) -> None:
-    """Test an environment's shapes, bounds, seeding, aliasing, resets, final observations and capture safety.
+    """Test an environment's shapes, bounds, seeding, aliasing, resets, final observations, goals and capture safety.
 
     Args:
         env_id: as for a script's --env-id, such as my_sim.py:MySim
@@ -61,6 +62,8 @@ def check_env(
         except (gpu_envs.EnvError, CaptureError) as fault:
             # Each test relies on those before it, so later findings would be echoes of this one.
             raise SystemExit(f"{name}: FAULT. {fault}") from None
+    for sentence in describe_reading(make, steps):
+        print(sentence)
     print(f"Found no fault in {env_id}.")
 
 

@@ -18,7 +18,7 @@ from ..interface.reading import USUAL, Reading, look_up
 from ..memory import require_memory_by_trial
 from ..randomness import draw_seeds
 from .factory import Factory, keywords
-from .host import Arrays, Description, HostEnv, Simulators
+from .host import Arrays, HostEnv, Simulators
 from .reader import InfoRows, Reader, Scores
 
 REFUSED = {
@@ -66,8 +66,7 @@ class EnvpoolSimulators(Simulators):
         self.reader = Reader(spec.gymnasium_observation_space, ActionLayout(spec.gymnasium_action_space), reading)
         self.observations, self.rows, self.scores = self.reader.observations, InfoRows(reading), Scores(reading, count)
         limit = spec.config.max_episode_steps if spec.config.max_episode_steps < UNLIMITED else None
-        spaces = self.observations.space, self.reader.actions.space
-        self.description = Description(*spaces, limit, observation_parts=self.observations.parts)
+        self.description = self.reader.describe(limit)
         self.pool: Any = None
         # A pool that runs out of memory aborts the process.
         trial = partial(self.envpool.make_gymnasium, task, **self.kwargs | {"num_threads": 1})
@@ -128,7 +127,11 @@ class AsyncEnvpool(AsyncEnv):
         self.simulators = EnvpoolSimulators(task, num_envs, kwargs, reading)
         about = self.simulators.description
         super().__init__(num_envs, about.observation_space, about.action_space, about.max_episode_steps)
-        self.kwargs, self.observation_parts = dict(kwargs), about.observation_parts
+        self.kwargs, self.observation_parts, self.action_parts = (
+            dict(kwargs),
+            about.observation_parts,
+            about.action_parts,
+        )
         self._resetting, self._sent = np.zeros(num_envs, dtype=bool), np.zeros(num_envs)
         self._expected: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, float]] = queue.SimpleQueue()

@@ -17,7 +17,7 @@ from ..interface.reading import USUAL, Reading
 from .copies import OLD_INTERFACE, STEP, Outcome, one_number, unpack
 from .factory import SET_BY_MAKE, Factory, keywords, parameters_of
 from .goals import judge_of
-from .host import Arrays, Description
+from .host import Arrays
 from .reader import Reader
 
 MASK_METHOD = "action_masks"
@@ -66,8 +66,7 @@ class GymnasiumCopy:
         self.method = mask_method(env) if self.reader.reading.action_masks else None
         self.infos: Sequence[Any] = ()
         limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "_max_episode_steps", None)
-        spaces = self.observations.space, self.reader.actions.space
-        self.description = Description(*spaces, limit, observation_parts=self.observations.parts)
+        self.description = self.reader.describe(limit)
         self.judge = None if like else judge_of(env, self.observations.parts)
 
     def reset(self, seed: int | None) -> Arrays:

@@ -32,6 +32,7 @@ class Description:
     can_cut: bool = True
     """Whether one episode can be ended from outside while the others go on."""
     observation_parts: tuple[Part, ...] = ()
+    action_parts: tuple[Part, ...] = ()
 
 
 class Simulators(ABC):
@@ -77,7 +78,7 @@ class HostEnv(Env):
         limit = min(filter(None, (time_limit, about.max_episode_steps)), default=None)
         super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
         self.goals, self._time_limit = simulators.goals, time_limit or NEVER
-        self.observation_parts = about.observation_parts
+        self.observation_parts, self.action_parts = about.observation_parts, about.action_parts
         self._left_out = (UNLISTED_SUCCESS, *(() if masks else ("action_mask", "final_action_mask")))
         self._steps_left: np.ndarray | None = None
         self._random = np.random.default_rng()

@@ -10,7 +10,7 @@ from ..interface.action_layout import ActionLayout
 from ..interface.parts import Space
 from ..interface.reading import MASK_NAMES, SUCCESS_NAMES, UNLISTED_SUCCESS, Reading, look_up, mask_in, unique
 from .conversion import Observations, row
-from .host import Arrays
+from .host import Arrays, Description
 
 
 def numbers_in(value: Any) -> np.ndarray | None:
@@ -46,6 +46,10 @@ class Reader:
         return sum(part.columns.stop - part.columns.start for part in self.observations.privileged) + sum(
             self.info_sizes.values()
         )
+
+    def describe(self, limit: int | None, can_cut: bool = True) -> Description:
+        parts = self.observations.parts, self.actions.changed_parts
+        return Description(self.observations.space, self.actions.space, limit, None, can_cut, *parts)
 
     def notice(self, info: Any, mask: Any) -> None:
         self.masked |= mask is not None

@@ -12,7 +12,7 @@ from ..interface.action_layout import ActionLayout, random_action
 from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
 from ..randomness import seed_globals, separate_randomness
-from .conversion import Observations, action_space_for
+from .conversion import Observations
 from .copies import Copies, Outcome, any_seeds
 from .gymnasium import MASK_METHOD, GymnasiumCopy
 from .host import Arrays, Description, Simulators
@@ -44,9 +44,10 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 def describe(env: Any, observations: Observations, can_cut: bool) -> Description:
     inner = env.unwrapped
     specs = inner.get_attr("spec") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [env.spec]
-    about = Description(observations.space, action_space_for(env.single_action_space), can_cut=can_cut)
-    limit = getattr(specs[0], "max_episode_steps", None)
-    return replace(about, max_episode_steps=limit, observation_parts=observations.parts)
+    limit, actions = getattr(specs[0], "max_episode_steps", None), ActionLayout(env.single_action_space)
+    return Description(
+        observations.space, actions.space, limit, None, can_cut, observations.parts, actions.changed_parts
+    )
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

@@ -1,7 +1,6 @@
 """Tests of an environment against the interface. Each names the fault that it finds, and its fix."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ..errors import EnvError
 from ..interface import BatchedEnv, Env, in_words
+from ..interface.action_layout import random_action
 from ..randomness import seed_globals
 
 COPIES = 7  # unlikely to equal the size of another axis
@@ -23,18 +23,23 @@ class Fault(EnvError):
     """An environment breaks the interface."""
 
 
-def random_actions(env: Env, seed: int) -> Iterator[Tensor]:
-    """From a generator of their own, so that drawing them disturbs no simulator."""
-    space = copy.deepcopy(env.single_action_space)
-    space.seed(seed)
+def random_actions(env: Env, seed: int, latest: Outputs | None = None) -> Iterator[Tensor]:
+    """From a generator of their own, so that drawing them disturbs no simulator. They obey any mask in `latest`."""
+    random = np.random.default_rng(seed)
     while True:
-        yield torch.tensor(np.array([space.sample() for _ in range(env.num_envs)]), device=env.device)
+        masks: Any = (
+            latest["action_mask"].cpu().numpy() if latest and "action_mask" in latest else [None] * env.num_envs
+        )
+        yield torch.tensor(
+            np.array([random_action(env.single_action_space, x, random) for x in masks]), device=env.device
+        )
 
 
 def play(env: Env, steps: int, seed: int = 1, disturb_last: bool = False) -> Iterator[Outputs]:
     """The outputs of a reset and of each step after it. `disturb_last` changes one environment's actions and ends."""
-    actions, others = random_actions(env, 0), random_actions(env, 1)
     obs, info = env.reset(seed=seed, options={"stagger": True})
+    latest = dict(info)
+    actions, others = random_actions(env, 0, latest), random_actions(env, 1, latest)
     yield {"obs": obs, **info}
     for step in range(steps):
         action = next(actions)
@@ -46,6 +51,7 @@ def play(env: Env, steps: int, seed: int = 1, disturb_last: bool = False) -> Ite
             seed_globals(1000 * seed + step)  # what the last simulator draws must not move the others' next draws
         sent = action.clone()
         obs, reward, terminated, truncated, info = env.step(action)
+        latest |= info
         if not same(action, sent):
             raise Fault("step() changed the action that it was given, which scripts store: work on a copy.")
         yield {"obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated, **info}
@@ -78,7 +84,7 @@ def check_shapes(make: Make, steps: int) -> str:
         with opened(make, count) as env:
             space, keys = env.single_observation_space, None
             if not isinstance(space, spaces.Box):
-                raise Fault(f"The observation space must be a Box, not {space}: flatten observations in observe().")
+                raise Fault(f"The observation space must be a Box, a Dict or a Tuple, not {space}: wrap it in one.")
             wanted = torch.from_numpy(np.zeros((count, *space.shape), dtype=space.dtype))
             for step, outputs in enumerate(play(env, steps if count > 1 else 3)):
                 for name in ("obs", "final_obs"):
@@ -137,7 +143,7 @@ def require_separate_noise(env: BatchedEnv) -> None:
     for seed in range(8):
         torch.manual_seed(seed)
         alike = {name: value[:1].repeat_interleave(env.num_envs, 0) for name, value in env.state.items()}
-        state, reward, _ = env.transition(alike, action.clone())
+        state, reward, _ = env.transition(alike, env._as_declared(action.clone()))
         results.append({"the reward": reward, **{f"state[{name!r}]": value for name, value in state.items()}})
     for name, value in results[0].items():
         random = any(not same(value, each[name]) for each in results)
@@ -191,6 +197,27 @@ def check_final_observations(make: Make, steps: int) -> str:
     return f"{len(restarted)} episodes ended with their observation from before the reset"
 
 
+def check_goals(make: Make, steps: int) -> str:
+    with opened(make) as env:
+        if not (goals := env.goals):
+            return "it declares none, so --her does not apply"
+        history = record(play(env, steps))[1:]
+        real = {name: torch.cat([outputs[name] for outputs in history]) for name in history[0]}
+        given = [real["final_obs"][:, place].float() for place in (goals.achieved, goals.desired)]
+        given += [real["goal_info"]] if "goal_info" in real else []
+        if goals.review:
+            arrivals = goals.review(real["reward"], real["terminated"], *given)
+        else:
+            reward, arrivals = goals.judge(*given)
+            if (wrong := ~torch.isclose(reward.float(), real["reward"].float(), 1e-3, 1e-4)).any():
+                raise Fault(
+                    f"The goals' judge disagrees with the step's reward: it gives {reward[wrong][0]:g} for a step "
+                    f"that paid {real['reward'][wrong][0]:g}. Make transition() use it."
+                )
+    ends = f"{int(arrivals.sum())} arrivals ended their episodes, as relabelled ones will"
+    return f"hindsight pays what real steps do, and {ends if arrivals.any() else 'no arrival ended an episode'}"
+
+
 CHECKS = {
     "shapes": check_shapes,
     "bounds": check_bounds,
@@ -198,4 +225,5 @@ CHECKS = {
     "seeding": check_seeding,
     "isolation": check_isolation,
     "final observations": check_final_observations,
+    "goals": check_goals,
 }

@@ -23,7 +23,8 @@ def compare(make_port: Make, make_original: Make, steps: int, tolerance: float) 
         if not isinstance(port, BatchedEnv) or not isinstance(original, HostEnv):
             raise EnvError("--against compares a BatchedEnv, given first, with a Gymnasium or PettingZoo simulator.")
         require_same_spaces(port, original)
-        obs, actions = original.reset(seed=1)[0], random_actions(original, 0)
+        obs, latest = original.reset(seed=1)
+        actions = random_actions(original, 0, latest)
         port.reset(seed=1)
         episodes = 0
         for step in range(steps):
@@ -33,6 +34,7 @@ def compare(make_port: Make, make_original: Make, steps: int, tolerance: float) 
                 raise Fault(f"Before step {step + 1}, the observation{where}. {remedy}")
             before, action = obs, next(actions)
             obs, *theirs, their_info = original.step(action)
+            latest |= their_info
             _, *ours, our_info = port.step(action)
             names = ("the next observation", "the reward", "terminated", "truncated")
             results = zip(names, (our_info["final_obs"], *ours), (their_info["final_obs"], *theirs), strict=True)

@@ -72,6 +72,7 @@ class ActionLayout:
         else:
             self.space = self._number_space()
         self.unchanged = self.space is original
+        self.changed_parts = () if self.unchanged else self.parts
         self._constants = [self._constants_of(part.space) for part in self.parts]
 
     def __call__(self, actions: Any) -> Any:
@@ -175,7 +176,6 @@ def random_action(space: Any, mask: np.ndarray | None, random: np.random.Generat
         low, high = np.where(wide, np.maximum(near - 1, low), low), np.where(wide, np.minimum(near + 1, high), high)
         return np.array(random.uniform(low, high), space.dtype)
     counts, starts = choices
-    allowed = np.arange(counts.max()) < counts[..., None]
-    if mask is not None and mask.shape == allowed.shape:
-        allowed &= mask
-    return np.array(np.argmax(random.random(allowed.shape) + allowed, -1) + starts, np.int64)
+    exists = np.arange(counts.max()) < counts[..., None]
+    allowed = mask if mask is not None and mask.shape == exists.shape else exists
+    return np.array(np.argmax(random.random(exists.shape) + 2 * exists + allowed, -1) + starts, np.int64)

@@ -62,6 +62,7 @@ class BatchedEnv(Env):
         scripts_see = self._observations.space, layout.space if layout else action_space
         super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
         self.observation_parts = () if agents else self._observations.parts
+        self.action_parts = layout.changed_parts if layout and not agents else ()
         self._mask_layout = None
         if layout and isinstance(layout.space, spaces.MultiDiscrete):
             self._mask_layout = [torch.tensor(x, device=place) for x in (layout.mask_columns, layout.all_allowed)]
@@ -133,7 +134,7 @@ class BatchedEnv(Env):
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
-        action = self._actions(action) if self._actions and not self._actions.unchanged else action
+        action = self._as_declared(action)
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
         state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
         self._check_transition(state, reward, terminated)
@@ -155,6 +156,9 @@ class BatchedEnv(Env):
             self.state[name].copy_(value)
         seen = self._see(state)
         return seen.pop("obs"), reward, terminated, truncated, {**outcome, **seen}
+
+    def _as_declared(self, action: Tensor) -> Any:
+        return self._actions(action) if self._actions and not self._actions.unchanged else action
 
     def _see(self, state: State) -> dict[str, Tensor]:
         """The observation as `obs`, and the entries of `info` that have a `final_` twin."""

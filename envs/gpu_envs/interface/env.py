@@ -68,6 +68,8 @@ class Env(ABC):
     """True in evaluations and videos, where an environment leaves out what only helps training."""
     observation_parts: tuple[Part, ...] = ()
     """Where the flat observation holds each entry of a Dict or Tuple. Empty if the simulator's is a single Box."""
+    action_parts: tuple[Part, ...] = ()
+    """The same for a flat action. Empty if scripts see the simulator's own action space."""
     critics_see_state = True
     """False with `privileged_keys=None`, which makes `state_size(env)` 0."""
     stacks_frames = False

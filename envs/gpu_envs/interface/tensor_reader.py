@@ -65,7 +65,9 @@ class TensorObservations:
         for part in (*self.parts, *self.privileged) or [Part((), declared, slice(0))]:
             value, shape = part.pick(given), (count, *(part.space.shape or ()))
             place = f" in {part.name!r}" if self.nested else ""
-            if not isinstance(value, Tensor) or (tuple(value.shape) != shape and (place or isinstance(declared, spaces.Box))):
+            if not isinstance(value, Tensor) or (
+                tuple(value.shape) != shape and (place or isinstance(declared, spaces.Box))
+            ):
                 raise EnvError(
                     f"observe() gave {in_words(value)}{place}, where the observation space and {count} environments "
                     f"call for a tensor of shape {shape}: correct observe() or the space."

@@ -23,7 +23,7 @@ from ..host import HostEnv
 from ..independence import another
 from .supervisor import Failure, FailureLimits, Supervisor, Worker
 
-POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts")
+POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts", "action_parts")
 """What a pool takes over from the first environment of its first worker, besides the arguments of `Env`."""
 
 
