@@ -172,6 +172,14 @@ class Old(Doors):
     def reset(self):
         return super().reset()[0]
 
+    def step(self, action):
+        obs, reward, done, _, info = super().step(action)
+        return obs, reward, done, info | {"TimeLimit.truncated": bool(reward)}
+
+
+def wrapped_old():
+    return gpu_envs.FromGym(Old())
+
 
 class Team(pettingzoo.ParallelEnv):
     """Each agent has a simulator of its own."""

@@ -1,6 +1,7 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
 from . import old_paths
+from .adapters.old_gym import FromGym
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State
@@ -17,6 +18,7 @@ __all__ = [
     "Env",
     "EnvError",
     "Evaluation",
+    "FromGym",
     "Goals",
     "State",
     "default_kwargs",

@@ -175,9 +175,10 @@ class Episodes:
         self.see(obs, info)
 
     @torch.no_grad()
-    def play(self, episodes: int) -> Evaluation:
+    def play(self, episodes: int = 0) -> Evaluation:
         """If they outnumber the copies, these play in rounds. Each episode has the seed that its own copy would get."""
-        count, progress = self.env.num_envs, Progress(self.env_id, episodes, self.playing, self.env.max_episode_steps)
+        count, episodes = self.env.num_envs, episodes or self.env.num_envs
+        progress = Progress(self.env_id, episodes, self.playing, self.env.max_episode_steps)
         seeds = draw_seeds(np.random.default_rng(self.seed), episodes, 1) if episodes > count else []
         rounds = []
         for progress.before in range(0, episodes, count):

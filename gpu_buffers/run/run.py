@@ -114,6 +114,7 @@ class Run:
         self._signals = Signals(self._describe_checkpoint)
         self._cleanup = contextlib.ExitStack()
         self._step = self._iteration_began = 0
+        self._env: Any = None
         self._owns_folder = False
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
@@ -196,7 +197,7 @@ class Run:
         self._cleanup.enter_context(self._signals.installed(with_sentinel=was_launched()))
         if not self._result and (warning := budget_warning(self._args)):
             self._group.notify(warning)
-        if self._env.max_episode_steps is None and self.ranks.first:
+        if self._env and self._env.max_episode_steps is None and self.ranks.first:
             self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
         self._cleanup.callback(self._accelerator.release)  # closing the process group can hang if a graph holds it
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None

@@ -228,9 +228,9 @@ def test_replay_gives_back_what_was_seen_and_shares_only_real_frames(make, flags
 
 
 class ZerosAfterFirstEpisode(gymnasium.wrappers.FrameStackObservation):
-    def step(self, action):
-        self.padding_type, self.padding_value = "zero", np.zeros((16, 16), np.uint8)
-        return super().step(action)
+    def reset(self, *, seed=None, options=None):
+        self.padding_type, self.padding_value = "zero" if seed is None else "reset", np.zeros((16, 16), np.uint8)
+        return super().reset(seed=seed)
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_a_teams_mask_for_two_choices_each_allows_their_combinations():
         ("Locked", {"place": "late"}, "none in reset.. or in its first step"),
         ("MaskedLever", {}, "mask cannot be honoured.*action_masks=False"),
         ("Rounded", {}, "in 'inner/doors' that int8 cannot hold"),
-        ("Old", {}, "before version 0.26.*GymV21CompatibilityV0"),
+        ("Old", {}, "old interface.*gpu_envs.FromGym"),
         ("Robot", {"privileged_keys": "fricton"}, "Did you mean friction"),
         ("Robot", {"privileged_keys": "state,friction"}, "leaves the actor nothing"),
         ("Reporting", {"info_scores": "label"}, "must be a number"),
@@ -273,6 +273,14 @@ def test_a_batched_simulator_with_nested_spaces():
         assert env.pop_episode_statistics() == {"episodic_return": 5, "episodic_length": 5, "success": 1, "height": 8}
 
 
+def test_the_old_interface_in_its_wrapper_is_seeded_and_tells_a_time_limit_from_an_end():
+    with opened("wrapped_old", 2) as env:
+        assert torch.equal(env.reset(seed=1)[0], obs := env.reset(seed=1)[0])
+        for _ in range(5):
+            obs, reward, terminated, truncated, _ = env.step((through_the_door(obs) + torch.tensor([0, 1])) % 3)
+    assert (reward.tolist(), terminated.tolist(), truncated.tolist()) == ([1, 0], [False, True], [True, False])
+
+
 def test_a_checkpoint_without_the_sums_of_scores_loads():
     with opened("ScoredHalls") as env, opened("ScoredHalls") as other:
         env.reset(seed=1)
@@ -318,7 +326,7 @@ def test_scripts_learn_with_any_action_space(script, name, without_export):
     [
         ("InModule", "FAULT.*worker_processes=N"),
         ("Rounded", "FAULT.*correct its observation space"),
-        ("Old", "FAULT.*shimmy"),
+        ("Old", "FAULT.*FromGym"),
         ("Sideways", r"FAULT.*\(3, 7\)"),
         ("Tripled", "goals: FAULT.*a compute_reward.. of its own"),
         ("locked --env-kwargs place=method", "(?s)it gives masks.*no fault"),

@@ -44,6 +44,7 @@ def card(monkeypatch):
             card.events.append("freed")
 
     answers = {"is_available": True, "current_device": 0, "device_count": 1, "get_device_name": "Test Card"}
+    answers |= {"mem_get_info": (2**36, 2**36), "memory_reserved": 0, "memory_allocated": 0}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     for name in ("Stream", "stream", "current_stream", "set_device", "synchronize"):

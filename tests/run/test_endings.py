@@ -200,9 +200,10 @@ def test_one_long_call_gets_a_notice_and_many_short_ones_do_not(monkeypatch, cap
 
 @pytest.mark.parametrize("make", [gpu_envs.make, gpu_envs.make_async])
 def test_a_silent_worker_gets_one_notice_before_its_timeout(make, monkeypatch, caplog):
-    kwargs = {"trouble": "sleep", "at": 1, "worker_processes": 1, "step_timeout": 1, "max_failures": 1}
+    kwargs = {"trouble": "sleep", "at": 2, "worker_processes": 1, "step_timeout": 1, "max_failures": 1}
     with contextlib.closing(make(f"{SIM}:Clock", **kwargs)) as env:
         env.reset()
+        env.step(torch.tensor([0]))
         monkeypatch.setattr(supervisor, "NOTICE_SECONDS", 0.01)
         with pytest.raises(EnvError, match="no answer in time"):
             (env.step if make is gpu_envs.make else partial(env.send, torch.tensor([0])))(torch.tensor([0]))

@@ -17,10 +17,7 @@ from .independence import require_independent
 from .reader import Reader, Scores
 
 STEP = "observation, reward, terminated, truncated, info"
-OLD_INTERFACE = (
-    "That is Gym's interface from before version 0.26. Return it in a wrapper from your factory: "
-    "shimmy.GymV21CompatibilityV0(env=simulator), from pip install shimmy[gym-v21]."
-)
+OLD_INTERFACE = "That is Gym's old interface. Name a function that returns gpu_envs.FromGym(simulator) instead."
 
 Outcome = tuple[Arrays, Arrays, Any, bool, bool]
 """What is seen if the episode goes on, what is seen as the step's result, reward, terminated, truncated."""

@@ -45,7 +45,7 @@ def adapter_for(simulator: Any, env_id: str) -> Any:
         return PettingZooCopy
     hint = " Its agents take turns: return pettingzoo.utils.aec_to_parallel(env)." if "AECEnv" in bases else ""
     if bases.get("Env") == "gym.core":
-        hint = f" It is a gym.Env. {OLD_INTERFACE} For one written for Gym 0.26, that is GymV26CompatibilityV0."
+        hint = f" It is a gym.Env. {OLD_INTERFACE}"
     raise EnvError(
         f"{env_id} made a {type(simulator).__name__}, which derives from none of gpu_envs.BatchedEnv, "
         f"gymnasium.Env, gymnasium.vector.VectorEnv and pettingzoo.ParallelEnv.{hint}"
