@@ -194,11 +194,12 @@ class Episodes:
 
     def play_round(self, count: int, progress: "Progress") -> Evaluation:
         self.start()
-        self.playing[count:], steps = False, 0
+        self.playing[count:], steps, cut = False, 0, 0
         while (steps % self.ask_every and steps != self.env.max_episode_steps) or self.playing.any():
             if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:
+                cut = int(self.playing.sum())
                 warnings.warn(
-                    f"Evaluation cut {int(self.playing.sum())} episodes of {self.env_id} at {steps - 1:,} steps. "
+                    f"Evaluation cut {cut} episodes of {self.env_id} at {steps - 1:,} steps. "
                     "Give it a time limit of its own with max_episode_steps.",
                     stacklevel=5,
                 )
@@ -209,8 +210,8 @@ class Episodes:
         returns, lengths = self.returns[:count].to("cpu", copy=True), self.lengths[:count].to("cpu", copy=True)
         scores = {score_name(key): value[:count].to("cpu", copy=True) for key, value in self.scores.items()}
         if self.env.agents is None:
-            return Evaluation(returns[:, 0], lengths, None, scores, int(self.playing.sum()))
-        return Evaluation(returns, lengths, self.env.agents.teams, scores, int(self.playing.sum()))
+            return Evaluation(returns[:, 0], lengths, None, scores, cut)
+        return Evaluation(returns, lengths, self.env.agents.teams, scores, cut)
 
 
 class Progress:

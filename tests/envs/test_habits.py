@@ -275,7 +275,8 @@ def test_a_batched_simulator_with_nested_spaces():
 
 def test_the_old_interface_in_its_wrapper_is_seeded_and_tells_a_time_limit_from_an_end():
     with opened("wrapped_old", 2) as env:
-        assert torch.equal(env.reset(seed=1)[0], obs := env.reset(seed=1)[0])
+        obs = env.reset(seed=1)[0]
+        assert torch.equal(obs, env.reset(seed=1)[0])
         for _ in range(5):
             obs, reward, terminated, truncated, _ = env.step((through_the_door(obs) + torch.tensor([0, 1])) % 3)
     assert (reward.tolist(), terminated.tolist(), truncated.tolist()) == ([1, 0], [False, True], [True, False])

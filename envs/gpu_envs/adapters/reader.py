@@ -170,6 +170,8 @@ class Scores:
         self.places = {name: self.keys.index(key) for name, key in keys.items()}
         self.outer = {*self.places, *(name.partition("/")[0] for name in self.places)}
         self.latest = np.full((len(self.keys), count), np.nan)
+        # Most simulators give no score, and need not pay for one in every step.
+        self.nothing: Arrays | None = None if self.named else self.start()
 
     def start(self) -> Arrays:
         """The entries of a reset's info."""
@@ -185,6 +187,7 @@ class Scores:
         """`infos` has one for each agent, and a score is the mean of those that give it."""
         if all(self.outer.isdisjoint(info) for info in infos):
             return
+        self.nothing = None
         for name, place in self.places.items():
             if given := [value for info in infos if (value := look_up(info, name)) is not None]:
                 try:
@@ -197,6 +200,8 @@ class Scores:
 
     def take(self, ended: np.ndarray) -> Arrays:
         """The entries of a step's info. The episodes that have ended start afresh."""
+        if self.nothing:
+            return self.nothing
         scores = dict(zip(self.keys, self.latest.copy(), strict=True))
         self.latest[:, ended] = np.nan
         return scores

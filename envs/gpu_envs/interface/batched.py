@@ -163,6 +163,8 @@ class BatchedEnv(Env):
     def _see(self, state: State) -> dict[str, Tensor]:
         """The observation as `obs`, and the entries of `info` that have a `final_` twin."""
         given, info = self.observe(state), self.info(state)
+        if not (info or self._observations.nested):
+            return {"obs": given}
         seen = {"obs": self._observations(given), **{name: x for name, x in info.items() if name not in MASK_NAMES}}
         named = privileged_in(info, self._reading)
         if self._observations.privileged or named.keys() - {"state"}:
