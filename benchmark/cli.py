@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import signal
 import sys
 import threading
@@ -32,6 +33,17 @@ def ctrl_c_ends_at_once() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def quiet_if_the_reader_leaves() -> Iterator[None]:
+    """As `| head` does."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at its exit
+        raise SystemExit(141) from None
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     usage = "\n".join(["usage: gatherrl COMMAND [--help]", "", *(f"  {n:<10} {c[2]}" for n, c in COMMANDS.items())])
@@ -51,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         module, function, _ = COMMANDS[name]
         command = getattr(importlib.import_module(module, f"{__package__}.commands"), function)
-    with refusals_as_messages(), noticing_hangs():
+    with quiet_if_the_reader_leaves(), refusals_as_messages(), noticing_hangs():
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script
         tyro.cli(checking_flags(command), args=with_integers(rest, get_type_hints(command)), prog=f"gatherrl {name}")

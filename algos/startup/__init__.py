@@ -6,6 +6,10 @@ There is nothing to save yet. So Ctrl-C ends the process at once, with no traceb
 
 import signal
 import threading
+import time
+
+STARTED = time.perf_counter() - time.thread_time()
+"""When Python started. The process may be far older, as a shell that did other work before its `exec`."""
 
 if threading.current_thread() is threading.main_thread():
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import sys
 import time
 import zipfile
 from collections.abc import Iterator
@@ -24,16 +25,20 @@ def new_folder_name(script: str, env_id: str, seed: int) -> Path:
     return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
 
-def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
-    """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
+def require_no_stray_files(folder: Path, flag: str) -> None:
     if not (folder / CONFIG).exists():
         for name in (SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT):
             if (folder / name).exists():
                 raise RunError(f"{folder} holds a {name} but no {CONFIG}, so it is no run folder: use another {flag}.")
+
+
+def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
+    """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
+    require_no_stray_files(folder, flag)
     lock = filelock.FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=0.1)  # `is_live` holds it for a moment
     except filelock.Timeout:
         raise RunError(f"Another live run is using {folder}: wait for it, or use another {flag}.") from None
     except NotImplementedError:
@@ -41,6 +46,20 @@ def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
     except OSError as error:
         raise RunError(f"Cannot write to the run folder {folder}: {error.strerror}. Use another {flag}.") from None
     return lock
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a process has claimed it. Nothing is written. Windows cannot tell."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import psutil
 import torch
 
 from .flags import ArgsT, Presets, parse_args
@@ -59,7 +58,7 @@ def prepare_signals() -> None:
 
 
 def start_time() -> float:
-    """When this run began, on `perf_counter`'s clock: with the process if it was launched, else now."""
+    """When this run began, on `perf_counter`'s clock: with Python if it was launched, else now."""
     return time.perf_counter() if _started is None else _started
 
 
@@ -69,10 +68,9 @@ def was_launched() -> bool:
 
 
 def process_age() -> float:
-    if sys.platform == "linux":
-        # psutil's boot time is rounded to a second here, so compare on the boot clock itself.
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
-    return time.time() - psutil.Process().create_time()
+    """Since Python started. Before a script's first line only processor time counts, since a shell may have waited."""
+    startup = sys.modules.get("gpu_algos.startup")
+    return time.perf_counter() - startup.STARTED if startup else time.thread_time()
 
 
 def peak_bytes(pid: int | str = "self") -> int | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import folder, hardware, settings
+from . import folder, hardware, history, settings
 from .args import RunArgs
 from .checkpoint import Checkpointer, require_host_memory
 from .clock import Clock
@@ -311,6 +311,7 @@ class Run:
         if not self._result:
             metrics_bytes = self._resume(old) if old else 0
             config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
+            config["history"] = history.continued(self.folder, old, config, self.step) if old else []
             settings.write_config(self.folder, config, old, self._source)
             self._owns_folder = True
             self._logger.open(self.folder, config, self.step, metrics_bytes)

@@ -1,21 +1,25 @@
 """`gatherrl report`: its statistics beside rliable's, and what it does with every kind of folder."""
 
 import csv
+import html
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 from rliable import library, metrics
-from support import ROOT, train
+from support import ROOT, read_json, shell, train
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.report import figures, statistics
 from gpu_benchmark.commands.report.groups import group_runs
 from gpu_benchmark.commands.report.runs import find_runs, recorded_runs, thin
 from gpu_benchmark.studies import pages
+from gpu_buffers.run import folder
 
 X, Y = (np.random.default_rng(seed).normal(centre, 0.4, (10, 5)).round(1) for seed, centre in enumerate((0.7, 0.5)))
 
@@ -173,6 +177,103 @@ def test_scores_are_normalised_per_environment_and_everything_is_drawn(capsys):
     gatherrl(["report", "runs/ppo_gpu", "--ranges", "CartPole-v1=0:100"])
     assert {row["normalised"] for row in table("runs.csv") if row["environment"] == "CartPole-v1"} == {"0.1", "0.2"}
     assert not Path("report/improvement.png").exists()
+
+
+def test_a_plotting_flag_changes_no_statistic():
+    for seed in (1, 2, 3):
+        fake_run(f"runs/{seed}", float(seed), seed)
+    found = []
+    for curves in ("auto", "training", "evaluation"):
+        gatherrl(["report", "runs", "--curves", curves])
+        found.append(table("statistics.csv"))
+    assert found[0] == found[1] == found[2]
+
+
+def test_a_run_that_was_extended_or_changed_its_code_is_no_plain_seed(without_export, capsys):
+    for seed, totals in enumerate([(160,), (80, 160), (80, 160), (160,)]):
+        for total in totals:
+            train("ppo_gpu", f"--run-dir runs/{seed} --seed {seed} --total-timesteps {total}")
+    config = read_json("runs/3/config.json")
+    Path("runs/3/config.json").write_text(json.dumps(config | {"script_sha256": "b" * 64}))
+    Path("runs/3/result.json").unlink()
+    train("ppo_gpu", "--run-dir runs/3 --seed 3 --total-timesteps 160 --allow-changed-code")
+    assert read_json("runs/1/config.json")["history"] == [{"changed": "total_timesteps", "was": 80, "step": 80}]
+    expected = {"ppo_gpu": 1, "ppo_gpu (extended from 80 steps)": 2, "ppo_gpu (begun with script bbbbbbbb)": 1}
+    assert labels() == {"CartPole-v1": expected}
+    for path in Path("runs").glob("*/config.json"):  # as version 0.1 wrote it
+        path.write_text(json.dumps({name: value for name, value in read_json(path).items() if name != "history"}))
+    assert labels() == {"CartPole-v1": expected}
+    gatherrl(["report", "runs/1"])
+    assert "ppo_gpu (extended from 80 steps)" in capsys.readouterr().out
+
+
+def test_only_an_earlier_reports_own_files_are_replaced():
+    fake_run("runs/a")
+    Path("report").mkdir()
+    for name in ("improvement.pdf", "report.md"):
+        Path("report", name).write_text("mine")
+    with pytest.raises(SystemExit, match=r"report\.md, which no report wrote"):
+        gatherrl(["report", "runs"])
+    assert [path.read_text() for path in Path("report").iterdir()] == ["mine", "mine"]
+    Path("report/report.md").unlink()
+    for seed in (2, 3):
+        fake_run(f"runs/{seed}", seed=seed)
+        gatherrl(["report", "runs"])
+        assert len(table("runs.csv")) == seed and Path("report/improvement.pdf").read_text() == "mine"
+        Path("report/.report.json").unlink()  # version 0.1 kept none
+    gatherrl(["report", "runs"])
+    Path("report/report.md").write_text(edited := Path("report/report.md").read_text() + "My conclusion.")
+    with pytest.raises(SystemExit, match="changed since"):
+        gatherrl(["report", "runs"])
+    assert Path("report/report.md").read_text() == edited
+
+
+@pytest.mark.parametrize("name", ["*x*", "<b>", "=1+1", "_a_ [b](c) `d` \\* &amp; a|b ~~e~~"])
+def test_users_text_stays_text(name, capsys):
+    fake_run("runs/a", -2.0, script=name)
+    gatherrl(["report", "runs"])
+    page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(Path("report/report.md").read_text())
+    assert f"<td>{html.escape(name)}</td>" in page and f"| {name} |" in capsys.readouterr().out
+    (row,) = table("runs.csv")
+    assert (row["method"], row["score"]) == ("'" * (name[0] == "=") + name, "-2.0")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "reason"),
+    [
+        ("config.json", lambda text: text.replace('"script"', '"x"'), "config.json has no script"),
+        ("config.json", lambda text: text.replace('"seed"', '"x"'), "has no args/seed"),
+        ("config.json", lambda text: text.replace('{"precision": "fp32"}', "null"), "has no resolved/precision"),
+        ("config.json", lambda text: "", "config.json is damaged"),
+        ("result.json", lambda text: text.replace("wall_seconds", "x"), "result.json has no wall_seconds"),
+        ("metrics.jsonl", lambda text: "", "metrics.jsonl is empty"),
+        ("metrics.jsonl", lambda text: text + "\0\0", "a line that is no JSON"),
+        ("metrics.jsonl", lambda text: text + "[]", "metrics.jsonl has no step"),
+        ("metrics.jsonl", None, "metrics.jsonl: No such file"),
+    ],
+)
+def test_an_odd_folder_is_left_out_by_name_and_cause(file, change, reason):
+    fake_run("runs/good")
+    fake_run("runs/odd", seed=2)
+    path = Path("runs/odd", file)
+    path.write_text(change(path.read_text())) if change else path.unlink()
+    gatherrl(["report", "runs"])
+    good, odd = table("runs.csv")
+    assert (good["state"], odd["state"], odd["run"]) == ("finished", "damaged", "runs/odd") and reason in odd["reason"]
+
+
+def test_a_live_run_is_running_whatever_its_sweep_wrote():
+    fake_run("runs/a", finished=False)
+    Path("runs/a.failed").write_text("Error: Another live run is using it")
+    with folder.claim(Path("runs/a")):
+        assert find_runs([Path("runs")]).left_out[0].state == "running"
+
+
+@pytest.mark.slow
+def test_a_reader_that_leaves_gets_no_traceback():
+    fake_run("runs/a")
+    done = shell(["bash", "-c", f"{sys.executable} -m gpu_benchmark report runs | true"])
+    assert not done.stderr and Path("report/report.md").exists()
 
 
 def test_evaluation_curves_end_with_the_final_score():

@@ -21,7 +21,7 @@ from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep import command, job, plan, slurm
 from gpu_benchmark.commands.sweep.file import read_sweep
-from gpu_buffers.run import parse_args
+from gpu_buffers.run import RunError, folder, parse_args
 
 QUICK = """
 [flags]
@@ -168,6 +168,66 @@ def test_the_users_own_limit_on_threads_holds_unless_the_flag_says_otherwise(mon
     fake_sweep(3)
     command.sweep(Path("study.toml"), workers=2, threads=flag)
     assert started == [(2, threads)]
+
+
+def test_a_setting_may_be_for_some_scripts_and_methods_take_turns():
+    text = """
+        scripts = ["ppo_gpu", "dqn_gpu"]
+        seeds = 2
+        settings = {plain = {scripts = ["ppo_gpu"]}, long = {scripts = "dqn_gpu", n-step = 5}}
+    """
+    order = [
+        (each.script.stem, each.setting, each.seed) for each in plan.make_plan(write(text), Path("x")).unfinished()
+    ]
+    assert order == [(*method, seed) for seed in (1, 2) for method in (("ppo_gpu", "plain"), ("dqn_gpu", "long"))]
+    with pytest.raises(RunError, match="No setting is for ppo_gpu"):
+        jobs_of(text.replace('{scripts = ["ppo_gpu"]}', '{scripts = ["dqn_gpu"]}'))
+    with pytest.raises(RunError, match="Did you mean dqn_gpu"):
+        jobs_of(text.replace('scripts = "dqn_gpu"', 'scripts = "dqn"'))
+
+
+def test_too_many_runs_are_refused_before_any_is_planned(monkeypatch):
+    monkeypatch.delattr("gpu_benchmark.commands.sweep.file.merge")
+    grid = f"grid = {{a = {[*range(1000)]}, b = {[*range(100)]}}}"
+    with pytest.raises(RunError, match="2,000,000 runs"):
+        jobs_of(f"scripts = 'ppo_gpu'\nenv-ids = {list('abcdefghij')}\nseeds = 2\n{grid}")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("scripts = 'dqn_gpu'\nenv-ids = 'Pendulum-v1'", [], "dqn_gpu Pendulum-v1 seed 1 would fail.*needs Discrete"),
+        ("scripts = 'td3_gpu'\nflags.her = true", [], "--her needs an environment that declares"),
+        ("scripts = 'maddpg_gpu'\nflags.env-kwargs.N = 0", [], "N must be"),
+        ("scripts = 'ppo_gpu'", ["--out", "study.toml/runs"], "Cannot write"),
+        ("scripts = 'ppo_gpu'", ["--slurm"], "needs sbatch"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_runs_would(text, flags, message, monkeypatch):
+    monkeypatch.setattr(command.shutil, "which", lambda name: None if name == "sbatch" else name)
+    with pytest.raises(SystemExit, match=message):
+        gatherrl(["sweep", str(write(text)), "--dry-run", *flags])
+    assert os.listdir() == ["study.toml"]
+
+
+def test_a_run_that_outlived_its_sweep_is_left_running(capsys):
+    live, other = fake_sweep([1, 2])
+    with folder.claim(live.folder):
+        gatherrl(["sweep", "study.toml"])
+    assert f"Still running, and left to itself: {live.title}" in capsys.readouterr().out
+    assert other.finished and not live.finished and not live.failure.exists()
+
+
+def test_a_percent_sign_in_the_path_is_not_slurms_to_fill_in(monkeypatch, tmp_path):
+    fake_sweep([1, 2])
+    for name, value in {"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "MOCK": tmp_path, "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    for name, code in MOCK_SLURM.items():
+        write(f"#!/bin/sh\n{code}\n", f"bin/{name}").chmod(0o755)
+    gatherrl(["sweep", "study.toml", "--slurm", "--out", "top%a"])
+    ids = {"SLURM_JOB_ID": "90", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}
+    assert shell(["bash", "batch.sh"], env={**os.environ, **ids}).returncode == 0
+    assert "top%" not in Path("batch.sh").read_text() and len(list(Path("top%a").rglob("result.json"))) == 1
 
 
 def test_failures_stop_no_other_run_and_only_they_are_tried_again(capsys):

@@ -49,7 +49,10 @@ class Analysis:
         return np.array([run.result[self.score] for run in self.groups[environment][method]], float)
 
 
-def analyse(groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[float, float]]) -> Analysis:
+def analyse(
+    groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[float, float]], lows_from: str | None = None
+) -> Analysis:
+    """`column` is drawn. The curves of `lows_from` set the ranges that are not given."""
     recorded = {method: runs[0].recorded for methods in groups.values() for method, runs in methods.items()}
     analysis = Analysis(groups, score, column, sorted(recorded, key=recorded.__getitem__))
     for environment, methods in groups.items():
@@ -65,6 +68,11 @@ def analyse(groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[
             "Episodes that had not ended were cut short, and count with what they had by then, in figures too. "
             "Set max_episode_steps to the time limit that you mean."
         )
+    if any(run.history for each in groups.values() for runs in each.values() for run in runs):
+        analysis.notes.append(
+            "Runs that were extended, or resumed under other code, are methods of their own: "
+            "they did not train as a fresh run of their last settings does."
+        )
     if min(len(runs) for methods in groups.values() for runs in methods.values()) < FEW_SEEDS:
         analysis.notes.append(f"With under {FEW_SEEDS} seeds, bootstrap intervals are too narrow. One seed gives none.")
 
@@ -79,7 +87,7 @@ def analyse(groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[
         analysis.notes.append(
             f"Aggregates need every method in every environment, and leave out: {', '.join(missing)}."
         )
-    analysis.ranges = {name: ranges.get(name) or seen_range(analysis, name) for name in shared}
+    analysis.ranges = {name: ranges.get(name) or seen_range(analysis, name, lows_from or column) for name in shared}
     add_aggregates(analysis, covering)
     return analysis
 
@@ -96,11 +104,11 @@ def add_curves(analysis: Analysis, environment: str, method: str) -> None:
             analysis.notes.append(f"{method} has no curve against {axis} on {environment}: its runs do not overlap.")
 
 
-def seen_range(analysis: Analysis, environment: str) -> tuple[float, float]:
+def seen_range(analysis: Analysis, environment: str, column: str) -> tuple[float, float]:
     """From the lowest point of any run's curve, which is about an untrained policy's score, to the best final score."""
     runs = [run for runs in analysis.groups[environment].values() for run in runs]
     finals = [run.result[analysis.score] for run in runs]
-    lows = [min(run.curves[analysis.column][2]) for run in runs if analysis.column in run.curves]
+    lows = [min(run.curves[column][2]) for run in runs if column in run.curves]
     low, high = min(finals + lows), max(finals)
     return (low, high) if low < high else (high - 1, high)
 

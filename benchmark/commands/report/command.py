@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from gpu_buffers.run import RunError
 from gpu_envs.errors import import_extra, suggest
 
 from .groups import environment_traits, group_runs
+from .output import publish
 from .runs import LeftOut, Record, column_of, find_runs, is_number, recorded_runs
 
 
@@ -27,7 +29,7 @@ def report(
 
     Args:
         folders: run folders, or folders with runs anywhere under them
-        out: the folder for the figures and tables; an earlier report in it is replaced
+        out: the folder for the figures and tables; only an earlier report's files in it are replaced
         baselines: add GatherRL's recorded runs on the same environments; all of them if no folder is given
         score: what follows eval_ in result.json, such as success; higher must be better
         curves: which episodes the curves show; auto is training's, for a score that has them
@@ -44,10 +46,11 @@ def report(
     found = find_runs(folders, superseded)
     records, left_out, notes = found.records, found.left_out, []
     if folders and not records:
-        states = f"\n{tables.left_out_table(left_out)}" if left_out else ""
+        states = f"\n{tables.as_typed(tables.left_out_table(left_out))}" if left_out else ""
         raise RunError(f"There is no finished run under {', '.join(map(str, folders))}.{states}")
     if baselines:
-        ours = [run for run in recorded_runs() if not folders or task_of(run) in set(map(task_of, records))]
+        tasks = set(map(task_of, records))
+        ours = [run for run in recorded_runs() if not folders or task_of(run) in tasks]
         records += ours
         notes += [
             "Recorded runs' times are from another machine." if ours else "No recorded run has these environments."
@@ -68,23 +71,22 @@ def report(
     if not groups:
         raise RunError(f"No run's {key} is a finite number.")
     in_training = column_of(score) != score or all(f"charts/{score}" in run.curves for run in scored)
-    source = "charts" if curves == "training" or (curves == "auto" and in_training) else "eval"
-    analysis = analyse(groups, key, f"{source}/{column_of(score)}", parse_ranges(ranges, groups))
+    columns = {"training": f"charts/{column_of(score)}", "evaluation": f"eval/{column_of(score)}"}
+    columns["auto"] = columns["training" if in_training else "evaluation"]
+    analysis = analyse(groups, key, columns[curves], parse_ranges(ranges, groups), lows_from=columns["auto"])
     analysis.notes += notes
 
     text = tables.markdown(analysis, left_out + repeats)
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        drawn = figures.save_figures(analysis, out)
-        for name in set(figures.NAMES) - set(drawn):  # an earlier report's would pass for this one's
-            for suffix in ("png", "pdf"):
-                (out / f"{name}.{suffix}").unlink(missing_ok=True)
-        tables.write_csv_files(analysis, left_out + repeats, out)
-        pictures = "".join(f"\n![{name}]({name}.png)\n" for name in drawn)
-        (out / "report.md").write_text(text + pictures, encoding="utf-8")
+        with tempfile.TemporaryDirectory() as scratch:
+            drawn = figures.save_figures(analysis, made := Path(scratch))
+            tables.write_csv_files(analysis, left_out + repeats, made)
+            pictures = "".join(f"\n![{name}]({name}.png)\n" for name in drawn)
+            (made / "report.md").write_text(text + pictures, encoding="utf-8", errors="backslashreplace")
+            publish(made, out)
     except OSError as error:
         raise RunError(f"Cannot write the report in {out}: {error.strerror}. Use another --out.") from None
-    print(f"{text}\nThe figures and tables are in {out}.")
+    print(f"{tables.as_typed(text)}\nThe figures and tables are in {out}.")
 
 
 def task_of(run: Record) -> str:

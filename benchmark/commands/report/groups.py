@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpu_buffers.run.history import Event
 from gpu_buffers.run.settings import FREE_FLAGS
 from gpu_envs import default_kwargs
 
@@ -39,11 +40,19 @@ def method_traits(record: Record) -> Traits:
     return {
         "script": Path(config["script"]).stem + " (recorded)" * record.recorded,
         "setting": "" if record.recorded else record.setting,
+        "history": ", ".join(map(in_words, record.history)),
         "preset": config["args"].get("preset"),
         "version": config["script_sha256"][:8],
         **{name: value for name, value in config["args"].items() if name not in ignored},
         "precision": config["resolved"]["precision"],
     }
+
+
+def in_words(event: Event) -> str:
+    """Without its step, so that seeds which went through the same changes are seeds of one method."""
+    if event["changed"] == "total_timesteps":
+        return f"extended from {event['was']} steps"
+    return f"begun with {event['changed']} {event['was']}"
 
 
 def telling_apart(traits: Sequence[Traits]) -> list[str]:
@@ -56,8 +65,9 @@ def telling_apart(traits: Sequence[Traits]) -> list[str]:
 
 
 def describe(traits: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    shown = [name for name in traits if name in names and not (name in ("setting", "preset") and not traits[name])]
-    return [str(traits[name]) if name == "setting" else f"{name}={traits[name]}" for name in shown]
+    forms = {"setting": "{}", "preset": "preset={}", "history": "({})"}  # these may be empty
+    shown = [name for name in traits if name in names and (name not in forms or traits[name])]
+    return [forms[name].format(traits[name]) if name in forms else f"{name}={traits[name]}" for name in shown]
 
 
 def group_runs(records: Sequence[Record]) -> tuple[Groups, list[LeftOut]]:
@@ -83,7 +93,7 @@ def group_runs(records: Sequence[Record]) -> tuple[Groups, list[LeftOut]]:
     for environment, runs in environments.items():
         for key, same in grouped(runs, method_traits).items():
             traits = method_traits(same[0])
-            label = " ".join([traits["script"], *describe(traits, needed[key])])
+            label = " ".join([traits["script"], *describe(traits, {*needed[key], "history"})])
             seeds = grouped(same, lambda record: (record.config["args"]["seed"], record.config.get("member"))).values()
             groups.setdefault(environment, {})[label] = [first for first, *_ in seeds]
             for first, *others in seeds:

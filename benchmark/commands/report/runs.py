@@ -1,7 +1,9 @@
 """Every run under some folders, finished or not, as plain records."""
 
+import itertools
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,12 +12,23 @@ from typing import Any
 import numpy as np
 
 from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.history import Event, history_of
 from gpu_buffers.run.metrics import read_rows
 
 from ..sweep.plan import MANIFEST
 
 RECORDED = Path(__file__).parents[2] / "results"
 CURVE_POINTS = 100
+NEEDED: dict[str, dict[str, Any]] = {
+    folder.CONFIG: {
+        **dict.fromkeys(["script", "script_sha256", "args/env_id", "resolved/precision"], str),
+        **dict.fromkeys(["env_kwargs", "args/env_kwargs"], dict),
+        **dict.fromkeys(["args/seed", "args/total_timesteps"], int | float),
+        "simulator_sha256": str | None,
+    },
+    folder.RESULT: dict.fromkeys(["env_steps", "wall_seconds"], int | float),
+    folder.METRICS: dict.fromkeys(["step", "wall_seconds"], int | float),
+}
 
 
 @dataclass
@@ -29,6 +42,7 @@ class Record:
     """For each column of metrics.jsonl under charts/ or eval/: steps, seconds and values."""
     setting: str = ""
     recorded: bool = False
+    history: list[Event] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -50,17 +64,19 @@ def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
     for root in roots:
         if not root.is_dir():
             raise RunError(f"There is no folder {root}.")
-        for manifest in sorted(root.rglob(MANIFEST)):
+        unreadable: list[OSError] = []
+        listing = {Path(place): set(names) for place, _, names in os.walk(root, onerror=unreadable.append)}
+        found.left_out += [LeftOut(str(each.filename), "unreadable", f"{each.strerror}.") for each in unreadable]
+        for manifest in sorted(place / MANIFEST for place, names in listing.items() if MANIFEST in names):
             try:
                 for run in folder.read_json(manifest, ("runs",))["runs"]:
                     path = manifest.parent / run["folder"]
                     places[path.resolve()], settings[path.resolve()] = path, run["setting"]
                 sweeps.add(manifest.parent.resolve())
-            except (RunError, KeyError, TypeError):
+            except (RunError, OSError, KeyError, TypeError):
                 found.left_out.append(LeftOut(str(manifest), "damaged", "Its runs that never started are not listed."))
-        files = (file for name in (folder.CONFIG, folder.METRICS) for file in root.rglob(name))
-        for path in sorted({file.parent for file in files}):
-            if (path / folder.SCRIPT).exists() or (path / folder.METRICS).exists() or (path / folder.RESULT).exists():
+        for path, names in sorted(listing.items()):
+            if folder.METRICS in names or (folder.CONFIG in names and names & {folder.SCRIPT, folder.RESULT}):
                 places.setdefault(path.resolve(), path)
 
     for real, path in places.items():
@@ -71,7 +87,9 @@ def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
             continue
         try:
             outcome = read_run(path, planned or "")
-        except (RunError, OSError, ValueError, LookupError, TypeError) as error:
+        except OSError as error:
+            outcome = LeftOut(str(path), "damaged", f"{Path(error.filename or path).name}: {error.strerror}.")
+        except (RunError, ValueError, LookupError, TypeError) as error:
             outcome = LeftOut(str(path), "damaged", str(error) if isinstance(error, RunError) else repr(error))
         if isinstance(outcome, LeftOut):
             found.left_out.append(outcome)
@@ -84,19 +102,55 @@ def read_run(path: Path, setting: str) -> Record | LeftOut | None:
     """None for a finished population, whose members are runs of their own."""
     config = folder.read_config(path) if (path / folder.METRICS).exists() or (path / folder.CONFIG).exists() else None
     result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else None
+    if config:
+        require_fields(folder.CONFIG, config)
     if config and result and result["env_steps"] >= config["args"]["total_timesteps"]:
         if "members" in config:
             missing = [name for name in config["members"] if not (path / name / folder.CONFIG).exists()]
             return LeftOut(str(path), "damaged", f"It lacks {', '.join(missing)}.") if missing else None
-        rows = with_last_evaluation(read_rows(path / folder.METRICS), result)
-        return Record(str(path), config, result, curves_of(rows), setting)
+        require_fields(folder.RESULT, result)
+        rows = with_last_evaluation(checked_rows(path), result)
+        events = history_of(path, config) + ([] if "history" in config else extensions_in(rows, config["args"]))
+        history = [{name: event[name] for name in ("changed", "was", "step")} for event in events]
+        return Record(str(path), config, result, curves_of(rows), setting, history=history)
+    if folder.is_live(path):
+        return LeftOut(str(path), "running", "It is still running.")
     if (failure := path.parent / f"{path.name}.failed").exists():
-        return LeftOut(str(path), "failed", failure.read_text(encoding="utf-8"))
+        return LeftOut(str(path), "failed", failure.read_text(encoding="utf-8", errors="replace"))
     if not config:
         return LeftOut(str(path), "not started", "")
     whole_lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1] if (path / folder.METRICS).exists() else []
     step = json.loads(whole_lines[-1])["step"] if whole_lines else 0
     return LeftOut(str(path), "unfinished", f"At step {step:,} of {config['args']['total_timesteps']:,}.")
+
+
+def require_fields(file: str, content: Any) -> None:
+    for name, kind in NEEDED[file].items():
+        value = content
+        for key in name.split("/"):
+            value = value.get(key, ...) if isinstance(value, dict) else ...
+        if not isinstance(value, kind):
+            raise RunError(f"{file} has no {name}." if value is ... else f"{file} has {value!r} as its {name}.")
+
+
+def checked_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        rows = read_rows(path / folder.METRICS)
+    except ValueError:
+        raise RunError(f"{folder.METRICS} has a line that is no JSON.") from None
+    for row in rows:
+        require_fields(folder.METRICS, row)
+    if not rows:
+        raise RunError(f"{folder.METRICS} is empty.")
+    return rows
+
+
+def extensions_in(rows: Sequence[Mapping[str, Any]], args: Mapping[str, Any]) -> list[Event]:
+    """In a folder of version 0.1: a row that no interval called for was once the last. Many mean another interval."""
+    periods = [args[name] for name in ("log_interval", "eval_interval") if args.get(name)]
+    pairs = itertools.pairwise([0, *(row["step"] for row in rows[:-1])]) if periods else ()
+    ends = [step for before, step in pairs if all(before // period == step // period for period in periods)]
+    return [{"changed": "total_timesteps", "was": step, "step": step} for step in ends] if len(ends) <= 2 else []
 
 
 def with_last_evaluation(rows: list[dict[str, Any]], result: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -115,7 +169,7 @@ def curves_of(rows: Iterable[Mapping[str, float]]) -> dict[str, list[list[float]
     points: dict[str, list[tuple[float, float, float]]] = {}
     for row in rows:
         for name, value in row.items():
-            if name.startswith(("charts/", "eval/")) and name != "charts/SPS":
+            if name.startswith(("charts/", "eval/")) and name != "charts/SPS" and is_number(value):
                 points.setdefault(name, []).append((row["step"], row["wall_seconds"], value))
     return {name: thin(np.array(each).T, CURVE_POINTS) for name, each in points.items()}
 

@@ -48,7 +48,14 @@ def optimality_gap(*scores: np.ndarray) -> Any:
 def probability_of_improvement(*scores: np.ndarray) -> Any:
     """That a run of one method beats a run of another in the same environment. First all of one's, then the other's."""
     pairs = zip(scores[: len(scores) // 2], scores[len(scores) // 2 :], strict=True)
-    return np.mean([(np.sign(x[..., None] - y[..., None, :]).mean((-1, -2)) + 1) / 2 for x, y in pairs], axis=0)
+    return np.mean([share_of_wins(x, y) for x, y in pairs], axis=0)
+
+
+def share_of_wins(x: np.ndarray, y: np.ndarray) -> Any:
+    """Of all pairs, with a tie as half. This is Mann and Whitney's U, so it needs a sort and not every pair."""
+    ours, theirs = x.shape[-1], y.shape[-1]
+    ranks = stats.rankdata(np.concatenate([x, y], axis=-1), axis=-1)
+    return (ranks[..., :ours].sum(-1) - ours * (ours + 1) / 2) / (ours * theirs)
 
 
 def profile(thresholds: np.ndarray) -> Statistic:

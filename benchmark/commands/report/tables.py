@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
 
 
+def escaped(text: Any) -> str:
+    """Markdown shows it as it is. An underscore inside a word means nothing there."""
+    return re.sub(r"[\\`*\[\]<>&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
+
+
+def as_typed(page: str) -> str:
+    """For a terminal."""
+    return re.sub(r"\\(.)", r"\1", page)
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return table(list(map(escaped, header)), (list(map(escaped, row)) for row in rows))
+
+
 def with_interval(found: Estimate, digits: int | None = None) -> str:
     if digits is None:
         size = max(abs(found.value), 0 if math.isnan(found.low) else found.high - found.low)
@@ -25,7 +40,7 @@ def with_interval(found: Estimate, digits: int | None = None) -> str:
 
 
 def left_out_table(left_out: Sequence[LeftOut]) -> str:
-    return table(["Run", "State", "Reason"], ((run.place, run.state, run.reason) for run in left_out))
+    return text_table(["Run", "State", "Reason"], ((run.place, run.state, run.reason) for run in left_out))
 
 
 def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
@@ -37,30 +52,36 @@ def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
     blocks = [
         "# Report",
         f"Runs used: {used}. Left out: {len(left_out)}. Brackets and bands are 95% bootstrap intervals over seeds.",
-        table(["Environment", "Method", "Seeds", f"Mean {analysis.score}"], finals),
+        text_table(["Environment", "Method", "Seeds", f"Mean {analysis.score}"], finals),
     ]
     if analysis.aggregates:
         rows = [(name, *(with_interval(e, 3) for e in each.values())) for name, each in analysis.aggregates.items()]
         ranges = [(name, f"{low:.6g}", f"{high:.6g}") for name, (low, high) in analysis.ranges.items()]
-        blocks += ["## Normalised scores", table(["Method", *AGGREGATES], rows)]
-        blocks += [table(["Environment", "Counts as 0", "Counts as 1"], ranges)]
+        blocks += ["## Normalised scores", text_table(["Method", *AGGREGATES], rows)]
+        blocks += [text_table(["Environment", "Counts as 0", "Counts as 1"], ranges)]
     if analysis.improvements:
         pairs = [(*pair, with_interval(found, 2)) for pair, found in analysis.improvements.items()]
-        blocks += ["## Probability of improvement", table(["X", "Y", "A run of X beats a run of Y"], pairs)]
+        blocks += ["## Probability of improvement", text_table(["X", "Y", "A run of X beats a run of Y"], pairs)]
     if left_out:
         blocks += ["## Left out", left_out_table(left_out)]
         for state, cause in (("failed", "failed"), ("undefined", "have no score")):
             warning = f"If runs {cause} because they were going badly, the scores above flatter their method."
             blocks += [warning] * any(run.state == state for run in left_out)
     if analysis.notes:
-        blocks += ["## Notes", "\n".join(f"- {note}" for note in analysis.notes)]
+        blocks += ["## Notes", "\n".join(f"- {escaped(note)}" for note in analysis.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would take some text for a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return "" if isinstance(value, float) and math.isnan(value) else value
+
+
 def write_csv(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        cells = (["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in rows)
-        csv.writer(file).writerows([header.split(), *cells])
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        csv.writer(file).writerows([header.split(), *(map(as_cell, row) for row in rows)])
 
 
 def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) -> None:

@@ -1,6 +1,8 @@
 """The `gatherrl sweep` command."""
 
+import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +15,7 @@ from ...speed.machine import usable_cores
 from .job import Job
 from .local import gpu_names, run_here
 from .plan import Plan, make_plan, slug
+from .rehearsal import rehearse
 from .slurm import not_in_queue, submit
 
 
@@ -35,29 +38,35 @@ def sweep(
         threads: of each run on this machine; by default the cores are shared out, up to OMP_NUM_THREADS
         slurm: submit the runs as a job array with the file's [slurm] options, and return
         track: copy the metrics to wandb, with a group for each set of seeds
-        dry_run: list the commands, and write nothing
+        dry_run: set up one run of each setting, list the commands, and write nothing
     """
     if any(count is not None and count < 1 for count in (workers, threads)):
         raise RunError("--workers and --threads must be 1 or more.")
     plan = make_plan(file, out or Path("runs", file.stem), track)
-    if dry_run:
-        for job in plan.jobs:
-            print(f"{'# finished: ' * job.finished}{shlex.join(job.argv)}")
-        return
     if slurm:
         import_extra("submitit", "submitit", "--slurm")
         if not shutil.which("sbatch") or not shutil.which("srun"):
             raise RunError("--slurm needs sbatch and srun, which are not on PATH: run this on the cluster.")
+    if dry_run:
+        require_usable(plan.out)
+        rehearse(plan, on_cpu=slurm)
+        for job in plan.jobs:
+            print(f"{'# finished: ' * job.finished}{shlex.join(job.argv)}")
+        return
 
     lock = folder.claim(plan.out, "--out")
     try:
-        unfinished = [job for job in plan.jobs if not job.finished]
-        jobs = not_in_queue(unfinished)
+        unfinished = plan.unfinished()
+        waiting = not_in_queue(unfinished)
+        live = {job.folder: job for job in waiting if folder.is_live(job.folder)}  # its sweep was killed
+        jobs = [job for job in waiting if job.folder not in live]
         plan.write()
-        queued = f", {len(unfinished) - len(jobs)} in Slurm's queue" * (len(jobs) < len(unfinished))
+        queued = f", {len(unfinished) - len(waiting)} in Slurm's queue" * (len(waiting) < len(unfinished))
         print(f"{len(plan.jobs)} runs in {plan.out}: {len(plan.jobs) - len(unfinished)} finished{queued}.", flush=True)
+        for job in live.values():
+            print(f"Still running, and left to itself: {job.title}", flush=True)
         if slurm and jobs:
-            submitted = {job.folder for job in jobs}
+            submitted = {job.folder for job in waiting}
             on_slurm(plan, jobs, workers, slug(file.stem), [job for job in unfinished if job.folder not in submitted])
         elif jobs:
             here(plan, jobs, workers, threads)
@@ -68,11 +77,27 @@ def sweep(
     print(f"For the figures: gatherrl report {shlex.quote(str(out or Path('runs', file.stem)))}")
 
 
+def require_usable(out: Path) -> None:
+    """As `folder.claim` would, but with nothing written."""
+    folder.require_no_stray_files(out, "--out")
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise RunError(f"Cannot write to {nearest}. Use another --out.")
+    if folder.is_live(out):
+        raise RunError(f"Another live run is using {out}: wait for it, or use another --out.")
+
+
 def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str, queued: list[Job]) -> None:
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+    logs = plan.out / "slurm"
+    if re.search(
+        r"[%\\]", str(logs.resolve())
+    ):  # Slurm and submitit both fill in %a and its like, with no escape in common
+        logs = Path.home() / ".cache" / "gatherrl" / "slurm" / hashlib.sha256(os.fsencode(logs)).hexdigest()[:12]
+        print(f"Slurm would misread the path {plan.out}, so its own files go to {logs}.")
     try:
-        arrays = submit(jobs, plan.out / "slurm", plan.slurm, workers, name, queued)
+        arrays = submit(jobs, logs, plan.slurm, workers, name, queued)
     except (FailedJobError, FailedSubmissionError) as error:
         raise RunError(f"Slurm refused the jobs: {str(error).strip()}") from None
     print(f"Submitted {len(jobs)} runs as job {', '.join(arrays)}.")
@@ -83,6 +108,10 @@ def here(plan: Plan, jobs: list[Job], workers: int | None, threads: int | None) 
     workers = min(len(jobs), workers or len(gpu_names()) or max(1, cores // (threads or 1)))
     share, limit = cores // workers, os.environ.get("OMP_NUM_THREADS", "")
     stop = run_here(jobs, workers, threads or max(1, min(share, int(limit)) if limit.isdecimal() else share))
+    for job in jobs:
+        if job.failure.exists() and (job.finished or folder.is_live(job.folder)):  # it had yet to claim its folder
+            job.failure.unlink()
+            print(f"An earlier sweep had started it, and it has not failed: {job.title}")
     failed = [job for job in jobs if job.failure.exists()]
     for job in failed:
         print(f"Failed: {job.title}\n  {job.failure.read_text('utf-8')}\n  Log: {job.log}")

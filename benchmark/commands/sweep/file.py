@@ -7,7 +7,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Setting:
     """Empty if the file has neither settings nor a grid."""
     flags: dict[str, Any]
     seeds: list[int]
+    scripts: list[str]
+    """Those of the sweep that it is for."""
 
 
 @dataclass(frozen=True)
@@ -65,23 +67,33 @@ def interpret(document: Mapping[str, Any]) -> Sweep:
         raise RunError('It names no script: add a line such as scripts = ["ppo_gpu"].')
     scripts, seeds = texts(top["scripts"], "scripts"), seeds_of(top.get("seeds", 1))
     environments = [{"env_id": name} for name in texts(top["env_ids"], "env_ids")] if "env_ids" in top else [{}]
-    common, points = flags_of(top.get("flags", {}), "[flags]"), grid_points(top.get("grid", {}))
+    common, axes = flags_of(top.get("flags", {}), "[flags]"), grid_axes(top.get("grid", {}))
     named = top.get("settings") or {"": {}}
     if not isinstance(named, dict):
         raise RunError("Each setting is a table with a name, such as [settings.small].")
 
-    settings = []
+    alternatives, varied = [], {name for axis in axes for name in axis[0][1]}
     for name, given in named.items():
-        own = flags_of(given, f"[settings.{name}]")
+        own = flags_of(given, where := f"[settings.{name}]")
         own_seeds = seeds_of(own.pop("seeds")) if "seeds" in own else seeds
-        if "env_ids" in top and "env_id" in {**common, **own, **points[0][1]}:
+        own_scripts = texts(own.pop("scripts"), f"scripts in {where}") if "scripts" in own else scripts
+        require_known(own_scripts, scripts, "A setting is for {}, which is not among the scripts at the top.")
+        if "env_ids" in top and "env_id" in {*common, *own, *varied}:
             raise RunError("It has both env_ids and an env-id flag: keep one.")
-        if twice := own.keys() & points[0][1].keys() - {"env_kwargs"}:
-            raise RunError(f"[settings.{name}] and [grid] both set {min(twice)}: keep one.")
-        for environment, (label, point) in itertools.product(environments, points):
-            settings.append(Setting(f"{name} {label}".strip(), merge(common, environment, own, point), own_seeds))
-    if (runs := len(scripts) * sum(len(setting.seeds) for setting in settings)) > MOST_RUNS:
+        if twice := own.keys() & varied - {"env_kwargs"}:
+            raise RunError(f"{where} and [grid] both set {min(twice)}: keep one.")
+        alternatives.append(Setting(name, own, own_seeds, own_scripts))
+    if idle := [script for script in scripts if not any(script in each.scripts for each in alternatives)]:
+        raise RunError(f"No setting is for {idle[0]}: add one with scripts = [{json.dumps(idle[0])}], and no flags.")
+    runs = len(environments) * math.prod(map(len, axes)) * sum(len(x.seeds) * len(x.scripts) for x in alternatives)
+    if runs > MOST_RUNS:
         raise RunError(f"It asks for {runs:,} runs, and the limit is {MOST_RUNS:,}.")
+
+    settings = []
+    for each, environment, point in itertools.product(alternatives, environments, itertools.product(*axes)):
+        label = " ".join(filter(None, [each.name, *(label for label, _ in point)])).strip()
+        flags = merge(common, environment, each.flags, *(flags for _, flags in point))
+        settings.append(replace(each, name=label, flags=flags))
     return Sweep(scripts, settings, slurm_of(top.get("slurm", {})))
 
 
@@ -142,8 +154,8 @@ def flags_of(value: Any, where: str) -> dict[str, Any]:
     return flags
 
 
-def grid_points(value: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Every combination, as a label and flags."""
+def grid_axes(value: Any) -> list[list[tuple[str, dict[str, Any]]]]:
+    """The values of each, as a label and flags."""
     grid = table(value, "[grid]")
     axes = {(False, name): values for name, values in grid.items() if name != "env_kwargs"}
     axes |= {(True, name): v for name, v in table(grid.get("env_kwargs", {}), "env-kwargs in [grid]").items()}
@@ -158,12 +170,7 @@ def grid_points(value: Any) -> list[tuple[str, dict[str, Any]]]:
         # Another argument makes another environment, and is no way to train, so it is no part of the label.
         labels = ["" if of_environment or name == "env_id" else f"{name}={each}" for each in values]
         choices.append(list(zip(labels, flags, strict=True)))
-    if math.prod(map(len, choices)) > MOST_RUNS:
-        raise RunError(f"[grid] has more than {MOST_RUNS:,} combinations.")
-    return [
-        (" ".join(label for label, _ in point if label), merge(*(flags for _, flags in point)))
-        for point in itertools.product(*choices)
-    ]
+    return choices
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import json
 import os
 import re
 import typing
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,18 @@ class Plan:
     sources: dict[Path, bytes]
     """The scripts' copies that are to be written."""
     slurm: dict[str, Any]
+    originals: dict[Path, Path] = field(default_factory=dict)
+
+    def unfinished(self) -> list[Job]:
+        """Every method's first seed, then every second: a change in the machine's load then falls on all alike."""
+        seeds_before: Counter[Path] = Counter()
+        turns = []
+        for job in self.jobs:
+            turns.append(seeds_before[job.folder.parent])
+            seeds_before[job.folder.parent] += 1
+        return [
+            job for _, job in sorted(zip(turns, self.jobs, strict=True), key=lambda pair: pair[0]) if not job.finished
+        ]
 
     def write(self) -> None:
         """The manifest tells a report which runs there should be, even if some never start."""
@@ -62,17 +75,17 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
     with contextlib.chdir(directory):  # the file's paths start beside it
         scripts = [find_script(name).absolute() for name in sweep.scripts]
         require_distinct([script.stem for script in scripts], "The list of scripts' names")
-        for script in scripts:
+        for name, script in zip(sweep.scripts, scripts, strict=True):
             source = script.read_bytes()
             copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
-            plan.sources[copy] = source
+            plan.sources[copy], plan.originals[copy] = source, script
             if script not in shipped_scripts().values():
                 allow_imports_from(script.parent)
             try:
                 module = import_script(script)
             except (SyntaxError, ImportError, NameError) as error:
                 raise RunError(f"{script} cannot be imported: {error}") from None
-            for setting in sweep.settings:
+            for setting in (setting for setting in sweep.settings if name in setting.scripts):
                 try:
                     plan.jobs.extend(jobs_of(script, copy, module, setting, plan.out, file.stem, track))
                 except (RunError, EnvError) as error:
@@ -135,7 +148,7 @@ def simulator_files(env_id: str, kwargs: Mapping[str, Any]) -> list[Path]:
     """The user's simulator, and files that its arguments name. A wrong id or argument is refused."""
     files = [value for value in kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
     factory = factory_of(env_id)
-    factory.check({name: value for name, value in kwargs.items() if name not in factory.adapter_options})
+    factory.split(kwargs)
     files += [factory.source_file] if factory.source_file else []
     return [Path(file).absolute() for file in files]
 

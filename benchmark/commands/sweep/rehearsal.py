@@ -1,0 +1,37 @@
+"""For `--dry-run`: each setting's script sets up its environment, networks and buffers, and stops before it writes."""
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+from gpu_buffers.run import Run, RunError
+from gpu_buffers.run.simulator_faults import close_or_warn
+from gpu_buffers.run.sizes import Sizes, explaining_sizes
+
+from ..instrumented import Enough
+from ..scripts import import_script, parse_flags
+from .plan import Plan
+
+
+def stop_before_writing(run: Run, env: Any, obs: Any, *more: Any, **parts: Any) -> None:
+    try:
+        run._sizes.finish(env, obs)
+    finally:
+        close_or_warn(env)
+    raise Enough
+
+
+def rehearse(plan: Plan, on_cpu: bool) -> None:
+    """One seed stands for the others."""
+    for job in {job.folder.parent: job for job in plan.jobs if not job.finished}.values():
+        with contextlib.chdir(job.directory), mock.patch.object(Run, "restore", stop_before_writing):
+            module = import_script(plan.originals[job.script])
+            args = parse_flags(module, job.argv[2:])
+            args.device = "cpu" if on_cpu else args.device
+            try:
+                with contextlib.suppress(Enough), explaining_sizes(Sizes.of(args)):
+                    module.main(args)
+            except Exception as error:
+                if getattr(error, "is_refusal", False):
+                    raise RunError(f"{job.title} would fail: {error}") from None
+                raise
