@@ -23,7 +23,7 @@ hypothesis.settings.load_profile("quick")
 
 # A test that every script gets runs on these at once, and on their siblings with the slow tests.
 FIRST_SCRIPTS = ("ppo_gpu", "maddpg_gpu", "qmix_gpu", "sac_gpu")
-SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping")
+SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping", "test_between_runs")
 
 
 @pytest.hookimpl(tryfirst=True)

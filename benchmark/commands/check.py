@@ -84,7 +84,7 @@ class Probe(DryRun):
     def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
         self.uncaptured += [name] * (not capturable)
         if self.mode == "replay":
-            return self.closures.setdefault(name, replayed(function, calls, capturable))
+            return self._unsaved.wrap(function, self.closures.setdefault(name, replayed(function, calls, capturable)))
         return function if self.mode == "meta" else repeated(function, calls)
 
     def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:

@@ -27,10 +27,11 @@ def evaluate(
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
     episodes: int | None = None,
-    seed: int = EVALUATION_SEED,
+    seed: int | None = None,
     video: Path | None = None,
     video_episodes: int = 3,
     trust: bool = False,
+    checkpoint: str = "last",
 ) -> None:
     """Play a run's deterministic policy on the CPU, and print its mean return with a 95% interval.
 
@@ -39,21 +40,24 @@ def evaluate(
         env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
         env_kwargs: arguments for the environment, on top of those that training set
         episodes: by default, the run's --eval-episodes
-        seed: of the episodes; by default, that of the run's own evaluations
+        seed: of the episodes; by default, that of the run's own evaluations, or a fresh one for the best policy
         video: a .gif file to draw episodes in
         video_episodes: episodes in the video
         trust: allow a run from the Hub, and whatever code it brings
+        checkpoint: last, best, or the step of a policy that --keep-checkpoints kept
     """
     path = local_run(run, trust, checkpoint=False)
     config = folder.read_config(path)
     folder.require_one_policy(path, config)
     episodes = config["args"]["eval_episodes"] if episodes is None else episodes
+    if seed is None:  # the best was chosen on the run's own episodes, which therefore flatter it
+        seed = EVALUATION_SEED + (checkpoint == "best")
     if episodes < 1 or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     env_id = env_id or config["args"]["env_id"]
     kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
     require_fit(config, env_id, kwargs)
-    policy = load_program(path, lambda: local_run(run, trust)).module()
+    policy = load_program(path, lambda: local_run(run, trust, checkpoint), checkpoint).module()
     kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | kwargs
     if video:
         write_video(video, policy, env_id, kwargs, video_episodes, seed)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.export import save_policy
+from gpu_buffers.run.kept import file_of
 from gpu_envs.errors import import_extra
 from gpu_envs.player import extra_inputs
 
@@ -21,18 +22,22 @@ from .trained import rebuild
 TOLERANCE = 1e-5
 
 
-def export(run: str, /, onnx: Path | None = None, to: Path | None = None, trust: bool = False) -> None:
-    """Rebuild a run's policy.pt2 from its last checkpoint, for a killed run or a newer torch.
+def export(
+    run: str, /, onnx: Path | None = None, to: Path | None = None, trust: bool = False, checkpoint: str = "last"
+) -> None:
+    """Rebuild a run's policy.pt2 from a checkpoint, for a killed run or a newer torch.
 
     Args:
         run: a run folder, or hf://user/repo; opening one runs its script.py
         onnx: also write the policy to this .onnx file, after checking it in onnxruntime
         to: the .pt2 file to write; by default the run's own, or for a run from the Hub policy.pt2 in this folder
         trust: allow a run from the Hub, and whatever code it brings
+        checkpoint: last, best, or the step of a policy that --keep-checkpoints kept; best goes to policy-best.pt2
     """
     if to and to.suffix != ".pt2":
         raise RunError(f"--to must name a .pt2 file, not {to}.")
-    target = to or Path("" if is_remote(run) else run, folder.POLICY)
+    name = folder.POLICY if checkpoint == "last" else f"policy-{Path(file_of(checkpoint)).stem}.pt2"
+    target = to or Path("" if is_remote(run) else run, name)
     if is_remote(run) and not to and target.exists():
         raise RunError(f"{target} exists, and was left as it is: name the file to write with --to.")
     if onnx:
@@ -40,7 +45,7 @@ def export(run: str, /, onnx: Path | None = None, to: Path | None = None, trust:
             raise RunError(f"--onnx must name a .onnx file, not {onnx}.")
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx onnxscript onnxruntime", "--onnx")
-    rebuilt = rebuild(local_run(run, trust))
+    rebuilt = rebuild(local_run(run, trust, checkpoint), checkpoint)
     if onnx:  # first, so that it works on a run folder that cannot be written to
         model = to_onnx(rebuilt.program)
         difference = require_same_actions(model, rebuilt.program, rebuilt.obs)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.kept import file_of
 from gpu_envs.errors import import_extra
 
 ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?")
@@ -13,10 +14,10 @@ def is_remote(run: str) -> bool:
     return run.startswith("hf:/")
 
 
-def local_run(run: str, trust: bool, checkpoint: bool = True) -> Path:
+def local_run(run: str, trust: bool, checkpoint: bool | str = True) -> Path:
     """A path as it is. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache, if trusted.
 
-    The `checkpoint` may hold gigabytes of replay.
+    The `checkpoint` may hold gigabytes of replay. It is the last, or the one named.
     """
     if not is_remote(run):
         return Path(run)
@@ -29,7 +30,12 @@ def local_run(run: str, trust: bool, checkpoint: bool = True) -> Path:
             "If you trust them, add --trust."
         )
     hub = import_extra("huggingface_hub", "huggingface_hub", "hf://")
-    names = (folder.CONFIG, folder.SCRIPT, folder.POLICY, *[folder.CHECKPOINT] * checkpoint)
+    names = (
+        folder.CONFIG,
+        folder.SCRIPT,
+        folder.POLICY,
+        *([file_of("last" if checkpoint is True else checkpoint)] if checkpoint else []),
+    )
     files = [Path(*parts, name).as_posix() for name in names]
     try:
         cached = hub.snapshot_download(address["repo"], revision=address["revision"], allow_patterns=files)

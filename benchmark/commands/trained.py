@@ -15,6 +15,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
+from gpu_buffers.run.kept import find_checkpoint
 from gpu_buffers.run.migration import stored_env_kwargs
 from gpu_buffers.run.simulator_faults import close_or_warn
 from gpu_envs.interface.spaces import unpack_parts, unpack_space
@@ -31,9 +32,9 @@ class Rebuilt:
     """Some observations from training."""
 
 
-def rebuild(run: Path) -> Rebuilt:
+def rebuild(run: Path, checkpoint: str = "last") -> Rebuilt:
     """From the checkpoint's weights, and the `Policy(env, args)` of the script as it ran."""
-    config, path, script = folder.read_config(run), run / folder.CHECKPOINT, run / folder.SCRIPT
+    config, path, script = folder.read_config(run), find_checkpoint(run, checkpoint), run / folder.SCRIPT
     folder.require_one_policy(run, config)
     for needed in (path, script):
         if not needed.exists():
@@ -72,19 +73,19 @@ def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
     )
 
 
-def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None) -> Any:
+def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None, checkpoint: str = "last") -> Any:
     """policy.pt2 where there is one that this torch opens, and else the policy of the last checkpoint.
 
     `with_checkpoint` gives the whole folder, if `run` has only what was fetched of it.
     """
     path = run / folder.POLICY
-    if path.exists():
+    if path.exists() and checkpoint == "last":
         try:
             with path.open("rb") as file:
                 folder.require_intact_archive(file)
                 return torch.export.load(file)
         except Exception as error:
             notify(f"{path} is damaged or from another torch ({first_line(error)}). It was left as it is.")
-    rebuilt = rebuild(with_checkpoint() if with_checkpoint else run)
+    rebuilt = rebuild(with_checkpoint() if with_checkpoint else run, checkpoint)
     notify(f"Using the checkpoint from step {rebuilt.step:,}.")
     return rebuilt.program

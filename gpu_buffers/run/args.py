@@ -17,6 +17,10 @@ class RunArgs:
     """of the networks' hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None
     """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    init_from: str | None = None
+    """a run whose weights and normalisers this one starts with; {seed} in it stands for this run's"""
+    keep_checkpoints: bool = False
+    """keep the policy of every evaluation and checkpoint, and not only the last and the best"""
     checkpoint_seconds: float = 300.0
     """time between checkpoints; 0 saves only on a signal and at the end"""
     allow_changed_code: bool = False

@@ -30,9 +30,12 @@ class Checkpointer:
         self.folder, self.device, self.group, self.ranks = folder, device, group, group.ranks
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
+        self.named: list[Any] = []
 
     def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
         self.env, self.obs, self.info, self.parts = env, obs, info or {}, name_parts(env, obs, info, episode, parts)
+        self.named = [*parts.values(), obs, *self.info.values(), *(episode or {}).values()]
+        """Also what follows episodes that restart, and so is not saved."""
         self.modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
 
     def path(self, step: Any) -> Path:
@@ -67,8 +70,11 @@ class Checkpointer:
             earlier.unlink()
         self.saved_step, self.saved_at = step, time.monotonic()
 
-    def load(self) -> dict[str, Any]:
-        """Returns the whole checkpoint. A rank other than the first must have been told the `saved_step`."""
+    def load(self, edited: bool = False) -> dict[str, Any]:
+        """Returns the whole checkpoint. A rank other than the first must have been told the `saved_step`.
+
+        An `edited` script may name parts that it did not before.
+        """
         saved = load_checkpoint(path := self.path(self.saved_step))
         self.saved_step = saved["step"]
         # Whatever has no saved random state gets a new stream, not a replay of the run's first.
@@ -78,7 +84,11 @@ class Checkpointer:
             obs, info = self.env.reset(seed=seed)
             for own, new in ((self.obs, obs), *((value, info[name]) for name, value in self.info.items())):
                 own.copy_(new)
-        scatter_state(self.parts, saved["state"], path)
+        if new_parts := [name for name in self.parts if edited and name not in saved["state"]]:
+            self.group.notify(
+                f"The checkpoint has no {', '.join(new_parts)}: that starts fresh, and is saved from now on."
+            )
+        scatter_state({name: part for name, part in self.parts.items() if name not in new_parts}, saved["state"], path)
         for part in self.parts.values():
             if restarts and hasattr(part, "end_episodes"):  # replay must not join the old episodes to the new ones
                 part.end_episodes()

@@ -20,10 +20,12 @@ from .errors import RunError, notify
 from .execution import Accelerator
 from .export import Exporter
 from .flags import check_flags, check_numbers
+from .kept import KeptPolicies
 from .logger import Logger
 from .members import Members
 from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
 from .migration import kwargs_to_resume
+from .origin import start_from_parent
 from .process import start_time, was_launched
 from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
@@ -35,6 +37,7 @@ from .simulator_faults import close_or_warn, refusal_of_exit
 from .sizes import SizeCheck, Sizes
 from .tf32 import tf32_products
 from .trackers import require_installed
+from .unsaved import UnsavedWatch
 from .updates import budget_warning, count_updates
 
 T = TypeVar("T")
@@ -111,6 +114,8 @@ class Run:
         self._checkpointer = Checkpointer(self.folder, self.device, group)
         self._logger = Logger(self._pending, self._members, self._clock, group)
         self._exporter = Exporter(self.folder, self._members, self._clock)
+        self._kept = KeptPolicies(self.folder, self._members, getattr(args, "keep_checkpoints", False))
+        self._unsaved = UnsavedWatch(lambda: self._checkpointer.named, group.notify)
         self._signals = Signals(self._describe_checkpoint)
         self._cleanup = contextlib.ExitStack()
         self._step = self._iteration_began = 0
@@ -162,6 +167,8 @@ class Run:
                 self.step = self._result["env_steps"]
             elif checkpointer.saved_step is not None and not self.ranks.first:
                 self._load()
+            elif checkpointer.saved_step is None and getattr(self._args, "init_from", None):
+                self._group.broadcast_modules(checkpointer.modules)
             self._check_storage = StorageCheck(parts, self._args, self.step)
             self._cleanup = cleanup.pop_all()
 
@@ -170,7 +177,13 @@ class Run:
 
         On a CPU the work around that simulator is still recorded.
         """
-        return self._accelerator.wrap(function, self.execution, capturable, calls)
+        fast = self._accelerator.wrap(function, self.execution, capturable, calls)
+        # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
+        compiled = self.execution == "compile" or (self.execution == "graph" and self.device.type != "cpu")
+        goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
+        if compiled or goes_on or self._accelerator.evaluating or self.device.type == "meta":
+            return fast
+        return self._unsaved.wrap(function, fast)
 
     def accelerate_and_log(
         self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
@@ -310,6 +323,10 @@ class Run:
             self._result = folder.finished_result(self.folder, self._args.total_timesteps)
         if not self._result:
             metrics_bytes = self._resume(old) if old else 0
+            if getattr(self._args, "init_from", None) and self._checkpointer.saved_step is None:
+                parts = self._checkpointer.parts
+                config["origin"] = start_from_parent(self.folder, self._args, self._env, parts, restarts=bool(old))
+            self._kept.open(self.step)
             config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
             config["history"] = history.continued(self.folder, old, config, self.step) if old else []
             settings.write_config(self.folder, config, old, self._source)
@@ -336,7 +353,7 @@ class Run:
         return metrics_bytes
 
     def _load(self) -> int:
-        saved = self._checkpointer.load()
+        saved = self._checkpointer.load(edited=self._args.allow_changed_code)
         self.step = self._iteration_began = saved["step"]
         self._pending.totals = saved["unwritten_metrics"]
         self._accelerator.eager |= {} if self._args.allow_changed_code else saved.get("eager_closures", {})
@@ -349,6 +366,8 @@ class Run:
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, "eager_closures": self._accelerator.eager}
         with self._signals.writing():
             self._checkpointer.save(self.step, bookkeeping)
+            if self.ranks.first and self._kept.keep_all:
+                self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step))
 
     def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
         """One summary, or one for each member. None at all if a signal has stopped it."""
@@ -363,6 +382,8 @@ class Run:
         scores = [each.summary() for each in played]
         self._pending.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
         self._pending.read()
+        with self._clock.charging("aside"), keeping_random_state(self.device):
+            self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step), scores)
         return scores
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:

@@ -16,6 +16,7 @@ from .hardware import describe_hardware, describe_versions
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
     "device execution precision buffer_on_cpu run_dir preset checkpoint_seconds allow_changed_code progress "
+    "keep_checkpoints "
     "log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
 )
 
@@ -41,6 +42,7 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
     script = folder / SCRIPT
     if old:
         config["run_id"] = old["run_id"]
+        config |= {"origin": old["origin"]} if "origin" in old else {}
         if not old.get(
             "privileged"
         ):  # the run stays one of its time, and `kwargs_to_resume` adds these arguments again
@@ -73,6 +75,7 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     if not new["args"].get("buffer_in_half"):  # replay may be widened, as the remedy for an overflow
         shared.discard("buffer_in_half")
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
+    pairs["--init-from"] = (old["args"].get("init_from"), new["args"].get("init_from"))
     pairs["the number of ranks"] = (old.get("ranks", 1), new.get("ranks", 1))
     free = {
         "worker_processes",

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -18,6 +19,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.report import figures, statistics
 from gpu_benchmark.commands.report.groups import group_runs
 from gpu_benchmark.commands.report.runs import find_runs, recorded_runs, thin
+from gpu_benchmark.loading import load_runs
 from gpu_benchmark.studies import pages
 from gpu_buffers.run import folder
 
@@ -205,6 +207,33 @@ def test_a_run_that_was_extended_or_changed_its_code_is_no_plain_seed(without_ex
     assert labels() == {"CartPole-v1": expected}
     gatherrl(["report", "runs/1"])
     assert "ppo_gpu (extended from 80 steps)" in capsys.readouterr().out
+
+
+def test_a_logged_metric_where_lower_is_better_and_the_settings_that_differ():
+    for gamma, loss in ((0.9, 1.0), (0.5, 3.0)):
+        for seed in (1, 2):
+            fake_run(path := Path(f"runs/{gamma}/{seed}"), seed=seed, gamma=gamma)
+            lines = [{"step": n, "wall_seconds": n, "losses/td": value} for n, value in ((100, 5), (300, loss))]
+            (path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    gatherrl(["report", "runs", "--score", "losses/td", "--lower-is-better"])
+    found = {(row["setting.gamma"], row["score"], row["normalised"]) for row in table("runs.csv")}
+    assert found == {("0.9", "1.0", "1.0"), ("0.5", "3.0", "0.5")} and len(table("runs.csv")[0]) == 15
+    wins = [row for row in table("statistics.csv") if row["statistic"] == "probability of improvement"]
+    assert [(row["method"], row["value"]) for row in wins] == [("ppo_gpu gamma=0.9", "1.0")]
+    with pytest.raises(SystemExit, match="Did you mean losses/td"):
+        gatherrl(["report", "runs", "--score", "loss/td"])
+    with pytest.raises(SystemExit, match="higher score first"):
+        gatherrl(["report", "runs", "--score", "losses/td", "--lower-is-better", "--ranges", "CartPole-v1=0:5"])
+
+
+def test_runs_as_tables():
+    fake_run("runs/a", 4.0, kwargs={"max_episode_steps": 9})
+    fake_run("runs/b", finished=False)
+    tables = load_runs("runs")
+    runs, settings, curves = map(pandas.DataFrame, (tables.runs, tables.settings, tables.curves))
+    assert runs.state.tolist() == ["finished", "unfinished"] and runs.eval_return[0] == 4
+    assert settings[["run", "gamma", "env_kwargs.max_episode_steps"]].values.tolist() == [["runs/a", 0.9, 9]]
+    assert curves["charts/episodic_return"].tolist() == [0, 2, 4] and set(curves.method) == {"ppo_gpu"}
 
 
 def test_only_an_earlier_reports_own_files_are_replaced():

@@ -50,7 +50,12 @@ class Analysis:
 
 
 def analyse(
-    groups: Groups, score: str, column: str, ranges: Mapping[str, tuple[float, float]], lows_from: str | None = None
+    groups: Groups,
+    score: str,
+    column: str,
+    ranges: Mapping[str, tuple[float, float]],
+    lows_from: str | None = None,
+    lower_is_better: bool = False,
 ) -> Analysis:
     """`column` is drawn. The curves of `lows_from` set the ranges that are not given."""
     recorded = {method: runs[0].recorded for methods in groups.values() for method, runs in methods.items()}
@@ -87,7 +92,10 @@ def analyse(
         analysis.notes.append(
             f"Aggregates need every method in every environment, and leave out: {', '.join(missing)}."
         )
-    analysis.ranges = {name: ranges.get(name) or seen_range(analysis, name, lows_from or column) for name in shared}
+    analysis.ranges = {
+        name: ranges.get(name) or seen_range(analysis, name, lows_from or column, -1 if lower_is_better else 1)
+        for name in shared
+    }
     add_aggregates(analysis, covering)
     return analysis
 
@@ -104,13 +112,13 @@ def add_curves(analysis: Analysis, environment: str, method: str) -> None:
             analysis.notes.append(f"{method} has no curve against {axis} on {environment}: its runs do not overlap.")
 
 
-def seen_range(analysis: Analysis, environment: str, column: str) -> tuple[float, float]:
-    """From the lowest point of any run's curve, which is about an untrained policy's score, to the best final score."""
+def seen_range(analysis: Analysis, environment: str, column: str, sign: int) -> tuple[float, float]:
+    """From the worst point of any run's curve, which is about an untrained policy's score, to the best final score."""
     runs = [run for runs in analysis.groups[environment].values() for run in runs]
-    finals = [run.result[analysis.score] for run in runs]
-    lows = [min(run.curves[column][2]) for run in runs if column in run.curves]
+    finals = [sign * run.result[analysis.score] for run in runs]
+    lows = [sign * value for run in runs if column in run.curves for value in run.curves[column][2]]
     low, high = min(finals + lows), max(finals)
-    return (low, high) if low < high else (high - 1, high)
+    return sign * (low if low < high else high - 1), sign * high
 
 
 def add_aggregates(analysis: Analysis, methods: list[str]) -> None:

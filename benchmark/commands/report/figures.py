@@ -94,6 +94,7 @@ def curves(analysis: Analysis, axis: str) -> Figure:
     figure = with_legend(analysis, analysis.methods, WIDTH if columns > 1 else 0.6 * WIDTH, 0.2 + 2.0 * rows)
     source, _, name = analysis.column.partition("/")
     quantity = f"{'Training' if source == 'charts' else 'Evaluation'} {name.removeprefix('episodic_')}"
+    quantity = analysis.column if analysis.column == analysis.score else quantity
     for index, environment in enumerate(analysis.groups):
         axes = figure.add_subplot(rows, columns, index + 1)
         for method in analysis.methods:

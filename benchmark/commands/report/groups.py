@@ -36,10 +36,12 @@ def environment_traits(record: Record) -> Traits:
 
 def method_traits(record: Record) -> Traits:
     """In the order in which they are tried for a label."""
-    config, ignored = record.config, {*FREE_FLAGS, "seed", "env_id", "env_kwargs"}
+    config, ignored = record.config, {*FREE_FLAGS, "seed", "env_id", "env_kwargs", "init_from"}
+    origin = config.get("origin")
     return {
         "script": Path(config["script"]).stem + " (recorded)" * record.recorded,
         "setting": "" if record.recorded else record.setting,
+        "origin": f"{Path(origin['script']).stem} {origin['method']}" if origin else "",
         "history": ", ".join(map(in_words, record.history)),
         "preset": config["args"].get("preset"),
         "version": config["script_sha256"][:8],
@@ -65,7 +67,7 @@ def telling_apart(traits: Sequence[Traits]) -> list[str]:
 
 
 def describe(traits: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    forms = {"setting": "{}", "preset": "preset={}", "history": "({})"}  # these may be empty
+    forms = {"setting": "{}", "preset": "preset={}", "origin": "from {}", "history": "({})"}  # these may be empty
     shown = [name for name in traits if name in names and (name not in forms or traits[name])]
     return [forms[name].format(traits[name]) if name in forms else f"{name}={traits[name]}" for name in shown]
 
@@ -93,7 +95,7 @@ def group_runs(records: Sequence[Record]) -> tuple[Groups, list[LeftOut]]:
     for environment, runs in environments.items():
         for key, same in grouped(runs, method_traits).items():
             traits = method_traits(same[0])
-            label = " ".join([traits["script"], *describe(traits, {*needed[key], "history"})])
+            label = " ".join([traits["script"], *describe(traits, {*needed[key], "origin", "history"})])
             seeds = grouped(same, lambda record: (record.config["args"]["seed"], record.config.get("member"))).values()
             groups.setdefault(environment, {})[label] = [first for first, *_ in seeds]
             for first, *others in seeds:

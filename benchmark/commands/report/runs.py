@@ -44,6 +44,14 @@ class Record:
     recorded: bool = False
     history: list[Event] = field(default_factory=list)
 
+    def settings(self) -> dict[str, Any]:
+        flags = {name: value for name, value in self.config["args"].items() if name != "env_kwargs"}
+        return {
+            "script": self.config["script"],
+            **flags,
+            **{f"env_kwargs.{n}": x for n, x in self.config["env_kwargs"].items()},
+        }
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -58,8 +66,11 @@ class Found:
     left_out: list[LeftOut] = field(default_factory=list)
 
 
-def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
-    """A sweep's runs come in the order of its file, so that the first script is the first in every figure."""
+def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "") -> Found:
+    """A sweep's runs come in the order of its file, so that the first script is the first in every figure.
+
+    If runs have logged the column `metric`, it is among their curves, and its last value is in their results.
+    """
     found, places, settings, sweeps = Found(), {}, {}, set()
     for root in roots:
         if not root.is_dir():
@@ -86,7 +97,7 @@ def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
             found.left_out.append(LeftOut(str(path), "superseded", reason))
             continue
         try:
-            outcome = read_run(path, planned or "")
+            outcome = read_run(path, planned or "", metric)
         except OSError as error:
             outcome = LeftOut(str(path), "damaged", f"{Path(error.filename or path).name}: {error.strerror}.")
         except (RunError, ValueError, LookupError, TypeError) as error:
@@ -98,7 +109,7 @@ def find_runs(roots: Sequence[Path], superseded: bool = False) -> Found:
     return found
 
 
-def read_run(path: Path, setting: str) -> Record | LeftOut | None:
+def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | None:
     """None for a finished population, whose members are runs of their own."""
     config = folder.read_config(path) if (path / folder.METRICS).exists() or (path / folder.CONFIG).exists() else None
     result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else None
@@ -112,7 +123,9 @@ def read_run(path: Path, setting: str) -> Record | LeftOut | None:
         rows = with_last_evaluation(checked_rows(path), result)
         events = history_of(path, config) + ([] if "history" in config else extensions_in(rows, config["args"]))
         history = [{name: event[name] for name in ("changed", "was", "step")} for event in events]
-        return Record(str(path), config, result, curves_of(rows), setting, history=history)
+        if values := [row[metric] for row in rows if metric in row]:
+            result[metric] = values[-1]
+        return Record(str(path), config, result, curves_of(rows, metric), setting, history=history)
     if folder.is_live(path):
         return LeftOut(str(path), "running", "It is still running.")
     if (failure := path.parent / f"{path.name}.failed").exists():
@@ -165,11 +178,13 @@ def column_of(score: str) -> str:
     return f"episodic_{score}" if score.partition("/")[0] in ("return", "length") else score
 
 
-def curves_of(rows: Iterable[Mapping[str, float]]) -> dict[str, list[list[float]]]:
+def curves_of(rows: Iterable[Mapping[str, float]], metric: str = "") -> dict[str, list[list[float]]]:
     points: dict[str, list[tuple[float, float, float]]] = {}
     for row in rows:
         for name, value in row.items():
-            if name.startswith(("charts/", "eval/")) and name != "charts/SPS" and is_number(value):
+            if (name == metric or (name.startswith(("charts/", "eval/")) and name != "charts/SPS")) and is_number(
+                value
+            ):
                 points.setdefault(name, []).append((row["step"], row["wall_seconds"], value))
     return {name: thin(np.array(each).T, CURVE_POINTS) for name, each in points.items()}
 

@@ -79,13 +79,16 @@ def as_cell(value: Any) -> Any:
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 
-def write_csv(path: Path, header: str, rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, header: str, rows: Iterable[Sequence[Any]], more_columns: Sequence[str] = ()) -> None:
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows([header.split(), *(map(as_cell, row) for row in rows)])
+        csv.writer(file).writerows([[*header.split(), *more_columns], *(map(as_cell, row) for row in rows)])
 
 
 def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) -> None:
     runs: list[Sequence[Any]] = []
+    used = [run.settings() for methods in analysis.groups.values() for each in methods.values() for run in each]
+    names = [name for name in dict.fromkeys(name for each in used for name in each) if name not in ("seed", "run_dir")]
+    differing = [name for name in names if len({repr(each.get(name)) for each in used}) > 1]
     for environment, method in analysis.finals:
         low, high = analysis.ranges.get(environment, (math.nan, math.nan))
         for run in analysis.groups[environment][method]:
@@ -93,11 +96,13 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
             seed = run.config["args"]["seed"], run.config.get("member")
             scores = score, (score - low) / (high - low)
             share, cut = run.result.get(f"{analysis.score}_share", 1), run.result.get("eval_cut_episodes", 0)
-            caveats = share, cut, run.result.get("updates")
+            caveats = share, cut, run.result.get("updates"), *map(run.settings().get, differing)
             runs.append((run.place, "finished", environment, method, *seed, *scores, steps, seconds, "", *caveats))
-    runs += [(run.place, run.state, *[""] * 8, run.reason, "", "", "") for run in left_out]
+    runs += [(run.place, run.state, *[""] * 8, run.reason, *[""] * (3 + len(differing))) for run in left_out]
     columns = "run state environment method seed member score normalised steps seconds reason"
-    write_csv(out / "runs.csv", f"{columns} share cut_episodes updates", runs)
+    write_csv(
+        out / "runs.csv", f"{columns} share cut_episodes updates", runs, [f"setting.{name}" for name in differing]
+    )
 
     curves = ((*key, *point) for key, (x, y) in analysis.curves.items() for point in zip(x, *y, strict=True))
     write_csv(out / "curves.csv", "axis environment method x mean low high", curves)

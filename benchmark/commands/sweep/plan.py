@@ -30,7 +30,7 @@ MANIFEST = "sweep.json"
 # These change neither what a run learns nor what it reports.
 INCIDENTAL = frozenset(
     "device execution buffer_on_cpu run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
-    "wandb_entity tensorboard seed".split()
+    "wandb_entity tensorboard seed keep_checkpoints".split()
 )
 WANDB_NAME_LENGTH = 64
 

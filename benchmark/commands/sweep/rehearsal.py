@@ -5,6 +5,7 @@ from typing import Any
 from unittest import mock
 
 from gpu_buffers.run import Run, RunError
+from gpu_buffers.run.origin import INITIAL, read_parent
 from gpu_buffers.run.simulator_faults import close_or_warn
 from gpu_buffers.run.sizes import Sizes, explaining_sizes
 
@@ -16,6 +17,8 @@ from .plan import Plan
 def stop_before_writing(run: Run, env: Any, obs: Any, *more: Any, **parts: Any) -> None:
     try:
         run._sizes.finish(env, obs)
+        if getattr(run._args, "init_from", None) and not (run.folder / INITIAL).exists():
+            read_parent(run._args, env, parts)
     finally:
         close_or_warn(env)
     raise Enough

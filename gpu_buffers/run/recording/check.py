@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .program import Program
 from .trace import Operation, Problem, Trace, View, leaves, replace
@@ -63,7 +64,8 @@ class Changes:
                 self.keep(x, x.clone, x.copy_)
 
     def keep(self, tensor: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> None:
-        self.regions.append(Region(read, write, read(), tensor.untyped_storage().data_ptr()))
+        with _disable_current_modes():  # or whatever watches the closure takes this read for one of its own
+            self.regions.append(Region(read, write, read(), tensor.untyped_storage().data_ptr()))
 
     def read(self) -> Iterator[Tensor]:
         yield from (region.read() for region in self.regions)

@@ -1,0 +1,53 @@
+"""Runs as tables, and their policies, for a notebook."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpu_buffers.run import folder
+from gpu_buffers.run.metrics import read_rows
+
+from .commands.hub import local_run
+from .commands.report.groups import group_runs
+from .commands.report.runs import find_runs
+from .commands.trained import load_program
+
+Table = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Each is a list of rows, as `pandas.DataFrame` takes it, and has the column `run`."""
+
+    runs: Table
+    """Every run's `state`, and the `reason` for one that a report leaves out, or else its labels and result.json."""
+    settings: Table
+    """The finished runs' flags, and their environments' arguments as `env_kwargs.NAME`."""
+    curves: Table
+    """Every row of their metrics.jsonl."""
+
+
+def load_runs(*folders: str | os.PathLike[str], superseded: bool = False) -> Tables:
+    """The runs under these folders, grouped as in `gatherrl report`. None of their code is run."""
+    found, tables = find_runs(list(map(Path, folders)), superseded), Tables([], [], [])
+    groups, repeats = group_runs(found.records)
+    for environment, methods in groups.items():
+        for method, run in ((method, run) for method, runs in methods.items() for run in runs):
+            labels = {
+                "run": run.place,
+                "environment": environment,
+                "method": method,
+                "seed": run.config["args"]["seed"],
+            }
+            tables.runs.append({**labels, "state": "finished", **run.result})
+            tables.settings.append({**labels, **run.settings()})
+            tables.curves.extend({**labels, **row} for row in read_rows(Path(run.place, folder.METRICS)))
+    tables.runs.extend({"run": x.place, "state": x.state, "reason": x.reason} for x in found.left_out + repeats)
+    return tables
+
+
+def load_policy(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Any:
+    """A run's deterministic policy, on the CPU. `checkpoint` is `last`, `best` or a step. This can run its code."""
+    folder.require_one_policy(path := local_run(os.fspath(run), trust=False), folder.read_config(path))
+    return load_program(path, checkpoint=str(checkpoint)).module()

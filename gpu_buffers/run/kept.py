@@ -1,0 +1,69 @@
+"""Policies from along the way: the best that was evaluated, and with `--keep-checkpoints` many more.
+
+Each file is a checkpoint that holds only the policy.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import load_checkpoint, save_checkpoint
+from .errors import RunError
+from .folder import CHECKPOINT
+from .members import Members
+
+BEST, KEPT = "best.pt", "policies"
+
+
+class KeptPolicies:
+    def __init__(self, run: Path, members: Members | None, keep_all: bool) -> None:
+        self.folders = [run / name for name in members.names] if members else [run]
+        self.of_members, self.keep_all, self.best = bool(members), keep_all, dict[Path, float]()
+
+    def open(self, step: int) -> None:
+        """Steps after the one that a run goes on from are taken again, and give other policies."""
+        for folder in self.folders:
+            for path in (folder / KEPT).glob("*.pt"):
+                if path.stem.isdecimal() and int(path.stem) > step:
+                    path.unlink()
+            if not step:
+                (folder / BEST).unlink(missing_ok=True)
+            with contextlib.suppress(RunError):  # none yet, or a damaged one, which the next replaces
+                self.best[folder] = load_checkpoint(folder / BEST)["eval_return"]
+
+    def note(self, policy: Any, header: Mapping[str, Any], scores: Sequence[Mapping[str, float]] = ()) -> None:
+        """After an evaluation, which gave these scores, or a checkpoint."""
+        for number, folder in enumerate(self.folders):
+            score = scores[number]["episodic_return"] if scores else None
+            if paths := list(self._places(folder, header["step"], score)):
+                state = {"policy": (policy.member(number) if self.of_members else policy).state_dict()}
+                for path in paths:
+                    save_checkpoint(path, {**header, "state": state, "eval_return": score})
+
+    def _places(self, folder: Path, step: int, score: float | None) -> Iterator[Path]:
+        if self.keep_all:
+            yield folder / KEPT / f"{step}.pt"
+        if score is not None and score >= self.best.get(folder, -math.inf):
+            self.best[folder] = score
+            yield folder / BEST
+
+
+def file_of(checkpoint: str) -> str:
+    """Inside a run folder, from `last`, `best` or a step."""
+    if checkpoint in ("last", "best"):
+        return CHECKPOINT if checkpoint == "last" else BEST
+    if not (step := checkpoint.replace("_", "").replace(",", "")).isdecimal():
+        raise RunError(f"--checkpoint takes last, best or a step, not {checkpoint!r}.")
+    return f"{KEPT}/{int(step)}.pt"
+
+
+def find_checkpoint(run: Path, checkpoint: str) -> Path:
+    if (path := run / file_of(checkpoint)).exists() or checkpoint == "last":
+        return path
+    if checkpoint == "best":
+        raise RunError(f"{run} has no {BEST}: it has had no evaluation yet, or is of version 0.1.")
+    steps = sorted(int(each.stem) for each in (run / KEPT).glob("*.pt") if each.stem.isdecimal())
+    known = f"It has {', '.join(map(str, steps))}." if steps else "A run keeps them with --keep-checkpoints."
+    raise RunError(f"{run} has no policy of step {checkpoint}. {known}")
