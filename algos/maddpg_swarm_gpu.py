@@ -118,14 +118,14 @@ class RunningMoments(nn.Module):
 
     def standardise(self, x: Tensor) -> Tensor:
         # What is added shrinks for readings under 0.001, which it would drown.
-        variance = self.variance + (self.variance + self.mean.square()).clamp(1e-60, 1e-6)
+        variance = self.variance + (self.variance + self.mean.square()).clamp(1e-30, 1e-6)
         return ((x.float() - self.mean.float()) * variance.rsqrt().float()).clamp(-10, 10)
 
     def scale(self, reward: Tensor) -> Tensor:
         """By the deviation. Once that is under a tenth of the mean, the mean takes over: a constant becomes 1."""
         deviation, size = self.variance.sqrt(), self.mean.abs()
         variance = torch.maximum(self.variance, (size - 9 * deviation).clamp(min=0).square())
-        return reward * (variance + variance.clamp(1e-60, 1e-6)).rsqrt().float()
+        return reward * (variance + variance.clamp(1e-30, 1e-6)).rsqrt().float()
 
 
 def kinds_of(agents: gpu_envs.Agents) -> Tensor:

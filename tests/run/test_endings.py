@@ -278,7 +278,8 @@ def live(argv, **kwargs):
     ],
 )
 def test_a_hung_step_yields_to_a_second_sigterm(trouble, status, words):
-    with live(command("ppo_gpu", f"--env-id {SIM}:Clock --env-kwargs trouble={trouble}")) as process:
+    flags = f"--env-id {SIM}:Clock --env-kwargs trouble={trouble} length=99 at=70"  # later than the checks at the start
+    with live(command("ppo_gpu", flags)) as process:
         wait_for(Path("IN_TROUBLE").exists)
         for _ in range(2):
             time.sleep(1.5)

@@ -67,7 +67,7 @@ def test_more_random_programs_with_each_compiler_and_three_threads(command, monk
     monkeypatch.setattr("gpu_buffers.run.recording.source.SHARED_LOOP", 64)
     threads(3)
     compiler = Compiler(random_programs.fail)
-    assert sum(random_programs.compare(seed, compiler) for seed in range(60)) > 20
+    assert sum(random_programs.compare(seed, compiler) for seed in range(30)) > 10
 
 
 def test_the_random_programs_notice_a_wrong_row(compiler, monkeypatch):

@@ -95,7 +95,7 @@ class EpisodeStatistics:
     def _summary(self, totals: Tensor, scores: Tensor) -> dict[str, float]:
         if not (count := totals[-1].item()):
             return {}
-        pairs = zip(self.score_names, scores.view(2, len(self.score_names)).T.tolist(), strict=True)
+        pairs = zip(self.score_names, scores.numpy().reshape(2, len(self.score_names)).T.tolist(), strict=True)
         own = summarise_scores({score_name(name): (total, known) for name, (total, known) in pairs}, count)
         returns = summarise_returns(totals[:-2] / count, self.teams)
         return {**returns, "episodic_length": totals[-2].item() / count, **own}

@@ -103,7 +103,8 @@ def scores_in(infos: list[Mapping[str, Any]], reading: Reading) -> dict[str, Ten
     """From each agent's info, the mean over the agents that give the score."""
     scores = {}
     for name, key in reading.score_names.items():
-        if given := [value for info in infos if isinstance(value := look_up(info, name), Tensor)]:
+        found = [look_up(info, name) for info in infos]
+        if given := [value for value in found if isinstance(value, Tensor)]:
             scores[key] = joined(given).mean(1)
     return scores
 
