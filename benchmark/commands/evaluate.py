@@ -1,24 +1,116 @@
-"""`gatherrl eval`: score a run's policy, in its own environment or another."""
+"""`gatherrl eval`: score policies and controllers, in their own environment or in others."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Mapping
+from functools import partial
+from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
-from gpu_buffers.run.flags import parse_pairs
+from gpu_buffers.run.flags import parse_pairs, parse_value
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
 from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED
+from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import argument_names
 
-from .hub import local_run
+from .controllers import Controller, describe, is_controller
+from .hub import is_remote, local_run
 from .intervals import mean_with_interval
+from .report.runs import find_runs
+from .stored_scores import store
 from .trained import load_program
 from .video import write_video
+
+MOST_TASKS = 10_000
+
+
+def evaluate_all(
+    runs: tuple[str, ...],
+    /,
+    env_id: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+    grid: tuple[str, ...] = (),
+    episodes: int | None = None,
+    seed: int | None = None,
+    checkpoint: str = "last",
+    json: bool = False,
+    video: Path | None = None,
+    video_episodes: int = 3,
+    trust: bool = False,
+) -> None:
+    """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
+
+    Args:
+        runs: runs, folders of them, hf://user/repo, my_file.py:act or random; opening one can run its code
+        env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
+        env_kwargs: arguments for the environment, on top of those that training set
+        grid: arguments with values to try in every combination, as in g=8,10,12
+        episodes: by default, the run's --eval-episodes
+        seed: of the episodes; by default, that of the run's own evaluations, or a fresh one for the best policy
+        checkpoint: last, best, or the step of a policy that --keep-checkpoints kept
+        json: print the results as JSON
+        video: a .gif file to draw episodes in
+        video_episodes: episodes in the video
+        trust: allow a run from the Hub, and whatever code it brings
+    """
+    if seed is None:  # the best was chosen on the run's own episodes, which therefore flatter it
+        seed = EVALUATION_SEED + (checkpoint == "best")
+    if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
+        raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
+    points, controllers = grid_points(parse_pairs(env_kwargs), parse_pairs(grid)), list(filter(is_controller, runs))
+    folders = [name for name in runs if name not in controllers]
+    trained = list(dict.fromkeys(run for name in folders for run in runs_under(name)))
+    if not (trained or (controllers and env_id)):
+        raise RunError("Name a run, or a controller and its --env-id.")
+    several = (len(trained) + len(controllers)) * len(points) > 1
+    if video and several:
+        raise RunError("--video draws one policy in one environment.")
+    records: list[dict[str, Any]] = []
+
+    def score(policy: Any, task: "Task", about: dict[str, Any], place: Path | None) -> None:
+        if video:
+            write_video(video, policy, task.env_id, task.kwargs, video_episodes, seed)
+        scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed)
+        records.append({"format": folder.FORMAT, **about, **task.record, "seed": seed, "scores": scores.summary()})
+        if place:
+            store(place, records[-1])
+        if not json:
+            title = " ".join(
+                [about.get("run") or about["controller"], *(f"{n}={task.kwargs[n]}" for n in parse_pairs(grid))]
+            )
+            print(f"\n{title}\n" * several, end="")
+            print_scores(scores, task.env_id)
+
+    tasks: dict[str, Task] = {}
+    for run in trained:
+        config = folder.read_config(path := local_run(run, trust, checkpoint=False))
+        folder.require_one_policy(path, config)
+        where, count = env_id or config["args"]["env_id"], episodes or config["args"]["eval_episodes"]
+        own = [Task(where, carried_kwargs(config, where) | point, count, config) for point in points]
+        policy = load_program(path, partial(local_run, run, trust, checkpoint), checkpoint).module()
+        result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else {}
+        about = {"run": run, "run_id": config["run_id"], "env_steps": result.get("env_steps"), "checkpoint": checkpoint}
+        for task in own:
+            task.kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | task.kwargs
+            tasks.setdefault(repr(task.record), task)
+            score(policy, task, about, None if is_remote(run) else path)
+
+    place = Path(next((name for name in folders if not is_remote(name)), "runs"))
+    for task in list(tasks.values()) or [Task(str(env_id), point, episodes or 100) for point in points]:
+        for name in controllers:
+            with closing(gpu_envs.make(task.env_id, **task.kwargs)) as env:
+                env.reset(seed=seed)
+                controller = Controller(name, env, seed)
+            score(controller, task, describe(name), place)
+    if json:
+        print(dumps(records, indent=2))
 
 
 def evaluate(
@@ -27,43 +119,63 @@ def evaluate(
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
     episodes: int | None = None,
-    seed: int | None = None,
+    seed: int = EVALUATION_SEED,
     video: Path | None = None,
     video_episodes: int = 3,
     trust: bool = False,
-    checkpoint: str = "last",
 ) -> None:
-    """Play a run's deterministic policy on the CPU, and print its mean return with a 95% interval.
+    """`evaluate_all` for one run."""
+    drawing: Any = {"video": video, "video_episodes": video_episodes}
+    evaluate_all((run,), env_id, env_kwargs, episodes=episodes, seed=seed, trust=trust, **drawing)
 
-    Args:
-        run: a run folder, or hf://user/repo; opening one can run its code
-        env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
-        env_kwargs: arguments for the environment, on top of those that training set
-        episodes: by default, the run's --eval-episodes
-        seed: of the episodes; by default, that of the run's own evaluations, or a fresh one for the best policy
-        video: a .gif file to draw episodes in
-        video_episodes: episodes in the video
-        trust: allow a run from the Hub, and whatever code it brings
-        checkpoint: last, best, or the step of a policy that --keep-checkpoints kept
-    """
-    path = local_run(run, trust, checkpoint=False)
-    config = folder.read_config(path)
-    folder.require_one_policy(path, config)
-    episodes = config["args"]["eval_episodes"] if episodes is None else episodes
-    if seed is None:  # the best was chosen on the run's own episodes, which therefore flatter it
-        seed = EVALUATION_SEED + (checkpoint == "best")
-    if episodes < 1 or video_episodes < 1 or not 0 <= seed < 2**32:
-        raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
-    env_id = env_id or config["args"]["env_id"]
-    kwargs = {**carried_kwargs(config, env_id), **parse_pairs(env_kwargs)}
-    require_fit(config, env_id, kwargs)
-    policy = load_program(path, lambda: local_run(run, trust, checkpoint), checkpoint).module()
-    kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | kwargs
-    if video:
-        write_video(video, policy, env_id, kwargs, video_episodes, seed)
 
-    scores = gpu_envs.evaluate(policy, env_id, episodes, "cpu", kwargs, seed)
-    returns = scores.returns.reshape(episodes, -1)
+class Task:
+    """An environment that can be made, and that fits any run's `config`."""
+
+    def __init__(
+        self, env_id: str, kwargs: dict[str, Any], episodes: int, config: Mapping[str, Any] | None = None
+    ) -> None:
+        self.env_id, self.kwargs, self.episodes = env_id, kwargs, episodes
+        with closing(gpu_envs.make(env_id, **kwargs)) as env:
+            digest = env.source_file and hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
+        if config:
+            require_spaces(config, env_id, env, digest)
+        # What only says how a simulator is read makes no other task.
+        used = {
+            name: value
+            for name, value in sorted(env.kwargs.items())
+            if name not in ("worker_processes", *READING_OPTIONS)
+        }
+        record = {"env_id": env_id, "env_kwargs": used, "simulator_sha256": digest, "episodes": episodes}
+        self.record = loads(dumps(record, default=str))
+
+
+def grid_points(fixed: dict[str, Any], grid: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if twice := fixed.keys() & grid.keys():
+        raise RunError(f"--env-kwargs and --grid both set {min(twice)}: keep one.")
+    axes = [
+        list(map(parse_value, x.split(","))) if isinstance(x, str) else x if isinstance(x, list | tuple) else [x]
+        for x in grid.values()
+    ]
+    if not 0 < (count := math.prod(map(len, axes))) <= MOST_TASKS:
+        raise RunError(f"--grid has {count:,} combinations, and takes from 1 to {MOST_TASKS:,}.")
+    return [fixed | dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def runs_under(name: str) -> list[str]:
+    """A run as it is. Of a folder of them, those that a report uses."""
+    if is_remote(name) or not Path(name).is_dir() or (Path(name) / folder.CONFIG).exists():
+        return [name]
+    found = find_runs([Path(name)])
+    for run in found.left_out:
+        notify(f"Left out {run.place}: {run.state}.")
+    if not found.records:
+        raise RunError(f"{name} is no run folder, and has no finished run under it.")
+    return [run.place for run in found.records]
+
+
+def print_scores(scores: gpu_envs.Evaluation, env_id: str) -> None:
+    returns = scores.returns.reshape(episodes := len(scores.lengths), -1)
     print(f"{env_id}, {episodes:,} episodes of {scores.lengths.double().mean():.1f} steps on average")
     print(f"return: {mean_with_interval(returns.mean(1).tolist())}")
     if scores.cut_episodes:
@@ -98,12 +210,12 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
 
 def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:
     """Refuse an environment whose spaces are not those of training."""
-    with closing(gpu_envs.make(env_id, **kwargs)) as env:
-        if env_id == config["args"]["env_id"] and env.source_file:
-            digest = hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
-            if digest != config["simulator_sha256"]:
-                notify(f"{env.source_file} has changed since training.")
-        outline = env.outline()
-    for name, here in outline.items():
+    Task(env_id, dict(kwargs), 1, config)
+
+
+def require_spaces(config: Mapping[str, Any], env_id: str, env: gpu_envs.Env, digest: str | None) -> None:
+    if env_id == config["args"]["env_id"] and digest and digest != config["simulator_sha256"]:
+        notify(f"{env.source_file} has changed since training.")
+    for name, here in env.outline().items():
         if (trained := config["spaces"][name]) != here:
             raise RunError(f"The policy was trained for {name} of {trained}, and {env_id} has {here}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from . import statistics
+from .evaluations import Evaluations
 from .groups import Groups, method_traits
 from .statistics import Estimate, estimate
 
@@ -32,6 +33,7 @@ class Analysis:
     improvements: dict[tuple[str, str], Estimate] = field(default_factory=dict)
     profiles: dict[str, tuple[np.ndarray, Estimate]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    evaluations: Evaluations = field(default_factory=Evaluations)
 
     def caveats(self, environment: str, method: str) -> list[str]:
         """Why the final score is not simply that of whole episodes of a trained policy."""

@@ -42,6 +42,7 @@ def report(
         import_extra(module, "scipy matplotlib", "A report")
     from . import figures, tables
     from .analysis import analyse
+    from .evaluations import read_evaluations
 
     if not folders and not baselines:
         raise RunError("Name a folder of runs, as in: gatherrl report runs")
@@ -86,6 +87,8 @@ def report(
         "Lower scores are better."
     ] * lower_is_better
     analysis.notes += notes
+    analysis.evaluations = read_evaluations(list(found.evaluations.values()), groups, score)
+    left_out += analysis.evaluations.left_out
 
     text = tables.markdown(analysis, left_out + repeats)
     try:

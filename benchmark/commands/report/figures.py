@@ -56,6 +56,8 @@ def each_figure(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
         yield "profiles", profiles(analysis)
     if analysis.improvements:
         yield "improvement", improvement(analysis)
+    if analysis.evaluations.cells:
+        yield "evaluations", evaluations(analysis)
 
 
 def look(analysis: Analysis, method: str) -> dict[str, Any]:
@@ -100,6 +102,11 @@ def curves(analysis: Analysis, axis: str) -> Figure:
         for method in analysis.methods:
             if curve := analysis.curves.get((axis, environment, method)):
                 band(axes, *curve, look(analysis, method))
+        for name, score in analysis.evaluations.baselines.get(environment, {}).items():
+            axes.axhline(score, color="grey", linestyle="--", linewidth=0.8)
+            axes.annotate(
+                name, (1, score), xycoords=("axes fraction", "data"), ha="right", va="bottom", color="dimgrey"
+            )
         axes.set_title(wrap(environment, 90 // max(2, columns)))
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
@@ -109,6 +116,33 @@ def curves(analysis: Analysis, axis: str) -> Figure:
             axes.set_xlabel("Environment steps" if axis == "steps" else "Wall time (s)")
         if index % columns == 0:
             axes.set_ylabel(quantity)
+    return figure
+
+
+def evaluations(analysis: Analysis) -> Figure:
+    """A panel for each environment id, with its tasks along the bottom."""
+    found = analysis.evaluations
+    methods, ids = found.labels(2), found.labels(0)
+    figure = Figure(figsize=(WIDTH, 2.4 * len(ids) + 0.17 * len(methods)), layout="constrained")
+    styles: dict[str, Any] = {
+        method: {
+            "color": COLOURS[index % len(COLOURS)],
+            "linestyle": "--" if method in found.controllers else "-",
+            "marker": "os^v"[index // len(COLOURS) % 4],
+            "markersize": 3,
+        }
+        for index, method in enumerate(methods)
+    }
+    for axes, env_id in zip(figure.subplots(len(ids), squeeze=False)[:, 0], ids, strict=True):
+        tasks = found.labels(1, env_id)
+        for method in found.labels(2, env_id):
+            value, low, high = np.array([found.cells.get((env_id, task, method), [np.nan] * 3) for task in tasks]).T
+            axes.plot(value, **styles[method])
+            axes.vlines(range(len(tasks)), low, high, color=styles[method]["color"], alpha=0.4, linewidth=4)
+        axes.set_xticks(range(len(tasks)), [wrap(task, 14) for task in tasks], rotation=90 * (len(tasks) > 10))
+        axes.set(title=wrap(env_id, 90), ylabel=analysis.score)
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    figure.legend(handles, [wrap(method, 90) for method in methods], loc="outside lower center")
     return figure
 
 

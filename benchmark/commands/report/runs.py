@@ -15,7 +15,8 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.history import Event, history_of
 from gpu_buffers.run.metrics import read_rows
 
-from ..sweep.plan import MANIFEST
+from ..stored_scores import EVALUATIONS
+from ..sweep.plan import MANIFEST, SEARCH
 
 RECORDED = Path(__file__).parents[2] / "results"
 CURVE_POINTS = 100
@@ -64,6 +65,8 @@ class LeftOut:
 class Found:
     records: list[Record] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
+    evaluations: dict[Path, Path] = field(default_factory=dict)
+    """The files that `gatherrl eval` stored, by their real paths."""
 
 
 def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "") -> Found:
@@ -86,7 +89,14 @@ def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "")
                 sweeps.add(manifest.parent.resolve())
             except (RunError, OSError, KeyError, TypeError):
                 found.left_out.append(LeftOut(str(manifest), "damaged", "Its runs that never started are not listed."))
+        searches = {place / SEARCH for place, names in listing.items() if MANIFEST in names}
         for path, names in sorted(listing.items()):
+            if searches.intersection(path.parents):  # trials are no evidence: the settings were chosen on them
+                continue
+            if path.name == EVALUATIONS:
+                found.evaluations |= {
+                    (path / name).resolve(): path / name for name in sorted(names) if name.endswith(".json")
+                }
             if folder.METRICS in names or (folder.CONFIG in names and names & {folder.SCRIPT, folder.RESULT}):
                 places.setdefault(path.resolve(), path)
 

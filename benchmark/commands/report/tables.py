@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .analysis import Analysis
+from .evaluations import Evaluations
 from .runs import LeftOut
 from .statistics import AGGREGATES, Estimate
 
@@ -43,6 +44,18 @@ def left_out_table(left_out: Sequence[LeftOut]) -> str:
     return text_table(["Run", "State", "Reason"], ((run.place, run.state, run.reason) for run in left_out))
 
 
+def evaluation_table(found: Evaluations, env_id: str) -> str:
+    def cell(key: tuple[str, str, str]) -> str:
+        if key not in found.cells:
+            return ""
+        seeds = f", {found.seeds[key]} seed{'s' * (found.seeds[key] > 1)}" * (key[2] not in found.controllers)
+        return with_interval(found.cells[key]) + seeds + ", episodes cut short" * (key in found.cut)
+
+    methods = found.labels(2, env_id)
+    rows = ([task or env_id, *(cell((env_id, task, method)) for method in methods)] for task in found.labels(1, env_id))
+    return text_table(["Task", *methods], rows)
+
+
 def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
     used = sum(len(runs) for methods in analysis.groups.values() for runs in methods.values())
     finals = [
@@ -62,6 +75,8 @@ def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
     if analysis.improvements:
         pairs = [(*pair, with_interval(found, 2)) for pair, found in analysis.improvements.items()]
         blocks += ["## Probability of improvement", text_table(["X", "Y", "A run of X beats a run of Y"], pairs)]
+    for env_id in analysis.evaluations.labels(0):
+        blocks += [f"## Evaluations in {escaped(env_id)}", evaluation_table(analysis.evaluations, env_id)]
     if left_out:
         blocks += ["## Left out", left_out_table(left_out)]
         for state, cause in (("failed", "failed"), ("undefined", "have no score")):
@@ -103,6 +118,10 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
     write_csv(
         out / "runs.csv", f"{columns} share cut_episodes updates", runs, [f"setting.{name}" for name in differing]
     )
+
+    if cells := analysis.evaluations.cells:
+        scored = ((*key, analysis.evaluations.seeds[key], *found) for key, found in cells.items())
+        write_csv(out / "evaluations.csv", "environment task method seeds mean low high", scored)
 
     curves = ((*key, *point) for key, (x, y) in analysis.curves.items() for point in zip(x, *y, strict=True))
     write_csv(out / "curves.csv", "axis environment method x mean low high", curves)

@@ -1,20 +1,22 @@
 """The `gatherrl sweep` command."""
 
 import hashlib
+import math
 import os
 import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpu_buffers.run import RunError, folder
 from gpu_envs.errors import import_extra
 
 from ...speed.machine import usable_cores
-from .job import Job
+from .job import Job, WholeSweep
 from .local import gpu_names, run_here
-from .plan import Plan, make_plan, slug
+from .plan import SEARCH, Plan, make_plan, slug
 from .rehearsal import rehearse
 from .slurm import not_in_queue, submit
 
@@ -43,6 +45,8 @@ def sweep(
     if any(count is not None and count < 1 for count in (workers, threads)):
         raise RunError("--workers and --threads must be 1 or more.")
     plan = make_plan(file, out or Path("runs", file.stem), track)
+    if plan.searches:
+        import_extra("optuna", "optuna", "A sweep with ranges")
     if slurm:
         import_extra("submitit", "submitit", "--slurm")
         if not shutil.which("sbatch") or not shutil.which("srun"):
@@ -52,10 +56,18 @@ def sweep(
         rehearse(plan, on_cpu=slurm)
         for job in plan.jobs:
             print(f"{'# finished: ' * job.finished}{shlex.join(job.argv)}")
+        for search in plan.searches:
+            command = shlex.join(search.jobs_for(search.setting, plan.out)[0].argv[:-2])
+            print(f"# {search.options.trials} trials for {', '.join(search.setting.ranges)}, then: {command}")
+        return
+    if slurm and plan.searches:
+        search_on_slurm(plan, file, workers, threads, track)
         return
 
     lock = folder.claim(plan.out, "--out")
     try:
+        if plan.searches:
+            search_here(plan, workers, threads)
         unfinished = plan.unfinished()
         waiting = not_in_queue(unfinished)
         live = {job.folder: job for job in waiting if folder.is_live(job.folder)}  # its sweep was killed
@@ -103,11 +115,52 @@ def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str, queued
     print(f"Submitted {len(jobs)} runs as job {', '.join(arrays)}.")
 
 
-def here(plan: Plan, jobs: list[Job], workers: int | None, threads: int | None) -> None:
+def search_on_slurm(plan: Plan, file: Path, workers: int | None, threads: int | None, track: bool) -> None:
+    """One job, which runs this command on its node."""
+    threads = threads or max(
+        1, plan.slurm.get("cpus", 1) // (workers or plan.slurm.get("gpus") or plan.slurm.get("cpus", 1))
+    )
+    workers = workers or plan.slurm.get("gpus") or max(1, plan.slurm.get("cpus", 1) // threads)
+    flags = (f"--out={plan.out}", f"--workers={workers}", f"--threads={threads}", *["--track"] * track)
+    job = WholeSweep(file.absolute(), flags, "", {}, "", 0, plan.out / SEARCH / "sweep", Path.cwd(), {}, {})
+    if not_in_queue([job]):
+        require_usable(plan.out)
+        on_slurm(plan, [job], None, slug(file.stem), [])
+    else:
+        print("Its job is in Slurm's queue.")
+    print(f"The search and the runs after it are one job, whose log is {job.log}.")
+
+
+def search_here(plan: Plan, workers: int | None, threads: int | None) -> None:
+    """Adds each search's final runs to the plan."""
+    from .search import Study
+
+    def run(jobs: Sequence[Job], is_pruned: Callable[[Job], bool]) -> None:
+        if jobs and (stop := run_here(jobs, *share_out(len(jobs), workers, threads), is_pruned)):
+            print("Stopped. The same command goes on from here.")
+            raise SystemExit(128 + stop)
+
+    plan.write()
+    added = 0
+    for search in plan.searches:
+        at_once = math.ceil(
+            share_out(search.options.trials * search.options.seeds, workers, threads)[0] / search.options.seeds
+        )
+        jobs = search.jobs(Study(search, plan.out).best(at_once, run), plan.out)
+        plan.jobs[search.position + added : search.position + added] = jobs
+        added += len(jobs)
+
+
+def share_out(jobs: int, workers: int | None, threads: int | None) -> tuple[int, int]:
+    """Runs at once, and the threads of each."""
     cores = usable_cores()
-    workers = min(len(jobs), workers or len(gpu_names()) or max(1, cores // (threads or 1)))
+    workers = min(jobs, workers or len(gpu_names()) or max(1, cores // (threads or 1)))
     share, limit = cores // workers, os.environ.get("OMP_NUM_THREADS", "")
-    stop = run_here(jobs, workers, threads or max(1, min(share, int(limit)) if limit.isdecimal() else share))
+    return workers, threads or max(1, min(share, int(limit)) if limit.isdecimal() else share)
+
+
+def here(plan: Plan, jobs: list[Job], workers: int | None, threads: int | None) -> None:
+    stop = run_here(jobs, *share_out(len(jobs), workers, threads))
     for job in jobs:
         if job.failure.exists() and (job.finished or folder.is_live(job.folder)):  # it had yet to claim its folder
             job.failure.unlink()

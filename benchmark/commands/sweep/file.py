@@ -7,7 +7,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gpu_buffers.run.flags import parse_pairs, parse_value
 from gpu_buffers.run.run import MAX_SEED
 from gpu_envs.errors import suggest
 
-KEYS = ("scripts", "env_ids", "seeds", "flags", "grid", "settings", "slurm")
+KEYS = ("scripts", "env_ids", "seeds", "flags", "grid", "settings", "slurm", "ranges", "search")
 SET_BY_SWEEP = {"seed": "give `seeds` at the top", "run_dir": "give the sweep --out", "help": "remove it"}
 SLURM_TEXTS = ("partition", "account", "qos", "constraint", "exclude", "gres", "mem")
 SLURM_COUNTS = ("minutes", "cpus", "gpus")
@@ -31,6 +31,17 @@ class Setting:
     seeds: list[int]
     scripts: list[str]
     """Those of the sweep that it is for."""
+    ranges: dict[str, Any] = field(default_factory=dict)
+    """The flags to search for: each a list of choices, or `low`, `high` and perhaps `log`."""
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    trials: int = 20
+    seeds: int = 1
+    score: str = "return"
+    lower_is_better: bool = False
+    prune: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Sweep:
     settings: list[Setting]
     """One for each environment, named setting and point of the grid."""
     slurm: dict[str, Any]
+    search: SearchOptions = field(default_factory=SearchOptions)
 
 
 def read_sweep(path: Path) -> Sweep:
@@ -74,7 +86,11 @@ def interpret(document: Mapping[str, Any]) -> Sweep:
 
     alternatives, varied = [], {name for axis in axes for name in axis[0][1]}
     for name, given in named.items():
-        own = flags_of(given, where := f"[settings.{name}]")
+        given = table(given, where := f"[settings.{name}]")
+        ranges = ranges_of(top.get("ranges", {})) | ranges_of(given.pop("ranges", {}))
+        own = flags_of(given, where)
+        if twice := ranges.keys() & {*own, *varied}:
+            raise RunError(f"{min(twice)} has a range, and also a value in {where} or [grid]: keep one.")
         own_seeds = seeds_of(own.pop("seeds")) if "seeds" in own else seeds
         own_scripts = texts(own.pop("scripts"), f"scripts in {where}") if "scripts" in own else scripts
         require_known(own_scripts, scripts, "A setting is for {}, which is not among the scripts at the top.")
@@ -82,7 +98,9 @@ def interpret(document: Mapping[str, Any]) -> Sweep:
             raise RunError("It has both env_ids and an env-id flag: keep one.")
         if twice := own.keys() & varied - {"env_kwargs"}:
             raise RunError(f"{where} and [grid] both set {min(twice)}: keep one.")
-        alternatives.append(Setting(name, own, own_seeds, own_scripts))
+        alternatives.append(Setting(name, own, own_seeds, own_scripts, ranges))
+    if "search" in top and not any(each.ranges for each in alternatives):
+        raise RunError("[search] has nothing to search: add [ranges], or ranges in a setting.")
     if idle := [script for script in scripts if not any(script in each.scripts for each in alternatives)]:
         raise RunError(f"No setting is for {idle[0]}: add one with scripts = [{json.dumps(idle[0])}], and no flags.")
     runs = len(environments) * math.prod(map(len, axes)) * sum(len(x.seeds) * len(x.scripts) for x in alternatives)
@@ -94,7 +112,7 @@ def interpret(document: Mapping[str, Any]) -> Sweep:
         label = " ".join(filter(None, [each.name, *(label for label, _ in point)])).strip()
         flags = merge(common, environment, each.flags, *(flags for _, flags in point))
         settings.append(replace(each, name=label, flags=flags))
-    return Sweep(scripts, settings, slurm_of(top.get("slurm", {})))
+    return Sweep(scripts, settings, slurm_of(top.get("slurm", {})), search_of(top.get("search", {})))
 
 
 def table(value: Any, where: str) -> dict[str, Any]:
@@ -171,6 +189,37 @@ def grid_axes(value: Any) -> list[list[tuple[str, dict[str, Any]]]]:
         labels = ["" if of_environment or name == "env_id" else f"{name}={each}" for each in values]
         choices.append(list(zip(labels, flags, strict=True)))
     return choices
+
+
+def ranges_of(value: Any) -> dict[str, Any]:
+    ranges = table(value, "ranges")
+    for name, given in ranges.items():
+        if isinstance(given, list) and given and all(isinstance(each, str | int | float) for each in given):
+            require_distinct(given, f"The range of {name}")
+        elif (
+            not isinstance(given, dict)
+            or not {"low", "high"} <= given.keys() <= {"low", "high", "log"}
+            or not all(type(given[end]) in (int, float) and math.isfinite(given[end]) for end in ("low", "high"))
+            or given.get("log", False) not in (True, False)
+            or not (0 if given.get("log") else -math.inf) < given["low"] < given["high"]
+        ):
+            raise RunError(
+                f"The range of {name} must be a list of choices, or such as {{ low = 1e-4, high = 1e-2, log = true }}, "
+                f"with low under high, and above 0 for log. It is {given!r}."
+            )
+        if name in ("env_id", "env_kwargs"):
+            raise RunError(f"{name} changes the task, so a search cannot compare its values: put it under [grid].")
+        flags_of({name: 0}, "ranges")
+    return ranges
+
+
+def search_of(value: Any) -> SearchOptions:
+    given, defaults = table(value, "[search]"), vars(SearchOptions())
+    require_known(given, defaults, "[search] has no key {}. The flags to search for go under [ranges].")
+    for name, each in given.items():
+        if type(each) is not type(defaults[name]) or (type(each) is int and not 0 < each <= MOST_RUNS):
+            raise RunError(f"{name} in [search] must be such as {json.dumps(defaults[name])}, not {each!r}.")
+    return SearchOptions(**given)
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -79,3 +79,19 @@ class Job:
             errors = [line for line in lines[-10:] if line.startswith("Error: ")]
             reason = f"Killed by {signal.Signals(-status).name}." if status < 0 else (errors or lines)[-1][:500]
             self.failure.write_text(reason, "utf-8")
+
+
+class WholeSweep(Job):
+    """A sweep with a search, which decides on its runs as it goes. `flags` are those of `gatherrl sweep`."""
+
+    @property
+    def argv(self) -> list[str]:
+        return [sys.executable, "-m", "gpu_benchmark", "sweep", str(self.script), *self.flags]
+
+    def note_exit(self, status: int) -> None:
+        if status:
+            super().note_exit(status)
+
+    @property
+    def finished(self) -> bool:
+        return False

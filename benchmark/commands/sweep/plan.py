@@ -9,8 +9,9 @@ import os
 import re
 import typing
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,16 +24,41 @@ from gpu_envs.registry import factory_of
 from gpu_envs.sources import allow_imports_from
 
 from ..scripts import find_script, import_script, parse_flags, shipped_scripts
-from .file import Setting, read_sweep, require_distinct
+from .file import SearchOptions, Setting, read_sweep, require_distinct
 from .job import Job, digest
 
-MANIFEST = "sweep.json"
+MANIFEST, SEARCH = "sweep.json", "search"
 # These change neither what a run learns nor what it reports.
 INCIDENTAL = frozenset(
     "device execution buffer_on_cpu run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
     "wandb_entity tensorboard seed keep_checkpoints".split()
 )
 WANDB_NAME_LENGTH = 64
+
+
+@dataclass(frozen=True)
+class Search:
+    """One script, environment and setting that has ranges."""
+
+    setting: Setting
+    options: SearchOptions
+    jobs_for: Callable[[Setting, Path], list[Job]]
+    """Under that folder."""
+    whole_numbers: set[str]
+    """The flags that take them."""
+    position: int
+    """Of its final runs among the plan's other jobs."""
+
+    def jobs(self, flags: Mapping[str, Any], out: Path, seeds: list[int] | None = None) -> list[Job]:
+        name = " ".join([self.setting.name, *(f"{name}={value}" for name, value in flags.items())]).strip()
+        own = replace(self.setting, name=name, flags={**self.setting.flags, **flags}, seeds=seeds or self.setting.seeds)
+        return self.jobs_for(own, out)
+
+    def extremes(self) -> list[dict[str, Any]]:
+        """Every flag at its first value, and then each other end or choice in turn."""
+        values = {n: x if isinstance(x, list) else [x["low"], x["high"]] for n, x in self.setting.ranges.items()}
+        first = {name: each[0] for name, each in values.items()}
+        return [first, *(first | {name: value} for name, each in values.items() for value in each[1:])]
 
 
 @dataclass(frozen=True)
@@ -43,6 +69,7 @@ class Plan:
     """The scripts' copies that are to be written."""
     slurm: dict[str, Any]
     originals: dict[Path, Path] = field(default_factory=dict)
+    searches: list[Search] = field(default_factory=list)
 
     def unfinished(self) -> list[Job]:
         """Every method's first seed, then every second: a change in the machine's load then falls on all alike."""
@@ -76,7 +103,7 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
         scripts = [find_script(name).absolute() for name in sweep.scripts]
         require_distinct([script.stem for script in scripts], "The list of scripts' names")
         for name, script in zip(sweep.scripts, scripts, strict=True):
-            source = script.read_bytes()
+            source = same_code_as_before(plan.out, script)
             copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
             plan.sources[copy], plan.originals[copy] = source, script
             if script not in shipped_scripts().values():
@@ -85,13 +112,49 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
                 module = import_script(script)
             except (SyntaxError, ImportError, NameError) as error:
                 raise RunError(f"{script} cannot be imported: {error}") from None
+            jobs_for = partial(jobs_in, directory, script, copy, module, file.stem, track)
+            hints = typing.get_type_hints(module.Args)
+            whole = {flag for flag, hint in hints.items() if int in (hint, *typing.get_args(hint))}
             for setting in (setting for setting in sweep.settings if name in setting.scripts):
                 try:
-                    plan.jobs.extend(jobs_of(script, copy, module, setting, plan.out, file.stem, track))
+                    if not setting.ranges:
+                        plan.jobs.extend(jobs_for(setting, plan.out))
+                        continue
+                    plan.searches.append(search := Search(setting, sweep.search, jobs_for, whole, len(plan.jobs)))
+                    for flags in search.extremes():
+                        search.jobs(flags, plan.out)
                 except (RunError, EnvError) as error:
                     raise RunError(f"{file}, for {f'{script.name} {setting.name}'.strip()}: {error}") from None
     require_distinct([str(job.folder) for job in plan.jobs], "The list of runs")
     return plan
+
+
+def same_code_as_before(out: Path, script: Path) -> bytes:
+    """The script, or an earlier copy of it that differs only in comments, docstrings and layout."""
+    source = script.read_bytes()
+    copies = {path: path.read_bytes() for path in out.glob("scripts/*/*.py") if path.name == script.name}
+    if source in copies.values():
+        return source
+    intact = [path for path, text in copies.items() if hashlib.sha256(text).hexdigest().startswith(path.parent.name)]
+    with contextlib.suppress(SyntaxError, ValueError):  # its import says what is wrong
+        for path in sorted(intact, key=lambda path: -path.stat().st_mtime):
+            if code_of(copies[path]) == code_of(source):
+                return copies[path]
+    return source
+
+
+def code_of(source: bytes) -> str:
+    for node in ast.walk(tree := ast.parse(source)):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [x for x in body if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
+    return ast.dump(tree)
+
+
+def jobs_in(
+    directory: Path, script: Path, copy: Path, module: ModuleType, sweep: str, track: bool, setting: Setting, out: Path
+) -> list[Job]:
+    with contextlib.chdir(directory):
+        return jobs_of(script, copy, module, setting, out, sweep, track)
 
 
 def jobs_of(

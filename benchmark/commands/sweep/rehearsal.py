@@ -11,7 +11,7 @@ from gpu_buffers.run.sizes import Sizes, explaining_sizes
 
 from ..instrumented import Enough
 from ..scripts import import_script, parse_flags
-from .plan import Plan
+from .plan import SEARCH, Plan
 
 
 def stop_before_writing(run: Run, env: Any, obs: Any, *more: Any, **parts: Any) -> None:
@@ -25,8 +25,9 @@ def stop_before_writing(run: Run, env: Any, obs: Any, *more: Any, **parts: Any) 
 
 
 def rehearse(plan: Plan, on_cpu: bool) -> None:
-    """One seed stands for the others."""
-    for job in {job.folder.parent: job for job in plan.jobs if not job.finished}.values():
+    """One seed stands for the others, and one trial for a search."""
+    jobs = plan.jobs + [search.jobs(search.extremes()[0], plan.out / SEARCH)[0] for search in plan.searches]
+    for job in {job.folder.parent: job for job in jobs if not job.finished}.values():
         with contextlib.chdir(job.directory), mock.patch.object(Run, "restore", stop_before_writing):
             module = import_script(plan.originals[job.script])
             args = parse_flags(module, job.argv[2:])

@@ -38,7 +38,7 @@ class Task:
                 time.sleep(WARNING_SECONDS)  # the job is ending: it is for Slurm or submitit to requeue it
                 return
             self.job.note_exit(self.process.returncode)
-        if not self.job.finished:
+        if self.job.failure.exists():
             raise RuntimeError(self.job.failure.read_text("utf-8"))
 
     def wait(self, seconds: float = math.inf) -> int | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ..errors import EnvError, close_all
 from ..interface import Env
 from ..interface.action_layout import random_action
+from ..interface.attributes import apply
 from ..interface.reading import USUAL, Reading
 from ..randomness import seed_globals, separate_randomness
 from .goals import Judge
@@ -85,6 +87,9 @@ class Copies(Simulators):
 
     def close(self) -> None:
         close_all(copy.env for copy in self.copies)
+
+    def each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return [getattr(copy, "apply", partial(apply, copy.env))(verb, name, *given) for copy in self.copies]
 
     def originals(self) -> list[Any]:
         return [copy.env.unwrapped for copy in self.copies]

@@ -142,6 +142,9 @@ class AsyncEnvpool(AsyncEnv):
             self._listener.join()
             self.simulators.close()
 
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return self.simulators.each(verb, name, *given)
+
     def _listen(self) -> None:
         while self._expected.get():
             self._results.put((self.simulators.pool.recv(), time.perf_counter()))

@@ -55,6 +55,10 @@ class Simulators(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        """As `attributes.apply` on every simulator."""
+        raise EnvError("This kind of simulator has no set_attr() or call(): its arguments are fixed when it is made.")
+
     def originals(self) -> list[Any]:
         raise EnvError("This needs a plain Gymnasium or PettingZoo environment, without worker processes.")
 
@@ -138,6 +142,9 @@ class HostEnv(Env):
 
     def close(self) -> None:
         self.simulators.close()
+
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return self.simulators.each(verb, name, *given)
 
     def _end_next_step(self, row: int) -> None:
         if self._steps_left is not None and self.simulators.description.can_cut:

@@ -37,6 +37,9 @@ class LockstepEnv(AsyncEnv):
     def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
         return self.env.pop_episode_statistics_by_group(groups)
 
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return self.env._each(verb, name, *given)
+
     def close(self) -> None:
         self.env.close()
 

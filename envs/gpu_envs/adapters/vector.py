@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import EnvError
 from ..interface.action_layout import ActionLayout, random_action
+from ..interface.attributes import apply
 from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
 from ..randomness import seed_globals, separate_randomness
@@ -59,6 +60,18 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", MASK_METHOD)):
         return lambda: env.call(MASK_METHOD)
     return None
+
+
+def each_in(env: Any, verb: str, name: str, *given: Any) -> list[Any]:
+    if isinstance(inner := env.unwrapped, SyncVectorEnv):
+        return [apply(own, verb, name, *given) for own in inner.envs]
+    if not isinstance(inner, AsyncVectorEnv):
+        return [apply(env, verb, name, *given)]
+    if not all(inner.call("has_wrapper_attr", name)):
+        raise EnvError(f"The vector environment's simulators have no attribute {name!r}.")
+    return list(
+        inner.call("set_wrapper_attr", name, *given) if verb == "set" else inner.call(name, *given[0], **given[1])
+    )
 
 
 class VectorReader:
@@ -133,6 +146,9 @@ class Vector(Simulators):
     def close(self) -> None:
         self.env.close()
 
+    def each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return each_in(self.env, verb, name, *given)
+
     def _try_out(self) -> None:
         """One step shows the masks and privileged readings that reset() leaves out."""
         count, random = self.env.num_envs, np.random.default_rng(0)
@@ -155,6 +171,9 @@ class VectorOfOne:
         self.observations = self.source.reader.observations
         self.description = describe(env, self.observations, can_cut=True)
         self.infos: Sequence[Any] = ()
+
+    def apply(self, verb: str, name: str, *given: Any) -> Any:
+        return each_in(self.env, verb, name, *given)[0]
 
     def reset(self, seed: int | None) -> Arrays:
         return {name: value[0] for name, value in self.source.reset(seed=seed).items()}

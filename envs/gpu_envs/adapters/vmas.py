@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import EnvError, import_extra, require_count, suggest
 from ..interface import Agents, Env, Start, Step
+from ..interface.attributes import apply
 from ..interface.on_host import on_host
 from ..interface.reading import USUAL, Reading
 from ..interface.tensor_reader import TensorObservations, joined, privileged_in, require_scores, scores_in, space_of
@@ -130,6 +131,9 @@ class Vmas(Env):
         self._elapsed.masked_fill_(done, 0)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         return seen | {f"final_{name}": x for name, x in final.items()} | outcome | scores_in(infos, self._reading)
+
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return [apply(self.env.scenario, verb, name, *given)]
 
     def _look(self) -> Any:
         """Each agent's observation and info."""

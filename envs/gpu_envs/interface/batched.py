@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import EnvError
 from ..randomness import separate_randomness
 from .action_layout import WITHOUT_MASKS, ActionLayout
+from .attributes import owner_of
 from .env import Agents, Env, Start, Step
 from .parts import Space
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
@@ -63,6 +64,7 @@ class BatchedEnv(Env):
         super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
         self.observation_parts = () if agents else self._observations.parts
         self.action_parts = layout.changed_parts if layout and not agents else ()
+        self._assigned: dict[str, Tensor] = {}
         self._mask_layout = None
         if layout and isinstance(layout.space, spaces.MultiDiscrete):
             self._mask_layout = [torch.tensor(x, device=place) for x in (layout.mask_columns, layout.all_allowed)]
@@ -78,6 +80,10 @@ class BatchedEnv(Env):
     @abstractmethod
     def observe(self, state: State) -> Any:
         """The observation of every environment."""
+
+    def next_episode(self, state: State) -> State:
+        """Optional: the first state after an episode that ends in this one. It may carry on a level."""
+        return self.initial_state()
 
     def info(self, state: State) -> dict[str, Tensor]:
         """Optional entries of `info`: `state`, `alive`, `action_mask`. Each also gets its `final_` twin."""
@@ -150,12 +156,38 @@ class BatchedEnv(Env):
         # where() rather than a product with the mask: a NaN in a finished episode must not reach the next one.
         state = {
             name: torch.where(done.view(-1, *[1] * (fresh.dim() - 1)), fresh, state[name])
-            for name, fresh in self.initial_state().items()
+            for name, fresh in self._checked_start(state).items()
         }
         for name, value in state.items():
             self.state[name].copy_(value)
         seen = self._see(state)
         return seen.pop("obs"), reward, terminated, truncated, {**outcome, **seen}
+
+    def _checked_start(self, state: State) -> State:
+        if (fresh := self.next_episode(state)).keys() != state.keys():
+            raise EnvError(f"next_episode() must return a state with the keys {list(state)}, not {list(fresh)}.")
+        return fresh
+
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        if verb == "set":
+            self.set_attr(name, *given)
+        return [None] if verb == "set" else super()._each(verb, name, *given)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """The attribute must be a tensor. It is overwritten in place, so replays see it, and checkpoints hold it."""
+        if not isinstance(own := getattr(owner_of(self, name), name), Tensor):
+            raise EnvError(
+                f"{name} is {in_words(own)}, which a replayed step would not read again. Keep it in a tensor, or "
+                f"for a classic task give it in --env-kwargs."
+            )
+        new = torch.as_tensor(value, dtype=torch.float64 if not isinstance(value, Tensor) else None)
+        if not own.is_floating_point() and not new.is_meta and not torch.equal(new.to(own.dtype).to(new.dtype), new):
+            raise EnvError(f"{name} is {in_words(own)}, which cannot hold {value!r}.")
+        try:
+            own.copy_(new)
+        except RuntimeError:
+            raise EnvError(f"{name} is {in_words(own)}, which cannot hold {value!r}.") from None
+        self._assigned[name] = own
 
     def _as_declared(self, action: Tensor) -> Any:
         return self._actions(action) if self._actions and not self._actions.unchanged else action
@@ -240,13 +272,21 @@ class BatchedEnv(Env):
         """The live tensors that decide what happens next, apart from torch's random state."""
         state = {f"state.{name}": value for name, value in self.state.items()}
         statistics = {f"statistics.{name}": value for name, value in self._statistics.tensors().items()}
-        return {**state, **statistics, "elapsed": self._elapsed}
+        assigned = {f"attribute.{name}": value for name, value in self._assigned.items()}
+        return {**state, **statistics, **assigned, "elapsed": self._elapsed}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         if self._state is None:
             with separate_randomness():
                 self.reset()
-        own = self.state_dict()
+        for name in saved:
+            if name.startswith("attribute."):
+                self.set_attr(name.partition(".")[2], saved[name])
+        own = {
+            name: value
+            for name, value in self.state_dict().items()
+            if name in saved or not name.startswith("attribute.")
+        }
         # Version 0.1 did not keep these, and they only add to the next row of metrics.
         if (scores := own.pop(SCORES, None)) is not None:
             scores.copy_(saved[SCORES]) if SCORES in saved and saved[SCORES].shape == scores.shape else scores.zero_()

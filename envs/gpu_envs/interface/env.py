@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import EnvError, require_count
 from ..memory import STATISTICS_BYTES, require_memory
 from .actions import has_bounds
+from .attributes import apply
 from .parts import Part
 from .reading import Reading
 from .spaces import outline_actions, pack_parts, pack_space
@@ -133,6 +134,17 @@ class Env(ABC):
     def render(self) -> np.ndarray:
         """A picture of the first environment: RGB bytes, [height, width, 3]."""
         raise EnvError(f"{type(self).__name__} cannot be drawn: give it a render() that returns an RGB array.")
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute that the simulator has, in every copy. Call it between a script's closures."""
+        self._each("set", name, value)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """The results of a method of each simulator, or an attribute's values. A batched one counts as one."""
+        return self._each("call", name, args, kwargs)
+
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return [apply(self, verb, name, *given)]
 
     def close(self) -> None:  # noqa: B027 (tensors need no closing)
         """Release what an outside simulator holds."""

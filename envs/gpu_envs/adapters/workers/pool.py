@@ -21,7 +21,7 @@ from ...randomness import draw_seeds
 from ..copies import require_apart
 from ..host import HostEnv
 from ..independence import another
-from .supervisor import Failure, FailureLimits, Supervisor, Worker
+from .supervisor import Answers, Failure, FailureLimits, Supervisor, Worker, values_of
 
 POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts", "action_parts")
 """What a pool takes over from the first environment of its first worker, besides the arguments of `Env`."""
@@ -74,6 +74,9 @@ class PoolShare:
         write_step(self.records, rows, step, time.perf_counter() - began)
         return row
 
+    def each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        return [env._each(verb, name, *given)[0] for env in self.envs.values()]
+
     def close(self) -> None:
         close_all(self.envs.values())
 
@@ -97,6 +100,7 @@ class ProcessPool(AsyncEnv):
         vars(self).update(hello.attributes)
         self.processes, self.max_failures = processes, limits.max_failures
         self._records = shared_records(self._file.fileno(), hello.dtype, num_envs)
+        self._answers: dict[Worker, Answers | Failure] = {}
         self._env_id, self._selector, self._lost = env_id, selectors.DefaultSelector(), set[int]()
         for worker, each in zip(self._workers, self._supervisor.descriptions, strict=True):
             self._selector.register(worker.pipe, selectors.EVENT_READ, worker)
@@ -106,6 +110,17 @@ class ProcessPool(AsyncEnv):
         self._supervisor.close()
         self._selector.close()
         self._file.close()
+
+    def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        """Steps that are under way finish first, and wait to be received."""
+        self._answers = {}
+        for worker in self._workers:
+            worker.order("each", verb, name, *given)
+        while len(self._answers) < self.processes:
+            self._arrived |= dict.fromkeys(self._poll(1), time.monotonic())
+        values = values_of([self._answers[worker] for worker in self._workers])
+        self._supervisor.note(verb, name, *given)
+        return [values[row % self.processes][row // self.processes] for row in range(self.num_envs)]
 
     def _require_alike(self, hello: Hello) -> None:
         if hello.dtype != self._records.dtype:
@@ -134,7 +149,10 @@ class ProcessPool(AsyncEnv):
             worker.report_silence()
         for worker in ready + late:
             if isinstance(reply := worker.reply(has_come=worker not in late), Failure):
+                self._answers.setdefault(worker, reply)
                 self._restart(worker, reply)
+            elif isinstance(reply, Answers):
+                self._answers[worker] = reply
             elif isinstance(reply, Hello):
                 self._require_alike(reply)
             else:

@@ -12,7 +12,7 @@ from ...errors import EnvError
 from ...memory import require_workers
 from ...randomness import draw_seeds
 from ..host import WITH_FINAL_TWIN, Arrays, Simulators
-from .supervisor import Failure, FailureLimits, Supervisor, Worker
+from .supervisor import Failure, FailureLimits, Supervisor, Worker, values_of
 
 LOST_STEP = 'its lost step shows as a truncation without reward, marked by info["restarted"]'
 
@@ -47,6 +47,13 @@ class WorkerSimulators(Simulators):
                 reply, restarted[group] = self._lose_step(worker, reply), True
             self._latest[worker] = reply
         return self._joined(restarted)
+
+    def each(self, verb: str, name: str, *given: Any) -> list[Any]:
+        for worker in self.groups:
+            worker.order("each", verb, name, *given)
+        values = values_of([reply for _, _, reply in self._replies()])
+        self.supervisor.note(verb, name, *given)
+        return [value for group in values for value in group]
 
     def close(self) -> None:
         self.supervisor.close()

@@ -43,6 +43,13 @@ class Failure(NamedTuple):
     """Whether it is one that no restart mends."""
 
 
+class Answers(NamedTuple):
+    """The reply to `each`. An error in it is the caller's, so the worker lives on."""
+
+    values: list[Any]
+    failure: Failure | None = None
+
+
 def become_worker() -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # so that a guard can end it together with whatever it starts
@@ -54,13 +61,20 @@ def become_worker() -> None:
     seed_globals(secrets.randbits(32))  # forks would all start with one state
 
 
-def serve(pipe: Connection, open_share: Callable[[], Any], variables: Mapping[str, str]) -> None:
+def serve(
+    pipe: Connection,
+    open_share: Callable[[], Any],
+    variables: Mapping[str, str],
+    assigned: Mapping[str, Any] | None = None,
+) -> None:
     """The share has a `description`, which is the first reply, `reset(seeds, ...)`, `step(...)` and `close()`."""
     become_worker()
     os.environ.clear()  # these are the fork server's, from whenever it began
     os.environ.update(variables)
     try:
         with closing(open_share()) as share:
+            for name, value in (assigned or {}).items():
+                share.each("set", name, value)
             pipe.send(share.description)
             while True:
                 try:
@@ -69,10 +83,25 @@ def serve(pipe: Connection, open_share: Callable[[], Any], variables: Mapping[st
                     return
                 if method == "reset" and arguments[0]:
                     seed_globals(arguments[0][0] ^ 2**31)  # a stream that no simulator was given
-                pipe.send(getattr(share, method)(*arguments))
+                pipe.send(answer(share, *arguments) if method == "each" else getattr(share, method)(*arguments))
     except (Exception, SystemExit) as error:
         with contextlib.suppress(OSError):
             pipe.send(failure_from(error))
+
+
+def answer(share: Any, *arguments: Any) -> Answers:
+    try:
+        return Answers(share.each(*arguments))
+    except Exception as error:
+        return Answers([], failure_from(error))
+
+
+def values_of(replies: Sequence[Any]) -> list[list[Any]]:
+    """From each worker's reply to `each`."""
+    for reply in replies:
+        if failure := reply if isinstance(reply, Failure) else reply.failure:
+            raise EnvError(failure.message)
+    return [reply.values for reply in replies]
 
 
 def failure_from(error: BaseException) -> Failure:
@@ -94,6 +123,8 @@ class Worker:
         self.name = f"The worker of environment {reprlib.repr(list(rows))[1:-1]}"
         self.failures = self.good_steps = 0
         self.reported_silence = False
+        self.assigned: dict[str, Any] = {}
+        """The attributes that its next process must be given too."""
         self.start()
 
     def start(self) -> None:
@@ -102,7 +133,7 @@ class Worker:
         if os.name == "posix":
             context.set_forkserver_preload(["gpu_algos.startup", "gpu_envs", "gpu_buffers.run"])
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self.open_share, dict(os.environ)))
+        self.process = context.Process(target=serve, args=(theirs, self.open_share, dict(os.environ), self.assigned))
         self.process.start()
         theirs.close()
         self.guard, self.owed = Guard(self.process.pid), 1
@@ -187,6 +218,11 @@ class Supervisor:
         except BaseException:
             self.close()
             raise
+
+    def note(self, verb: str, name: str, *given: Any) -> None:
+        """After `each` has succeeded."""
+        for worker in self.workers if verb == "set" else ():
+            worker.assigned[name] = given[0]
 
     def close(self) -> None:
         atexit.unregister(self.close)

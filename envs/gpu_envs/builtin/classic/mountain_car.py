@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import require_number
 from ...interface import State
 from ..drawing import BLUE, GREEN, GREY, Canvas
-from .task import ClassicTask
+from .task import ClassicTask, Physics
 
 LEFT_WALL, RIGHT_WALL, MAX_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
 
@@ -34,15 +34,18 @@ class Valley(ClassicTask):
         self.goal_velocity = goal_velocity
         bounds, starts = [(LEFT_WALL, RIGHT_WALL), (-MAX_SPEED, MAX_SPEED)], [(-0.6, -0.4), (0.0, 0.0)]
         super().__init__(num_envs, device, dtype, bounds, starts, action_space, max_episode_steps)
+        self.gravity = GRAVITY
 
     def drive(self, state: State, push: Tensor) -> tuple[State, Tensor]:
         """The next state, and whether the car has arrived."""
         position, velocity = state["physics"].unbind(1)
-        velocity = (velocity + push - GRAVITY * (3 * position).cos()).clamp(-MAX_SPEED, MAX_SPEED)
+        velocity = (velocity + push - self.physical(state, "gravity")[0] * (3 * position).cos()).clamp(
+            -MAX_SPEED, MAX_SPEED
+        )
         position = (position + velocity).clamp(LEFT_WALL, RIGHT_WALL)
         velocity = torch.where(position <= LEFT_WALL, velocity.relu(), velocity)
         arrived = (position >= self.goal) & (velocity >= self.goal_velocity)
-        return {"physics": torch.stack([position, velocity], dim=1)}, arrived
+        return self.state_after(state, torch.stack([position, velocity], dim=1)), arrived
 
     def render(self) -> np.ndarray:
         def ground(x: float, above: float = 0.0) -> tuple[float, float]:
@@ -65,11 +68,15 @@ class MountainCar(Valley):
         dtype: torch.dtype = torch.float32,
         goal_velocity: float = 0.0,
         max_episode_steps: int | None = 200,
+        gravity: Physics = None,
+        force: Physics = None,
     ) -> None:
         super().__init__(num_envs, device, dtype, spaces.Discrete(3), goal_velocity, max_episode_steps)
+        self.use_physics("gravity", gravity, GRAVITY, least=0)
+        self.use_physics("force", force, 0.001, least=0)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
-        push = 0.001 * (action.to(self.dtype) - 1)
+        push = self.physical(state, "force")[0] * (action.to(self.dtype) - 1)
         state, arrived = self.drive(state, push)
         return state, torch.full_like(push, -1.0), arrived
 
@@ -84,11 +91,15 @@ class MountainCarContinuous(Valley):
         dtype: torch.dtype = torch.float32,
         goal_velocity: float = 0.0,
         max_episode_steps: int | None = 999,
+        gravity: Physics = None,
+        power: Physics = None,
     ) -> None:
         super().__init__(num_envs, device, dtype, spaces.Box(-1.0, 1.0, (1,)), goal_velocity, max_episode_steps)
+        self.use_physics("gravity", gravity, GRAVITY, least=0)
+        self.use_physics("power", power, 0.0015, least=0)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
         effort = action[:, 0].to(self.dtype)
-        state, arrived = self.drive(state, 0.0015 * effort.clamp(-1, 1))
+        state, arrived = self.drive(state, self.physical(state, "power")[0] * effort.clamp(-1, 1))
         # As in Gymnasium, the cost is that of the action before clipping.
         return state, 100 * arrived.to(self.dtype) - 0.1 * effort * effort, arrived
