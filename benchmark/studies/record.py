@@ -58,11 +58,12 @@ def entry(run: Record, flags: tuple[str, ...]) -> dict[str, Any]:
     hardware, day = run.config["hardware"], time.gmtime(Path(run.place, "result.json").stat().st_mtime)
     threads = f"{hardware['threads']} thread{'s' * (hardware['threads'] > 1)}"
     machine = [f"{hardware['gpu'] or hardware['cpu']}, {threads}", f"torch {run.config['versions']['torch']}"]
+    config = run.config | {"args": run.config["args"] | {"run_dir": None}}
     return {
         "setting": run.setting,
         "flags": shlex.join(flag for flag in flags if flag != "--progress=False"),
         "machine": "; ".join([*machine, time.strftime("%Y-%m-%d", day)]),
-        "config": {name: run.config[name] for name in KEPT if name in run.config},
+        "config": {name: config[name] for name in KEPT if name in config},
         "result": rounded(run.result),
         "further": rounded(further_scores(run)),
         "curves": rounded({name: thin(curve, POINTS) for name, curve in run.curves.items() if "length" not in name}),

@@ -52,7 +52,14 @@ def method_of(run: Path, config: Mapping[str, Any], step: int) -> str:
     flags = {name: value for name, value in config["args"].items() if name not in ignored}
     kwargs = {name: value for name, value in config["env_kwargs"].items() if name != "worker_processes"}
     past = [config.get("origin", {}).get("method"), [(x["changed"], x["was"]) for x in history_of(run, config)]]
-    traits = [config["script_sha256"], config["simulator_sha256"], flags, kwargs, past, step]
+    traits = [
+        config["script_sha256"],
+        config["simulator_sha256"],
+        flags,
+        kwargs,
+        past,
+        min(step, flags["total_timesteps"]),
+    ]
     return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:8]
 
 

@@ -196,9 +196,10 @@ def test_the_study_of_the_docs(capsys):
             code = re.sub(r"(seeds|trials) = \d+", r"\1 = 2", code).replace('preset = "pendulum"', short)
             write(code, code.split()[1])
     tuned = re.search(r"Best of 2 trials .*: effort_coef=(\S+)", capsys.readouterr().out)[1]
-    seeds = {"ppo_gpu": 2, "gentle": 2, "swing.py:act": 1, "random": 1}
+    seeds = {"ppo_gpu": 2, "gentle": 2, "swing.py:act": 1}
     assert {key: count for key, (count, _) in stored().items()} == {
         (f"g={g}", m): n for g in (8, 10, 12) for m, n in seeds.items()
     }
-    assert stored()["g=10", "swing.py:act"][1] > -400 > stored()["g=10", "random"][1]
+    assert stored()["g=10", "swing.py:act"][1] > -400 > stored()["g=10", "gentle"][1]
+    assert "| Task | ppo_gpu | gentle | swing.py:act |" in Path("report/report.md").read_text()
     assert Path("report/evaluations.pdf").stat().st_size > 5000 and f",{tuned}" in Path("report/runs.csv").read_text()

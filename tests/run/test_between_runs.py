@@ -79,6 +79,14 @@ def test_a_parent_that_does_not_fit_is_refused(flags, message):
     assert not Path("child/config.json").exists()
 
 
+@pytest.mark.slow
+def test_sac_fine_tuned_to_other_gravity_is_good_where_a_fresh_run_is_not():
+    train("sac_gpu", "--run-dir earth", quick=False)
+    short = "--env-kwargs g=11 --total-timesteps 2000"
+    tuned, fresh = (train("sac_gpu", flags, quick=False) for flags in (f"{short} --init-from earth", short))
+    assert tuned["eval_return"] > -260 > fresh["eval_return"]
+
+
 def test_the_best_policy_outlives_a_resume_and_is_scored_on_fresh_episodes(capsys):
     flags = "--run-dir run --eval-interval 80 --keep-checkpoints --learning-rate 0.1"
     stop_at("ppo_gpu", 320, flags)

@@ -25,6 +25,8 @@ class Evaluations:
     """By environment id, task and method."""
     seeds: dict[tuple[str, str, str], int] = field(default_factory=dict)
     cut: set[tuple[str, str, str]] = field(default_factory=set)
+    order: dict[str, int] = field(default_factory=dict)
+    """Of the trained methods, as in the other figures, so that each keeps its colour."""
     controllers: set[str] = field(default_factory=set)
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     """Controllers' scores in the environments of training."""
@@ -33,7 +35,7 @@ class Evaluations:
     def labels(self, axis: int, env_id: str | None = None) -> list[str]:
         """0 for environment ids, 1 for tasks, 2 for methods, of which controllers come last."""
         found = dict.fromkeys(key[axis] for key in self.cells if env_id in (None, key[0]))
-        return sorted(found, key=lambda label: axis == 2 and label in self.controllers)
+        return sorted(found, key=lambda label: self.order.get(label, np.inf) if axis == 2 else 0)
 
 
 def traits_of(record: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +115,7 @@ def add_environment(found: Evaluations, records: list[dict[str, Any]], groups: G
                 len(trained_on) > 1 or not who["trained_on"].startswith(env_id)
             )
             label += f", checkpoint {who['checkpoint']}" * (who["checkpoint"] != "last")
+            found.order[label] = [method for methods in groups.values() for method in methods].index(who["name"])
         key = env_id, " ".join(describe(task_of(record), differing)), label
         # A controller has no seeds, wherever else its score was stored.
         values[key] = [record["value"]] if "controller" in record else [*values[key], record["value"]]

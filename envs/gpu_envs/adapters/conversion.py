@@ -59,7 +59,12 @@ class Observations:
 def flatten(layout: Sequence[Part], obs: Any, batch: tuple[int, ...], dtype: Any) -> np.ndarray:
     flat = np.zeros((*batch, layout[-1].columns.stop if layout else 0), dtype)
     for part in layout:
-        space, given, place = part.space, np.asarray(part.pick(obs)), f" in {part.name!r}" if part.path else ""
+        space, given = part.space, part.pick(obs)
+        is_one_choice = isinstance(space, spaces.Discrete) and isinstance(given, int | np.integer) and not batch
+        if is_one_choice and 0 <= (index := int(given) - int(space.start)) < space.n:  # type: ignore[attr-defined]
+            flat[part.columns.start + index] = 1  # the general way takes longer than a small simulator's step
+            continue
+        given, place = np.asarray(given), f" in {part.name!r}" if part.path else ""
         shape = (*batch, *(space.shape or ()))
         if given.shape != shape and not leaves_no_doubt(given, batch, space.shape or ()):
             raise EnvError(f"The simulator gave the shape {given.shape}{place}, but its space says {shape}.")
