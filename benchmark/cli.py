@@ -14,7 +14,7 @@ COMMANDS = {
     "copy": (".scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
     "check": (".check", "check", "test that a script is safe to replay, and show what is left to torch"),
     "check-env": (".check_env", "check_env", "test an environment, alone or beside its original"),
-    "eval": (".evaluate", "evaluate_all", "score policies and controllers, and draw one"),
+    "eval": (".evaluate", "evaluate", "score policies and controllers, and draw one"),
     "export": (".export", "export", "rebuild a run's policy.pt2, and write ONNX"),
     "sweep": (".sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
     "report": (".report.command", "report", "draw figures and tables from runs"),

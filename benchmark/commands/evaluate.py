@@ -9,6 +9,8 @@ from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
+import tyro
+
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
@@ -31,24 +33,25 @@ from .video import write_video
 MOST_TASKS = 10_000
 
 
-def evaluate_all(
-    runs: tuple[str, ...],
+def evaluate(
+    run: str,
     /,
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
-    grid: tuple[str, ...] = (),
     episodes: int | None = None,
-    seed: int | None = None,
-    checkpoint: str = "last",
-    json: bool = False,
+    seed: int = EVALUATION_SEED,
     video: Path | None = None,
     video_episodes: int = 3,
     trust: bool = False,
+    grid: tuple[str, ...] = (),
+    checkpoint: str = "last",
+    json: bool = False,
+    more: tyro.conf.Positional[tuple[str, ...]] = (),
 ) -> None:
     """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
 
     Args:
-        runs: runs, folders of them, hf://user/repo, my_file.py:act or random; opening one can run its code
+        run: a run, a folder of them, hf://user/repo, my_file.py:act or random; opening one can run its code
         env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
         env_kwargs: arguments for the environment, on top of those that training set
         grid: arguments with values to try in every combination, as in g=8,10,12
@@ -59,9 +62,10 @@ def evaluate_all(
         video: a .gif file to draw episodes in
         video_episodes: episodes in the video
         trust: allow a run from the Hub, and whatever code it brings
+        more: further runs and controllers
     """
-    if seed is None:  # the best was chosen on the run's own episodes, which therefore flatter it
-        seed = EVALUATION_SEED + (checkpoint == "best")
+    # The best was chosen on the run's own episodes, which therefore flatter it.
+    runs, seed = (run, *more), seed + (checkpoint == "best" and seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     points, controllers = grid_points(parse_pairs(env_kwargs), parse_pairs(grid)), list(filter(is_controller, runs))
@@ -111,22 +115,6 @@ def evaluate_all(
             score(controller, task, describe(name), place)
     if json:
         print(dumps(records, indent=2))
-
-
-def evaluate(
-    run: str,
-    /,
-    env_id: str | None = None,
-    env_kwargs: tuple[str, ...] = (),
-    episodes: int | None = None,
-    seed: int = EVALUATION_SEED,
-    video: Path | None = None,
-    video_episodes: int = 3,
-    trust: bool = False,
-) -> None:
-    """`evaluate_all` for one run."""
-    drawing: Any = {"video": video, "video_episodes": video_episodes}
-    evaluate_all((run,), env_id, env_kwargs, episodes=episodes, seed=seed, trust=trust, **drawing)
 
 
 class Task:

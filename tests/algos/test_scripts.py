@@ -156,7 +156,7 @@ def test_the_run_folder(script):
     folder = single_run(folder)
     result = read_json(folder / "result.json")
     source = (ROOT / "algos" / f"{script}.py").read_bytes()
-    names = {"config.json", "script.py", "metrics.jsonl", "result.json", "policy.pt2", "checkpoint.pt"}
+    names = {"config.json", "script.py", "metrics.jsonl", "result.json", "policy.pt2", "checkpoint.pt", "best.pt"}
     assert {path.name for path in folder.glob("[!.]*")} == names
     assert (folder / "script.py").read_bytes() == source
 

@@ -71,8 +71,9 @@ def test_eval_carries_arguments_over_and_refuses_other_spaces(capsys):
     ]:
         with pytest.raises(SystemExit, match=message):
             gatherrl(["eval", "run", *flags.split()])
+    Path("empty").mkdir()
     with pytest.raises(SystemExit, match="no run folder"):
-        gatherrl(["eval", "."])
+        gatherrl(["eval", "empty"])
 
 
 @pytest.mark.parametrize("env_id", BUILT_IN)

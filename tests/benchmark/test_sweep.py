@@ -120,7 +120,7 @@ def test_a_file_as_people_save_it(encoding, steps):
         ("seeds = [1, true]", "seeds must be"),
         ("env_ids = ['CartPol-v1']", "CartPole-v1"),
         ("env_ids = ['CartPole-v1']\nflags.env-id = 'Acrobot-v1'", "keep one"),
-        ("flags.env-kwargs.gravity = 3", "no argument 'gravity'"),
+        ("flags.env-kwargs.wind = 3", "no argument 'wind'"),
         ("[slurm]\nsetup = 'ls'", "no key 'setup'"),
         ('[slurm]\npartition = "a\\ntouch x"', "one word"),
         ("seeds = ", "study.toml: .*line 2"),

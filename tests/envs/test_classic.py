@@ -62,6 +62,7 @@ def test_spaces_arguments_starts_and_single_steps_in_float32(env_id, capsys):
     arguments = inspect.signature(type(theirs.unwrapped).__init__).parameters
     wanted = {name: p.default for name, p in arguments.items() if name not in ("self", "render_mode")}
     ports = {name: value for name, value in ours.kwargs.items() if name not in ("pixels", "image_size", "frames")}
+    ports = {name: value for name, value in ports.items() if value is not None}  # physics that are the original's
     assert ports == {**wanted, "max_episode_steps": theirs.spec.max_episode_steps}
     gatherrl(["check-env", env_id, "--against", f"gym:{env_id}", "--steps", "60"])
     assert "agree within 0.0001" in capsys.readouterr().out

@@ -2,7 +2,6 @@
 
 import contextlib
 from typing import Any
-from unittest import mock
 
 from gpu_buffers.run import Run, RunError
 from gpu_buffers.run.origin import INITIAL, read_parent
@@ -28,7 +27,9 @@ def rehearse(plan: Plan, on_cpu: bool) -> None:
     """One seed stands for the others, and one trial for a search."""
     jobs = plan.jobs + [search.jobs(search.extremes()[0], plan.out / SEARCH)[0] for search in plan.searches]
     for job in {job.folder.parent: job for job in jobs if not job.finished}.values():
-        with contextlib.chdir(job.directory), mock.patch.object(Run, "restore", stop_before_writing):
+        with contextlib.chdir(job.directory), contextlib.ExitStack() as stack:
+            stack.callback(setattr, Run, "restore", Run.restore)
+            Run.restore = stop_before_writing  # type: ignore[method-assign, assignment]
             module = import_script(plan.originals[job.script])
             args = parse_flags(module, job.argv[2:])
             args.device = "cpu" if on_cpu else args.device
