@@ -20,7 +20,7 @@ from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.player import extra_inputs
-from gpu_envs.registry import argument_names
+from gpu_envs.registry import BUILT_IN, argument_names
 
 from .controllers import Controller, describe, is_controller
 from .hub import is_remote, local_run
@@ -190,6 +190,8 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
     chosen.pop("worker_processes", None)
     known = argument_names(env_id)
+    if trained_on in BUILT_IN and env_id not in BUILT_IN:  # only ours draw their physics from ranges
+        known -= {name for name, value in chosen.items() if isinstance(value, list)}
     if left_out := [f"{name}={value}" for name, value in chosen.items() if name not in known]:
         notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
     layout = {} if config.get("privileged") else SAME_FOR_CRITICS

@@ -14,6 +14,7 @@ from test_sweep import MOCK_SLURM, jobs_of, write
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.evaluate import carried_kwargs
 from gpu_benchmark.commands.report import figures
 from gpu_benchmark.commands.report.runs import find_runs
 from gpu_benchmark.commands.sweep import plan
@@ -74,6 +75,7 @@ def test_runs_that_trained_differently_are_methods_on_each_held_out_task(capsys,
     )
     alone = gpu_envs.evaluate(load_policy("runs/c"), "Pendulum-v1", 4, env_kwargs={"g": 9, "max_episode_steps": 9})
     assert scores["runs/c", 9] == alone.returns.mean()
+    assert carried_kwargs(read_json("runs/c/config.json"), "gym:Pendulum-v1") == {"max_episode_steps": 9}
     gatherrl(["report", "runs"])
     fixed, drawn = (f"ppo_gpu, trained on Pendulum-v1 g={g} max_episode_steps=9" for g in ("10.0", "[8, 12]"))
     assert len(found := stored()) == 8 and found["g=9", drawn] == (1, scores["runs/c", 9])
