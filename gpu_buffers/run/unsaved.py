@@ -51,16 +51,25 @@ def variables(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """0 for one without plain memory, such as a sparse one, which is not followed."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 class UnsavedWatch(TorchDispatchMode):
     """Follows each closure's first call. A tensor that is filled before it is read is scratch, and needs no saving."""
 
+    supports_higher_order_operators = True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Or torch imports its compiler, which takes seconds."""
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or whatever the closure compiles, as torch.cond does, stays uncompiled for good."""
+        return True
 
     def __init__(self, parts: Callable[[], list[Any]], report: Callable[[str], None]) -> None:
         super().__init__()
@@ -71,7 +80,9 @@ class UnsavedWatch(TorchDispatchMode):
 
     def wrap(self, function: Callable[[], Any], fast: Callable[[], T]) -> Callable[[], T]:
         """`fast` is the accelerated `function`. What the driver writes before its first call is the driver's to set."""
-        versions = [(x, x._version) for _, x in variables(function, set()) if isinstance(x, Tensor)]
+        versions = [
+            (x, x._version) for _, x in variables(function, set()) if isinstance(x, Tensor) and not x.is_inference()
+        ]
 
         @contextlib.contextmanager
         def watching() -> Iterator[None]:
@@ -90,6 +101,8 @@ class UnsavedWatch(TorchDispatchMode):
         return after_first_call(fast, watching)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):  # such as torch.cond
+            return func(*args, **(kwargs or {}))
         kwargs, declared = kwargs or {}, func._schema.arguments
         given = [*zip(declared, args, strict=False), *((x, kwargs[x.name]) for x in declared if x.name in kwargs)]
         for argument, value in (
@@ -106,7 +119,7 @@ class UnsavedWatch(TorchDispatchMode):
 
     def _finds_unsaved(self, function: Callable[[], Any]) -> bool:
         parts = self.parts()
-        held = {address(x) for part in parts if isinstance(part, STATEFUL) for x in tensors_in(part)}
+        held = {0} | {address(x) for part in parts if isinstance(part, STATEFUL) for x in tensors_in(part)}
         found = {
             address(tensor): (name, tensor)
             for name, value in (variables(function, set()) if parts else ())

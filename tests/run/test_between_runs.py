@@ -14,6 +14,7 @@ from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.commands.scripts import import_script
 from gpu_benchmark.loading import load_policy, load_runs
 from gpu_buffers.run import Run, RunError, parse_args
+from gpu_buffers.run.unsaved import UnsavedWatch
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
@@ -147,6 +148,23 @@ def test_what_no_checkpoint_holds_is_named_and_can_be_added_later(execution, cap
     said = run(mended, "--total-timesteps 320 --allow-changed-code")
     assert "has no extra, extra_optimizer, average: that starts fresh" in said and "changes" not in said
     assert state_of("run")["average"] > 0
+
+
+@pytest.mark.slow
+def test_watching_disturbs_no_closure_of_unusual_operations():
+    with torch.inference_mode():
+        constant = torch.ones(2)
+    sparse, total, traces, said = torch.eye(2).to_sparse(), torch.zeros(2), [], []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: lambda *x: traces.append(1) or graph(*x))
+
+    def closure():
+        chosen = torch.cond(total.sum() > 9, torch.sin, torch.cos, (torch.zeros(2),))
+        total.add_(compiled(torch.vmap(torch.neg)(sparse @ chosen)) + constant)
+
+    watched = UnsavedWatch(lambda: [torch.zeros(1)], said.append).wrap(closure, closure)
+    for _ in range(3):
+        watched()
+    assert total.tolist() == [3, 3] and len(traces) >= 2 and len(said) == 1 and "changes total" in said[0]
 
 
 @pytest.mark.slow
