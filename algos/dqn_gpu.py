@@ -80,7 +80,7 @@ class Args(RunArgs):
     exploration_fraction: float = 0.2
     """fraction of the run over which ε decays"""
     exploration_hold: int = 4
-    """mean number of steps that a random action is repeated for; raise it if goals need one action held for long"""
+    """mean steps for which an environment repeats a random action, or stays greedy; 1 is plain ε-greedy"""
     max_grad_norm: float = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
 

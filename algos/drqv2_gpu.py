@@ -66,7 +66,7 @@ class Args(RunArgs):
     end_noise: float = 0.1
     """final standard deviation of the action noise"""
     exploration_fraction: float = 0.5
-    """fraction of the run over which ε decays"""
+    """fraction of the run over which the action noise decays from --start-noise to --end-noise"""
     noise_clip: float = 0.3
     """largest noise on an action in an update"""
     logit_penalty: float = 0.01

@@ -77,7 +77,7 @@ class Args(RunArgs):
     step_gamma: float = 0.5
     """with --critic, the discount of each step's rewards, in place of --gamma; the outcome has none"""
     similarity: float = 0.5
-    """with --critic, states are similar if they round to the same multiples of this many deviations"""
+    """with --critic, states are similar if they round to the same multiples of this many standard deviations"""
     step_penalties: bool = True
     """count negative rewards in the step-level returns, where a discount makes it pay to delay a failure"""
 

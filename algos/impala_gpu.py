@@ -37,7 +37,7 @@ class Args(RunArgs):
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment; worker_processes is by default one for each"""
     seed: int = 1
-    """seed of the weights, the environments and the exploration; it repeats a run only with --no-async"""
+    """seed of the weights, the environments and the exploration; it repeats a run only in lockstep"""
     total_timesteps: int = 122_880
     """environment steps, summed over environments, dropped trajectories included"""
     num_envs: int = 16

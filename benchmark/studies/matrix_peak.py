@@ -54,7 +54,7 @@ def main() -> None:
         turns = [(seconds_of(update, 4), min(seconds_of(each, 10) for each in products)) for _ in range(TURNS)]
         seconds, product_seconds = map(statistics.median, zip(*turns, strict=True))
         rate, peak = work / seconds / 1e9, 2 * SIDE**3 / product_seconds / 1e9
-        name = f"`{script} {flags.partition(' --ent')[0].partition(' --buf')[0].partition(' --no')[0]}".strip() + "`"
+        name = f"`{script} {flags.partition(' --ent')[0].partition(' --buf')[0]}".strip() + "`"
         print(f"| {name} | {1000 * seconds:.2f} | {rate:.0f} | {peak:.0f} | {rate / peak:.0%} |", flush=True)
 
 

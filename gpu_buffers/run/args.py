@@ -12,7 +12,7 @@ class RunArgs:
     device: str = "auto"
     """auto, cpu, cuda or cuda:N"""
     execution: Literal["auto", "eager", "capture", "graph", "compile"] = "auto"
-    """graph records and compiles closures, capture only records, compile is torch.compile; auto takes the fastest"""
+    """graph records and compiles, capture only records, compile is torch.compile; auto is graph on a CPU"""
     precision: Literal["fp32", "tf32", "bf16", "auto"] = "fp32"
     """of the networks' hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None

@@ -18,7 +18,7 @@ COMMON = frozenset(
 )
 WORDS_WEIGHT, SUMMARY_WEIGHT = 0.25, 0.3
 """Beside the cosine of a section's nearest passage: its BM25 over the best one's, and the cosine of its mean."""
-LEAST_COSINE, LEAST_COVERAGE = 0.35, 0.3
+LEAST_COSINE, LEAST_COVERAGE = 0.3, 0.3
 
 
 def words_of(text: str) -> list[str]:
