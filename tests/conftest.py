@@ -21,9 +21,13 @@ import torch
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("quick")
 
+if not torch.accelerator.is_available():
+    # For each kind of GPU that has not started, torch.manual_seed formats the call stack, which pytest makes deep.
+    torch.manual_seed = lambda seed: torch.default_generator.manual_seed(int(seed))
 
-# A test that every script gets runs on these at once, and on their siblings with the slow tests.
-FIRST_SCRIPTS = ("ppo_gpu", "maddpg_gpu", "qmix_gpu", "sac_gpu")
+# A test that every script gets runs on the quick scripts at once, and on their siblings with the slow tests.
+QUICK_SCRIPTS = ("ppo_gpu", "maddpg_gpu")
+SAMPLED_SCRIPTS = (*QUICK_SCRIPTS, "qmix_gpu", "sac_gpu")
 SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping", "test_between_runs")
 
 
@@ -31,8 +35,10 @@ SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping"
 def pytest_collection_modifyitems(items):
     for item in items:
         script = item.callspec.params.get("script", "") if hasattr(item, "callspec") else ""
-        if item.path.stem in SHARED_SUITES and script not in ("", *FIRST_SCRIPTS):
+        if item.path.stem in SHARED_SUITES and script not in ("", *QUICK_SCRIPTS):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("sampled") and script not in ("", *SAMPLED_SCRIPTS):
+            item.add_marker(pytest.mark.exhaustive)
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("compiles") and torch.__version__ < "2.13":

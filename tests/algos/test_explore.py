@@ -51,6 +51,7 @@ def test_the_door_needs_the_key():
     assert reward == terminated == info["score_success"] == 1 and obs.view(2, -1).sum(1).tolist() == [2, 0]
 
 
+@pytest.mark.slow
 def test_a_bonus_solves_the_maze():
     result = train("ppo_explore_gpu", "--preset maze --bonus re3 --total-timesteps 819200", quick=False)
     assert result["eval_success"] > 0.8

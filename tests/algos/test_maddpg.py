@@ -186,7 +186,7 @@ def test_the_listener_learns_to_reach_its_landmark():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_listener_learns_discrete_words():
     """With two of the three goals sharing a word, the score is about −12."""
     flags = "--env-id simple_speaker_listener --env-kwargs continuous_actions=False"

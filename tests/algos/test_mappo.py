@@ -107,7 +107,9 @@ def test_it_trains_with_a_state_masks_and_deaths_from_pettingzoo():
     assert "state" in gathered(flags)["seen"] and train("mappo_gpu", flags)["eval_length"] == 3
 
 
-@pytest.mark.parametrize("flags", ["", "--no-central-critic --env-kwargs continuous_actions=True"])
+@pytest.mark.parametrize(
+    "flags", ["", pytest.param("--no-central-critic --env-kwargs continuous_actions=True", marks=pytest.mark.slow)]
+)
 def test_it_learns(flags):
     """Standing still scores −24, and random actions −27, each ± 0.4 over these 500 episodes."""
     assert train("mappo_gpu", f"--total-timesteps 250000 {flags}", quick=False)["eval_return"] > -22

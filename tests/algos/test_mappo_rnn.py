@@ -70,7 +70,7 @@ def test_the_dead_see_only_their_index():
 
 def test_it_learns_to_remember_within_its_masks():
     """Without memory the score is 0.5."""
-    flags = f"{RELAY} --total-timesteps 8000 --learning-rate 0.01 --eval-episodes 50"
+    flags = f"{RELAY} --total-timesteps 8000 --learning-rate 0.01 --eval-episodes 50 --execution auto"
     assert train("mappo_rnn_gpu", flags)["eval_return"] == 1
 
 

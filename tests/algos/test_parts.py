@@ -95,10 +95,8 @@ def test_every_script_with_images_uses_each_encoder_and_the_augmentation(script)
     assert len({len(each) for each in weights}) >= 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", ["daac_gpu", pytest.param("ppg_gpu", marks=pytest.mark.exhaustive), "ppo_explore_gpu"]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("script", ["daac_gpu", "ppg_gpu", "ppo_explore_gpu"])
 def test_a_script_for_vectors_is_safe_to_capture_on_images_too(script, capsys):
     flags = f"{PIXELS} --encoder impala --augmentation rotation {those_it_has(script, '--bonus girm')}"
     gatherrl(["check", script, *quick_flags(script, f"{flags} --total-timesteps 1e6")])

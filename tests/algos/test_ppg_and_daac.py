@@ -94,5 +94,5 @@ def test_an_augmentation_regularises_both_networks(script, step, network):
 
 @BOTH
 def test_it_learns_cartpole(script):
-    flags = "--total-timesteps 61440 --execution eager --eval-episodes 10 --eval-interval 0"
+    flags = "--total-timesteps 61440 --eval-episodes 10 --eval-interval 0"
     assert train(script, flags, quick=False)["eval_return"] > 200

@@ -127,14 +127,14 @@ def test_both_target_networks_follow():
 @pytest.mark.parametrize("seed", [1, 2])
 def test_the_two_step_game_under_the_papers_full_exploration(mixer, score, seed):
     flags = f"--env-id two_step --mixer {mixer} --end-e 1 --gamma 0.99 --total-timesteps 4000 --learning-rate 0.01"
-    assert train("qmix_gpu", f"{flags} --seed {seed}")["eval_return"] == score
+    assert train("qmix_gpu", f"{flags} --seed {seed} --execution auto")["eval_return"] == score
 
 
 @pytest.mark.parametrize("paper", ["", "--whole-episodes --last-action --env-kwargs max_episode_steps=3"])
 def test_it_learns_to_remember_within_its_masks(paper):
     """Without memory the score is 0.5."""
     flags = f"{RELAY} {paper} --learning-starts 48 --total-timesteps 4000 --learning-rate 0.01 --eval-episodes 50"
-    assert train("qmix_gpu", flags)["eval_return"] == 1
+    assert train("qmix_gpu", f"{flags} --execution auto")["eval_return"] == 1
 
 
 def test_refusals():

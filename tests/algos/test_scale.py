@@ -47,6 +47,7 @@ def gauges(**kwargs):
     return f"--env-id {__file__}:Gauges --env-kwargs " + " ".join(f"{name}={x}" for name, x in kwargs.items())
 
 
+@pytest.mark.slow
 def test_the_swarm_learns_as_well_from_readings_that_float16_cannot_hold(capsys):
     """Ignoring the reading scores 0.5."""
     flags = "--total-timesteps 1280 --eval-episodes 200 --num-envs 64 --hidden-size 64 --batch-size 64 --seed 2"

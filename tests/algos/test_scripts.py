@@ -37,7 +37,9 @@ from gpu_buffers.run import Run, RunArgs, RunError
 from gpu_envs.player import Player
 
 pytestmark = [pytest.mark.parametrize("script", SCRIPTS), pytest.mark.usefixtures("probe")]
-SET_UPS = pytest.mark.parametrize("variants", [False, pytest.param(True, marks=pytest.mark.slow)])
+SET_UPS = pytest.mark.parametrize(
+    "variants", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.sampled])]
+)
 
 # Generating code takes most of a minute a script, so the others are only traced, which is where graphs break.
 THROUGH_INDUCTOR = {"ppo_gpu", "dqn_gpu"}
@@ -182,6 +184,7 @@ def test_the_run_folder(script):
     assert {"charts/SPS", "charts/episodic_return"} <= columns and any(name.startswith("losses/") for name in columns)
 
 
+@pytest.mark.sampled
 def test_a_seed_repeats_exactly_and_another_does_not(script, without_export):
     for folder, seed in (("a", 1), ("b", 1), ("c", 2)):
         train(script, f"--seed {seed} --run-dir {folder}")
@@ -255,11 +258,13 @@ def test_a_run_resumed_in_graph_mode_has_the_same_bits(script, without_export):
     assert rows("whole", timeless=True) == rows("resumed", timeless=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 def test_graph_mode_takes_bf16(script, without_export):
     assert train(script, "--execution graph --precision bf16")["env_steps"] == 640
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch, without_export):
@@ -323,7 +328,7 @@ def test_values_on_a_probe_task(script, terminates, mean_value, without_export):
     flags += "--no-norm-reward --tau 0.2 --alpha 1e-4 --no-autotune --channels 4 --prioritized --priority-beta 1"
     flags += f" --n-step 2 --learning-rate 0.01 --total-timesteps {2000 if has_flag(script, '--tau') else 8000}"
     env = probe_flags(script, terminates=terminates)
-    train(script, f"{env} --gamma 0.5 {those_it_has(script, flags)} --log-interval 500 --run-dir run")
+    train(script, f"{env} --gamma 0.5 {those_it_has(script, flags)} --log-interval 500 --execution auto --run-dir run")
     last = rows("run")[-1]
     if names := last.keys() & {"losses/values", "losses/q_values", "losses/qf_values"}:
         assert [last[name] for name in names] == pytest.approx([mean_value], abs=0.05)

@@ -100,7 +100,7 @@ def test_planted_faults_fail(capsys):
     assert "short of 300" in results["learns frozen.py"]["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hang_fails_with_its_line_and_the_deadline_ends_it_too(capsys):
     plant("hangs.py", "import time\ndef hang():\n    time.sleep(1000)\nhang()")
     before, began = set(psutil.Process().children(recursive=True)), time.monotonic()
@@ -113,7 +113,7 @@ def test_a_hang_fails_with_its_line_and_the_deadline_ends_it_too(capsys):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_smallest_of_the_other_timings(monkeypatch):
     plan = checks.plan
     monkeypatch.setattr(command, "plan", lambda *args: [c for c in plan(*args) if c.subject.startswith(("256 ", "3 "))])

@@ -83,6 +83,7 @@ def test_each_side_keeps_its_own_memory():
     assert gpu_envs.evaluate(match, DUEL, 2).returns.tolist() == [[9, 3, 9]] * 2
 
 
+@pytest.mark.slow
 def test_a_swarm_plays_and_starts_a_team_of_another_size(capsys):
     train("maddpg_swarm_gpu", "--env-kwargs N=4 --run-dir small")
     small = load_program(Path("small")).module()

@@ -48,6 +48,7 @@ def test_intervals_by_hand():
     assert interval([1.0, 2.0, 3.0]) == pytest.approx((2 - 2.484, 2 + 2.484), abs=1e-3)
 
 
+@pytest.mark.sampled
 @every_script
 def test_eval_repeats_the_runs_score_and_agrees_with_the_original(script, capsys):
     result = train(script, "--run-dir run --eval-episodes 60")
@@ -86,6 +87,7 @@ def test_every_built_in_environment_is_drawn(env_id):
         assert 2 < image.n_frames <= 14 and len(image.convert("RGB").getcolors(1000)) > 3
 
 
+@pytest.mark.sampled
 @every_script
 def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, capsys):
     stop_at(script, 320, "--run-dir run")
@@ -105,8 +107,12 @@ def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, 
         *((script, "") for script in SINGLE_RUNS),
         ("mappo_gpu", "--env-id tag_grid"),
         ("ppo_gpu", "--env-id Pendulum-v1"),
-        ("ppo_gpu", "--env-id gym:FrozenLake-v1"),
-        ("maddpg_gpu", "--env-id simple_speaker_listener --env-kwargs continuous_actions=False"),
+        pytest.param("ppo_gpu", "--env-id gym:FrozenLake-v1", marks=pytest.mark.slow),
+        pytest.param(
+            "maddpg_gpu",
+            "--env-id simple_speaker_listener --env-kwargs continuous_actions=False",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_export_rebuilds_the_same_policy_and_onnx_agrees_at_any_batch_size(script, flags):
@@ -127,6 +133,7 @@ def test_export_rebuilds_the_same_policy_and_onnx_agrees_at_any_batch_size(scrip
     assert b"script.py" not in Path("policy.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
     train("ppo_gpu", "--env-id Pendulum-v1 --run-dir run")
     train("ppo_gpu", "--env-id Pendulum-v1 --run-dir other --seed 2")

@@ -47,7 +47,9 @@ def temporary_bytes(function, execution):
     return max([arena, *map(int, lengths), *(event.cpu_memory_usage for event in profiler.events())])
 
 
-@pytest.mark.parametrize("execution", MODES)
+@pytest.mark.parametrize(
+    "execution", [*MODES[:-1], pytest.param("compile", marks=[pytest.mark.compiles, pytest.mark.exhaustive])]
+)
 @pytest.mark.parametrize("name", BUFFERS)
 def test_no_temporary_is_as_long_as_the_buffer(name, execution):
     kind, options, sample = BUFFERS[name]

@@ -44,6 +44,7 @@ def test_what_is_missing_is_named(monkeypatch):
         gpu_envs.make("miniwob:click-button")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_browser, reason="needs Chromium and its driver")
 def test_a_real_browser():
     env = gpu_envs.make("miniwob:click-checkboxes", 4, max_episode_steps=8)

@@ -177,10 +177,8 @@ def test_a_copys_own_past_is_not_taken_for_shared_state():
     assert copies[0].env.steps > 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("script", "steps"), [("mappo_gpu", 2e6), pytest.param("qmix_gpu", 1.2e6, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("script", "steps"), [("mappo_gpu", 2e6), ("qmix_gpu", 1.2e6)])
 def test_the_presets_learn_and_their_policies_forage_in_lbforaging(script, steps):
     """Random players collect 0.002 of the food."""
     train(script, f"--preset foraging --total-timesteps {steps} --eval-interval 0 --run-dir run", quick=False)

@@ -90,7 +90,11 @@ def test_refusals(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "env", ["gymnax:Pendulum-v1 max_steps_in_episode=9", "playground:CartpoleBalance episode_length=9"]
+    "env",
+    [
+        "gymnax:Pendulum-v1 max_steps_in_episode=9",
+        pytest.param("playground:CartpoleBalance episode_length=9", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_resumed_run_has_the_same_bits(env, without_export):
     flags = f"--env-id {env.replace(' ', ' --env-kwargs ')} --eval-episodes 8 --total-timesteps 160"

@@ -48,6 +48,7 @@ def test_battles_agree_with_jaxmarls_own_step_and_keep_their_last_observation():
     assert ends.all()
 
 
+@pytest.mark.exhaustive
 def test_a_win_is_a_success():
     def shoot(obs, action_mask):
         return torch.where(action_mask[..., 5:].any(2), 5 + action_mask[..., 5:].byte().argmax(2), 4)

@@ -85,11 +85,12 @@ def step_both(env, references, action, tolerance):
             for i, (name, size) in enumerate(zip(env.agents.names, env.agents.action_sizes, strict=True))
         }
         obs, rewards, terminations, truncations, _ = reference.step(actions)
-        for i, (name, size) in enumerate(zip(env.agents.names, env.agents.obs_sizes, strict=True)):
-            np.testing.assert_allclose(info["final_obs"][row, i, :size], obs[name], rtol=0, atol=tolerance)
-            assert not info["final_obs"][row, i, size:].any()
-            assert reward[row, i].item() == pytest.approx(rewards[name], abs=tolerance)
-            assert (terminated[row], truncated[row]) == (terminations[name], truncations[name])
+        seen, ends = info["final_obs"][row].numpy(), (terminated[row].item(), truncated[row].item())
+        for ours, name, size in zip(seen, env.agents.names, env.agents.obs_sizes, strict=True):
+            assert obs[name].shape == (size,) and not ours[size:].any()
+            assert np.abs(ours[:size] - obs[name]).max() <= tolerance
+            assert ends == (terminations[name], truncations[name])
+        assert reward[row].tolist() == pytest.approx([rewards[name] for name in env.agents.names], abs=tolerance)
     return terminated | truncated
 
 

@@ -110,6 +110,7 @@ def test_evaluation_plays_a_lost_episode_again():
     assert scores.returns.tolist() == scores.lengths.tolist() == [3, 3] and not Path("TROUBLE.exit").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["impala_gpu", "ppo_gpu"])
 def test_no_process_outlives_a_killed_run(script):
     """Not a hung worker, and not what its simulator started."""

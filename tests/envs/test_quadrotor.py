@@ -119,6 +119,6 @@ def test_bad_physics_are_refused(mass):
         gpu_envs.make("quadrotor", mass=mass)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_preset_learns_to_hold_its_place(without_export):
     assert train("ppo_gpu", "--preset quadrotor", quick=False)["eval_success"] > 0.9

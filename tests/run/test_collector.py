@@ -157,6 +157,7 @@ def test_an_error_in_the_thread_is_raised_by_every_fill(pool):
                 collector.fill()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_for_a_hung_simulator_and_the_thread_with_it(pool, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))

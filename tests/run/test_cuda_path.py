@@ -236,6 +236,7 @@ def test_tf32_is_on_for_hidden_layers_and_their_gradients_alone():
     assert during == [True] and not switch.allow_tf32
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_tf32_takes_over_products_and_keeps_their_maths(script, without_export, monkeypatch):

@@ -206,6 +206,7 @@ def test_processes_that_start_at_once_share_a_cache_and_mend_it(cache):
             library.write_bytes(library.read_bytes()[:3000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_group_while_compiling_saves_and_keeps_the_mode(number, monkeypatch, cache):
     monkeypatch.setenv("CC", fake_compiler('case "$*" in *-O1*) touch compiling; sleep 0.3;; esac; exec cc "$@"'))

@@ -45,6 +45,7 @@ def contents(run):
     return {path.name: path.read_bytes() for path in Path(run).iterdir() if path.is_file()}
 
 
+@pytest.mark.sampled
 @every_script
 def test_a_resumed_run_goes_on_bit_for_bit(script, capsys):
     flags = "--eval-interval 250"
@@ -69,6 +70,7 @@ def test_kills_at_random_times_change_nothing(script, tmp_path):
     assert outcome.kills and outcome.same_state and outcome.same_metrics
 
 
+@pytest.mark.sampled
 @every_script
 def test_a_finished_run_says_so_and_a_larger_total_extends_it(script, capsys):
     first = train(script, "--run-dir run")
@@ -245,6 +247,7 @@ def test_nothing_is_read_from_the_device_between_rows(script):
     assert counts[80] == counts[560] < counts[600]
 
 
+@pytest.mark.sampled
 @every_script
 def test_evaluation_is_on_a_grid_and_leaves_training_alone(script):
     train(script, "--run-dir plain")
