@@ -210,6 +210,7 @@ def test_it_learns(script, flags):
     assert train(script, f"--total-timesteps 20_000 --num-envs 16 {flags}", quick=False)["eval_return"] > -400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags"), [("td3_gpu", "--preset reach"), ("sac_gpu", "--env-id reach --steps-per-update 16")]
 )

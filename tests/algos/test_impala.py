@@ -69,6 +69,7 @@ def test_vtrace_is_the_papers_sum():
     torch.testing.assert_close(vtrace(ratio, reward, value, next_value, terminated, done, 0.9, 1.5, 0.8)[0], wanted)
 
 
+@pytest.mark.slow
 def test_it_learns_asynchronously_within_the_lag_bound():
     flags = "--env-kwargs worker_processes=2 max_episode_steps=100 --total-timesteps 16384 --max-staleness 3"
     threads, lags = threading.active_count(), []

@@ -37,6 +37,7 @@ class Locks(gpu_envs.BatchedEnv):
 LOCKS = f"--env-id {__file__}:Locks --learning-rate 0.02 --total-timesteps 1600"
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize(
     ("flags", "score"), [("--agent-ids", 2), ("--no-agent-ids", 1), ("--agent-ids --env-kwargs masks=True", 1.5)]
@@ -70,6 +71,7 @@ def test_value_normalisation_by_hand(script):
     torch.testing.assert_close(found["values"] + found["advantages"], torch.tensor([-1.0, 1.0]).expand(5, 8, 2))
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("size", [0.01, 1e4])
 def test_normalised_values_learn_rewards_of_any_size(script, size):

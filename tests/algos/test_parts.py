@@ -82,6 +82,7 @@ def test_the_copy_of_every_part_stands_alone_and_gives_the_same(capsys):
     assert checked.returncode == 0, checked.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_export")
 @pytest.mark.parametrize("script", WITH_ENCODERS)
 def test_every_script_with_images_uses_each_encoder_and_the_augmentation(script):

@@ -290,6 +290,7 @@ def test_compiled_closures_are_whole_graphs_and_compile_once(script, monkeypatch
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2 - has_flag(script, "--no-async")
 
 
+@pytest.mark.sampled
 def test_bf16_rounds_hidden_layers_and_no_last_one(script, without_export):
     hidden, last = set(), set()
 

@@ -101,6 +101,7 @@ def test_a_stopped_run_is_scored_drawn_and_exported_from_its_checkpoint(script, 
     assert printed_return(capsys, "run") == from_checkpoint
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("script", "flags"),
     [

@@ -30,7 +30,7 @@ BUFFERS = {
     "hindsight": (HindsightReplayBuffer, GOALS, lambda replay: replay.sample_relabelled(BATCH)),
     "frames": (FrameReplayBuffer, {}, lambda replay: replay.sample_n_step(BATCH, 3, 0.9)),
 }
-MODES = ["eager", "capture", "graph", pytest.param("compile", marks=[pytest.mark.compiles, pytest.mark.slow])]
+MODES = ["eager", "capture", "graph", pytest.param("compile", marks=[pytest.mark.compiles, pytest.mark.exhaustive])]
 
 
 def temporary_bytes(function, execution):
@@ -47,9 +47,7 @@ def temporary_bytes(function, execution):
     return max([arena, *map(int, lengths), *(event.cpu_memory_usage for event in profiler.events())])
 
 
-@pytest.mark.parametrize(
-    "execution", [*MODES[:-1], pytest.param("compile", marks=[pytest.mark.compiles, pytest.mark.exhaustive])]
-)
+@pytest.mark.parametrize("execution", MODES)
 @pytest.mark.parametrize("name", BUFFERS)
 def test_no_temporary_is_as_long_as_the_buffer(name, execution):
     kind, options, sample = BUFFERS[name]

@@ -178,6 +178,7 @@ def test_observations_arrive_exactly(space):
             assert obs.shape[1:] == space.shape and (obs.numpy().dtype == space.dtype or space.dtype == np.uint16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kwargs", [{"observation_space": space} for space in OBSERVATIONS] + [{"action_space": space} for space in ACTIONS]
 )

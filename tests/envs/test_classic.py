@@ -75,8 +75,9 @@ def test_gymnasiums_checker_accepts_ours(env_id):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize("env_id", MULTI_AGENT)
+@pytest.mark.parametrize(
+    ("env_id", "continuous"), [(x, False) for x in MULTI_AGENT] + [(x, True) for x in MULTI_AGENT if "simple" in x]
+)
 def test_pettingzoos_checkers_accept_ours(env_id, continuous):
     kwargs = {"continuous_actions": continuous} if env_id.startswith("simple") else {}
     kwargs |= {"num_taggers": 2, "num_runners": 5, "side": 2} if env_id == "tag_continuous" else {}

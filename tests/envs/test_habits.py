@@ -308,17 +308,18 @@ def test_episodes_end_where_the_simulator_says(name, kwargs):
         assert terminated.all() and env.pop_episode_statistics() == {"episodic_return": 5, "episodic_length": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "name"),
     [
         ("ppo_gpu", "Pushed"),
         ("ppo_gpu", "NestedHalls"),
-        pytest.param("ppo_gpu", "Numbered", marks=pytest.mark.slow),
-        pytest.param("mappo_gpu", "Team --env-kwargs of=Pushed", marks=pytest.mark.slow),
+        ("ppo_gpu", "Numbered"),
+        ("mappo_gpu", "Team --env-kwargs of=Pushed"),
     ],
 )
 def test_scripts_learn_with_any_action_space(script, name, without_export):
-    flags = f"--env-id {FILE}:{name} --num-envs 8 --num-steps 16 --total-timesteps 6000 --execution eager"
+    flags = f"--env-id {FILE}:{name} --num-envs 8 --num-steps 16 --total-timesteps 6000"
     assert train(script, flags, quick=False)["eval_return"] > 4.9
 
 

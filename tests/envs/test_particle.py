@@ -133,6 +133,7 @@ def test_success_terminates(env_id, max_cycles):
     assert any(references[0].unwrapped.terminations.values()) or not references[0].agents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", MODULES)
 def test_initial_states_have_the_original_distribution(env_id):
     env = gpu_envs.make(env_id, 20_000)

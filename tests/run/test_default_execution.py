@@ -80,6 +80,7 @@ def test_a_closure_that_went_eager_stays_eager_after_a_resume():
     assert identical(state("whole"), state("resumed"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "env_id"),
     [("ppo_gpu", "gym:CartPole-v1"), ("sac_gpu", "envpool:Pendulum-v1"), ("maddpg_gpu", "vmas:navigation")],

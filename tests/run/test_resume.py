@@ -195,6 +195,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(script, name, damage):
     assert path.read_bytes() == damaged
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("what", ["observation", "reward"])
 @every_script
@@ -226,6 +227,7 @@ def test_a_diverged_loss_is_named_and_never_saved(script):
     assert not Path("run", folder.RESULT).exists()
 
 
+@pytest.mark.sampled
 # IMPALA's simulators are on the host, so it reads every action.
 @pytest.mark.parametrize("script", [script for script in SCRIPTS if script != "impala_gpu"])
 def test_nothing_is_read_from_the_device_between_rows(script):
