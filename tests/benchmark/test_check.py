@@ -41,6 +41,12 @@ def test_host_reads_are_named_with_their_line(line):
     assert "mine.py:" in str(stop.value) and line in str(stop.value)
 
 
+def test_a_script_that_is_edited_again_is_quoted_as_it_is_now():
+    for line in ("batch['reward'].mean().item()", "batch['reward'].tolist()"):
+        with pytest.raises(SystemExit, match=re.escape(line)):
+            check_edited({UPDATE: f"{UPDATE}        {line}\n"})
+
+
 @pytest.mark.parametrize(
     "edits",
     [

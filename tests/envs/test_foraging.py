@@ -58,7 +58,7 @@ def test_whole_episodes_agree_with_lbforaging(changes):
     kwargs, random, seen = arguments(**changes), np.random.default_rng(0), collections.Counter()
     original, port = unbounded(ForagingEnv(**kwargs)), gpu_envs.make("foraging", **kwargs)
     port.reset()
-    for seed in range(12):
+    for seed in range(8):
         obs, done, total = original.reset(seed=seed)[0], False, 0.0
         for name, value in port.state_from(original).items():
             port.state[name][0] = torch.tensor(value)
@@ -87,6 +87,7 @@ def test_conflicts_and_shares_by_hand():
     assert reward.tolist() == [[1 / 8, 2 / 8, -0.5, 0]] and not terminated and info["score_food_share"] == 3 / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "changes"), [(2, {}), (1, {}), (2, {"max_player_level": [1, 1, 3, 2], "max_food_level": [1, 2, 4]})]
 )

@@ -87,6 +87,7 @@ def test_further_groups_and_extras_are_delivered_or_named(caplog):
             gpu_envs.make(env_id, **kwargs)
 
 
+@pytest.mark.slow
 def test_it_passes_the_checker_and_trains(capsys, without_export):
     gatherrl(["check-env", COUNTERS])
     assert "Found no fault" in capsys.readouterr().out

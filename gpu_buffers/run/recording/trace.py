@@ -74,6 +74,8 @@ class Problem(NamedTuple):
     line: Line = ()
 
     def __str__(self) -> str:
+        for file, _ in self.line:
+            linecache.checkcache(file)  # in a notebook, a script is edited and run again in one process
         lines = (f"\n  {file}:{number}: {linecache.getline(file, number).strip()}" for file, number in self.line[::-1])
         return f"{self.cause}.{''.join(lines)}"
 
