@@ -7,10 +7,10 @@ import sys
 import torch
 import torch.nn.functional as F  # noqa: F401 (the programs use it)
 
-from gpu_buffers.run.recording import Compiler
-from gpu_buffers.run.recording.check import Changes
-from gpu_buffers.run.recording.program import Program
-from gpu_buffers.run.recording.recorder import Recorder
+from gpu_buffers.jit import Compiler
+from gpu_buffers.jit.check import Changes
+from gpu_buffers.jit.program import Program
+from gpu_buffers.jit.recorder import Recorder
 
 DTYPES = [torch.float32] * 5 + [torch.float64, torch.int64, torch.int64, torch.int32, torch.int16, torch.int8]
 DTYPES += [torch.uint8, torch.bool]

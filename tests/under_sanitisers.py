@@ -3,9 +3,9 @@
 import random_programs
 import torch
 
-from gpu_buffers.run.recording import Compiler, program, source
-from gpu_buffers.run.recording.check import Changes
-from gpu_buffers.run.recording.recorder import Recorder
+from gpu_buffers.jit import Compiler, program, source
+from gpu_buffers.jit.check import Changes
+from gpu_buffers.jit.recorder import Recorder
 
 lay_out = program.Program.lay_out
 

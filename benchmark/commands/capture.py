@@ -1,75 +1,81 @@
-"""Two stand-ins for CUDA graph capture that need no GPU."""
+"""What can be learnt of a closure without a GPU: whether it is replayed, and whether it keeps to one device."""
 
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gpu_buffers.jit import Problem, RecordedClosure
 from gpu_buffers.run import RunError
-from gpu_buffers.run.errors import first_line
 from gpu_buffers.run.execution import name_of
-from gpu_buffers.run.recording import Problem, RecordedClosure
 
 aten = torch.ops.aten
+INDEXING = (aten.index, aten.index_put, aten.index_put_)
 
 
 class CaptureError(RunError):
-    """Code that a CUDA graph would refuse, or would replay wrongly."""
+    """Code that cannot be replayed, or that would fail on a GPU."""
 
 
-class DeviceOnly(TorchDispatchMode):
-    """Rejects CPU operands, which the `meta` device lets through and a captured graph would freeze."""
+class MixedDevices(Exception):
+    pass
+
+
+class MetaAsGpu(TorchDispatchMode):
+    """CUDA takes a CPU's tensor only as a number, as indices or to copy. A read of `meta` gives 1, or zeros."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(leaf, Tensor) and not leaf.is_meta for leaf in tree_leaves((args, kwargs))):
-            raise RuntimeError(f"{func} has an operand on the CPU")
-        if func is aten._local_scalar_dense.default:
-            raise RuntimeError("a tensor's value is needed in Python")
-        if func in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default):
-            masked = any(index is not None and index.dtype == torch.bool for index in args[1])
-            if masked:
-                raise RuntimeError("indexing with a boolean mask reads the mask on the host")
-        return func(*args, **(kwargs or {}))
-
-
-class NoHostData(torch.overrides.TorchFunctionMode):
-    """Rejects `torch.tensor(data, device=...)`: a copy from the host, which `meta` skips before any dispatch."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.tensor, torch.as_tensor) and args and not isinstance(args[0], Tensor):
-            raise RuntimeError(f"torch.{func.__name__} copies from the host")
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype).item()
+        if func is aten.copy_.default:
+            return args[0].zero_() if args[1].is_meta and not args[0].is_meta else func(*args, **kwargs)
+        if func is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        operands = (args[0], args[2:]) if func.overloadpacket in INDEXING and args[0].is_meta else (args, kwargs)
+        tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
+        written = tensors[:1] if func._schema.is_mutable else []
+        on_cpu = [x for x in tensors if x.is_cpu and (x.dim() or any(x is each for each in written))]
+        if on_cpu and any(x.is_meta for x in tensors):
+            raise MixedDevices(func.overloadpacket.__name__)
+        return func(*args, **kwargs)
 
 
 def call_on_meta(function: Callable[[], Any], name: str) -> Any:
-    """Call a closure whose tensors are on `meta`, where any read by the host raises."""
+    """Call a closure whose tensors are on `meta`, which stands in for a GPU."""
+    fused = mock.patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["cpu", "meta"])
     try:
-        with NoHostData(), DeviceOnly():
+        with fused, MetaAsGpu():
             return function()
-    except (RuntimeError, NotImplementedError, TypeError) as error:
+    except MixedDevices as error:
         libraries = (Path(torch.__file__).parent, Path(__file__).parent)
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if not any(Path(f.filename).is_relative_to(folder) for folder in libraries)]
         place = f"\n  {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
         raise CaptureError(
-            f"{name} reads from the device or uses a CPU tensor ({first_line(error)}).{place}\n"
-            "Replace .item(), `if tensor` and boolean indexing by torch.where, and create tensors on the device: "
-            "constants once, during set-up."
+            f"{name} would fail on a GPU, since it gives {error} a CPU tensor beside the device's.{place}\n"
+            "Make that tensor with device=, such as device=obs.device."
         ) from error
 
 
-def replayed(function: Callable[[], Any], calls: int = 1, capturable: bool = True) -> RecordedClosure[Any]:
-    """The closure in capture mode. As under a CUDA graph, its operations run again and its Python does not."""
+def replayed(
+    function: Callable[[], Any],
+    calls: int = 1,
+    capturable: bool = True,
+    separate: Callable[[Problem], None] | None = None,
+) -> RecordedClosure[Any]:
+    """The closure in capture mode. Without `separate`, a simulator that must be called from Python is a fault too."""
 
     def give_up(problem: Problem) -> None:
         raise CaptureError(f"{name_of(function)} {problem}")
 
-    return RecordedClosure(function, calls, None, give_up, needs_host_call=not capturable)
+    return RecordedClosure(function, calls, None, give_up, not capturable, separate=separate or give_up)
 
 
 def identical(a: Any, b: Any) -> bool:

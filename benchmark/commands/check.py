@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_buffers.run import RunError
 from gpu_buffers.run.checkpoint import gather_state
-from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
-from gpu_buffers.run.execution import notify_capture_fallback, repeated
+from gpu_buffers.jit import MOST_RECORDINGS
+from gpu_buffers.run.execution import notify_capture_fallback, repeated, simulator_notice
 from gpu_buffers.run.metrics import CallHistory
-from gpu_buffers.run.recording import Compiler, RecordedClosure
+from gpu_buffers.jit import Compiler, RecordedClosure
 
-from .capture import CaptureError, call_on_meta, identical, replayed
+from .capture import CaptureError, MetaAsGpu, call_on_meta, identical, replayed
 from .fallbacks import describe_fallbacks
 from .instrumented import Closure, DryRun, Enough, run_under
 from .scripts import find_script
@@ -38,12 +37,11 @@ def check(script: str, flags: tuple[str, ...] = (), /) -> None:
     names = ", ".join(closures)
     if not closures:
         raise RunError(f"{path} captures nothing with these flags, so there is nothing to check.")
-    if replay.uncaptured:
-        print(f"Not captured on a GPU, as an outside simulator is called: {', '.join(replay.uncaptured)}.")
-        print("Skipped the check for CPU tensors, which needs every closure on the device.")
+    if any(not closure.program or closure.program.trace.answers for closure in replay.closures.values()):
+        print("Skipped the check for CPU tensors, since a closure calls a simulator from Python.")
     else:
         probe(path, flags, "meta")
-        print(f"No host reads or CPU tensors in {names}.")
+        print(f"No CPU tensor meets one of the device in {names}.")
 
     eager = probe(path, flags, "eager")
     if not (differing := differences(eager, replay)):
@@ -74,31 +72,27 @@ class Probe(DryRun):
         super().__init__(*args, **kwargs)
         if self.mode == "meta":
             self.device = torch.device("meta")
-        self.reads = DriverMayRead()
-        self.uncaptured: list[str] = []
         self.closures: dict[str, RecordedClosure[Any]] = {}
         self.outputs: dict[str, Any] = {}
         self.seen: dict[str, Any] = {}
         self.iterations_after_capture = 0
 
     def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
-        self.uncaptured += [name] * (not capturable)
         if self.mode == "replay":
-            return self._unsaved.wrap(function, self.closures.setdefault(name, replayed(function, calls, capturable)))
+            closure = replayed(function, calls, capturable, lambda problem: print(simulator_notice(name, problem)))
+            return self._unsaved.wrap(function, self.closures.setdefault(name, closure))
         return function if self.mode == "meta" else repeated(function, calls)
 
     def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
         if self.mode != "meta":
             return wrapped()
         if self.calls[name] <= 2:  # meta is slow, and later calls would show nothing new
-            self.reads.allowed = False
             self.outputs[name] = call_on_meta(wrapped, name)
-            self.reads.allowed = True
         return self.outputs[name]
 
     def __enter__(self) -> Self:
         if self.mode == "meta":
-            self._cleanup.enter_context(self.reads)
+            self._cleanup.enter_context(MetaAsGpu())
         return self
 
     def log(self, values: Any, steps: int | None = None) -> None:
@@ -115,8 +109,8 @@ class Probe(DryRun):
         super().end_iteration(evaluate)
         if not self.calls or (self.mode == "meta" and self.all_called(2)):
             raise Enough
-        self.iterations_after_capture += self.all_called(WARM_UP_CALLS + 1)
-        if self.all_called(WARM_UP_CALLS + REPLAYS + 1) and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
+        self.iterations_after_capture += self.all_called(MOST_RECORDINGS + 1)
+        if self.all_called(MOST_RECORDINGS + REPLAYS + 1) and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
             self.seen.update(copy.deepcopy(gather_state(self._checkpointer.parts)))
             raise Enough
 
@@ -124,23 +118,6 @@ class Probe(DryRun):
         raise RunError(
             f"The run ended before its closures were replayed ({dict(self.calls)}): raise --total-timesteps."
         )
-
-
-class DriverMayRead(TorchDispatchMode):
-    """Outside closures a script may read from the device. `meta` holds nothing, so it reads 1 or a tensor of zeros."""
-
-    allowed = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.allowed:
-            return func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return torch.ones((), dtype=args[0].dtype).item()
-        if func is torch.ops.aten.copy_.default and args[1].is_meta and not args[0].is_meta:
-            return args[0].zero_()
-        if func is torch.ops.aten._to_copy.default and args[0].is_meta and str((kwargs or {}).get("device")) == "cpu":
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
-        return func(*args, **(kwargs or {}))
 
 
 def probe(path: Path, flags: Sequence[str], mode: str) -> Probe:

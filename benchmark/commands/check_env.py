@@ -104,12 +104,12 @@ def check_capture(make: Callable[..., gpu_envs.Env]) -> str:
             return [copy.deepcopy(wrapped()) for _ in range(30)]
 
         eager = outputs(lambda step: step)
-        elsewhere, elsewhere_action = make(COPIES, "meta"), action.to("meta")
-        call_on_meta(elsewhere.reset, "reset()")
-        call_on_meta(lambda: elsewhere.step(elsewhere_action), "step()")
         if not identical(eager, outputs(replayed)):
             raise CaptureError(
                 "A replayed step gives other results than an eager one. Something changes in Python between steps, "
                 "such as a counter or a random number: keep it in the state, as a tensor."
             )
+        elsewhere, elsewhere_action = make(COPIES, "meta"), action.to("meta")
+        call_on_meta(elsewhere.reset, "reset()")
+        call_on_meta(lambda: elsewhere.step(elsewhere_action), "step()")
     return "no host reads or CPU tensors, and replay gives exactly the eager results"

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run.recording import Compiler, RecordedClosure
-from gpu_buffers.run.recording.program import Program
+from gpu_buffers.jit import Compiler, RecordedClosure
+from gpu_buffers.jit.program import Program
 
 TIMED_CALLS = 5
 

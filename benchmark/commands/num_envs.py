@@ -15,7 +15,7 @@ import torch
 
 from gpu_buffers.memory import free_bytes
 from gpu_buffers.run import RunError
-from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.jit import MOST_RECORDINGS
 from gpu_buffers.run.execution import RECORDED
 from gpu_buffers.run.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
@@ -95,7 +95,7 @@ class Timed(DryRun):
             speed = (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
             self.figures = {"steps_per_second": speed, "bytes": memory, "execution": self.execution}
             raise Enough
-        if self.all_called(WARM_UP_CALLS + 1 if self.execution in RECORDED else 1):
+        if self.all_called(MOST_RECORDINGS + 1 if self.execution in RECORDED else 1):
             self.began = self.step, time.perf_counter()
 
 

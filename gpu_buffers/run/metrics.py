@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..jit import is_recording
 from .errors import RunError
 from .folder import replacing
 
@@ -42,24 +43,28 @@ class CallHistory:
         self.table = torch.zeros(calls * MOST_NAMES, dtype=torch.float32, device=device)
         self.calls, self.position = calls, torch.zeros(1, dtype=torch.int64, device=device)
 
-    def rows(self) -> Tensor:
-        return self.table[: self.calls * len(self.names)].view(self.calls, len(self.names))
+    def rows(self, width: int = 0) -> Tensor:
+        return self.table[: self.calls * (width or len(self.names))].view(self.calls, -1)
 
-    def keeping(self, function: Callable[[], Mapping[str, Tensor | float]]) -> Callable[[], object]:
+    def note_names(self, values: Mapping[str, object]) -> None:
+        self.names = self.names or tuple(values)
+        if tuple(values) != self.names or not 0 < len(values) <= MOST_NAMES:
+            raise RunError(f"A logged closure must return the same 1 to {MOST_NAMES:,} names, in the same order.")
+
+    def keeping(self, function: Callable[[], Mapping[str, Tensor | float]]) -> Callable[[], dict[str, Tensor]]:
         @functools.wraps(function)
         def call_and_keep() -> dict[str, Tensor]:
             values = function()
-            if torch.compiler.is_compiling() or not self.names:  # torch would compile again once there are names
-                self.names = tuple(values)
-            if tuple(values) != self.names or not 0 < len(values) <= MOST_NAMES:
-                raise RunError(f"A logged closure must return the same 1 to {MOST_NAMES:,} names, in the same order.")
+            # In a replay the names cannot change, and noting them would be a change in Python.
+            if not (torch.compiler.is_compiling() or is_recording()) or not 0 < len(values) <= MOST_NAMES:
+                self.note_names(values)
             means = [
                 x.detach().mean(dtype=torch.float32) if isinstance(x, Tensor) else self.table.new_full((), x)
                 for x in values.values()
             ]
-            self.rows().index_copy_(0, self.position, torch.stack(means)[None])
+            self.rows(len(values)).index_copy_(0, self.position, torch.stack(means)[None])
             self.position.add_(1).remainder_(self.calls)
-            return dict(zip(self.names, means, strict=True))  # so that each is held to eager on its own scale
+            return dict(zip(values, means, strict=True))  # so that each is held to eager on its own scale
 
         return call_and_keep
 

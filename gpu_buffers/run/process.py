@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
+from ..jit.heap import keep_freed_memory
 from .flags import ArgsT, Presets, parse_args
-from .recording.heap import keep_freed_memory
 from .simulator_faults import noticing_hangs, refusal_of_exit
 from .sizes import Sizes, explaining_sizes
 

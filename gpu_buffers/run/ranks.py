@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..jit import on_host
 from .errors import RunError
 from .flags import spell
 from .randomness import derive_seed
-from .recording import on_host
 
 # Between CPUs, sending to everyone at once takes a quarter of the time of all_reduce, but grows with the ranks.
 FEW_RANKS = 4

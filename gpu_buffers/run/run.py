@@ -18,7 +18,7 @@ from .checkpoint import Checkpointer, require_host_memory
 from .chunks import ChunkDiscount
 from .clock import Clock
 from .errors import RunError, notify
-from .execution import Accelerator
+from .execution import Accelerator, uses_inductor
 from .export import Exporter
 from .flags import check_flags, check_numbers
 from .kept import KeptPolicies
@@ -31,7 +31,6 @@ from .process import start_time, was_launched
 from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
 from .ranks import Ranks
-from .recording import note_host_value
 from .scale import StorageCheck
 from .signals import Signals
 from .simulator_faults import close_or_warn, refusal_of_exit
@@ -73,8 +72,6 @@ class Run:
     environments, `step` counts one member's steps, and `evaluate` gives each member's.
     `distributed` says that the script uses `ranks`, so that torchrun may start several of it.
     """
-
-    unguarded = True  # a recorded closure may hold the run, since `step` tells when it is read
 
     def __init__(
         self,
@@ -132,7 +129,6 @@ class Run:
     @property
     def step(self) -> int:
         """Environment steps so far. The script adds its actions, and a chunk of them counts as all its steps."""
-        note_host_value("run.step")
         return self._step
 
     @step.setter
@@ -182,11 +178,11 @@ class Run:
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
         """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
 
-        On a CPU the work around that simulator is still recorded.
+        The work around that simulator is still recorded.
         """
         fast = self._accelerator.wrap(function, self.execution, capturable, calls)
         # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
-        compiled = self.execution == "compile" or (self.execution == "graph" and self.device.type != "cpu")
+        compiled = uses_inductor(self.execution, self.device)
         goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
         if compiled or goes_on or self._accelerator.evaluating or self.device.type == "meta":
             return fast
@@ -200,7 +196,7 @@ class Run:
         fast = self.accelerate(history.keeping(function), calls=calls)
 
         def call() -> None:
-            fast()
+            history.note_names(fast())
             self._log_history(history)
 
         return call
@@ -219,7 +215,6 @@ class Run:
             self._group.notify(warning)
         if self._env and self._env.max_episode_steps is None and self.ranks.first:
             self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
-        self._cleanup.callback(self._accelerator.release)  # closing the process group can hang if a graph holds it
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._args.total_timesteps
         self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
@@ -365,14 +360,15 @@ class Run:
         saved = self._checkpointer.load(edited=self._args.allow_changed_code)
         self._step = self._iteration_began = saved["step"]
         self._pending.totals = saved["unwritten_metrics"]
-        self._accelerator.eager |= {} if self._args.allow_changed_code else saved.get("eager_closures", {})
+        if not self._args.allow_changed_code:
+            self._accelerator.load_state_dict(saved)
         self._clock.load_state_dict(saved["seconds"])
         return saved["metrics_bytes"]
 
     def _save(self) -> None:
         self._check_storage(self.step)
         rows = self._logger.sync()
-        bookkeeping = {"seconds": self._clock.state_dict(), **rows, "eager_closures": self._accelerator.eager}
+        bookkeeping = {"seconds": self._clock.state_dict(), **rows, **self._accelerator.state_dict()}
         with self._signals.writing():
             self._checkpointer.save(self.step, bookkeeping)
             if self.ranks.first and self._kept.keep_all:

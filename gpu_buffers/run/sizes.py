@@ -33,7 +33,7 @@ TOO_LARGE = re.compile(
     r"DefaultCPUAllocator|std::bad_alloc|size calculation overflowed|integer multiplication overflow"
     r"|Overflow when unpacking long|array is too big|Maximum allowed dimension exceeded|index-sized integer"
 )
-IN_A_LIBRARY = re.compile(r"-packages[/\\](torch|numpy|gymnasium)[/\\]|[/\\]recording[/\\]")
+IN_A_LIBRARY = re.compile(r"-packages[/\\](torch|numpy|gymnasium)[/\\]|gpu_buffers[/\\]jit[/\\]")
 MEMBER_BYTES = 1000  # its flags, and its columns of a row of metrics
 LARGE_LAYER, ALWAYS_FITS = 2**20, 2**25
 # The true peak is several times what is counted here, and the system may then end the process without a word.

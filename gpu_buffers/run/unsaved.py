@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .adam import Adam
-from .execution import after_first_call, name_of
+from .execution import name_of
 
 T = TypeVar("T")
 STATEFUL = Tensor | nn.Module | Adam | torch.optim.Optimizer
@@ -98,7 +98,15 @@ class UnsavedWatch(TorchDispatchMode):
                         f"it again. Add {name}={name} to run.restore()."
                     )
 
-        return after_first_call(fast, watching)
+        first = [watching()]
+
+        def call() -> T:
+            if not first:
+                return fast()
+            with first.pop():
+                return fast()
+
+        return call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):  # such as torch.cond

@@ -17,13 +17,13 @@ from gpu_benchmark.commands.doctor.worker import Job
 from gpu_benchmark.commands.scripts import self_contained_scripts
 
 SKIPS_THE_UPDATE = """
-from gpu_buffers.run.recording import RecordedClosure
+from gpu_buffers.jit import RecordedClosure
 replay = RecordedClosure.__call__
 RecordedClosure.__call__ = lambda self: None if self.function.__name__ == "update" and self.made > 8 else replay(self)
 """
 # As under a CUDA graph, nothing notices a change in Python.
 BLIND = """
-from gpu_buffers.run.recording import closure, guards
+from gpu_buffers.jit import closure, guards
 closure.INTERVAL_GROWTH, guards.Guards.changed = 10**9, lambda *args, **kwargs: None
 """
 SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))"

@@ -19,7 +19,7 @@ import gpu_envs
 from gpu_benchmark.commands.capture import call_on_meta
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Run, RunError, checkpoint, execution, hardware, parse_args, tf32
-from gpu_buffers.run.op_counter import OpCounter
+from gpu_benchmark.commands.doctor.op_counter import OpCounter
 from gpu_envs.adapters.upload import in_one_copy, upload
 from gpu_envs.evaluation import Episodes
 

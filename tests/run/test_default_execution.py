@@ -18,7 +18,7 @@ import gpu_envs
 from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, accelerate, parse_args
-from gpu_buffers.run.recording import Compiler, RecordedClosure, compiler
+from gpu_buffers.jit import Compiler, RecordedClosure, compiler
 
 CPU = torch.device("cpu")
 LOSS = "        gradients, norm = clip_gradients("

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from support import ROOT, shell
 
 from gpu_buffers.run.hardware import cpu_info
-from gpu_buffers.run.recording import Compiler, operations
-from gpu_buffers.run.recording.check import Changes
-from gpu_buffers.run.recording.compiler import HERE
-from gpu_buffers.run.recording.program import Program
-from gpu_buffers.run.recording.recorder import Recorder
+from gpu_buffers.jit import Compiler, operations
+from gpu_buffers.jit.check import Changes
+from gpu_buffers.jit.c.compiler import HERE
+from gpu_buffers.jit.program import Program
+from gpu_buffers.jit.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 SEEDS = st.integers(0, 2**31)
@@ -64,7 +64,7 @@ def test_more_random_programs_with_each_compiler_and_three_threads(command, monk
     if not shutil.which(command):
         pytest.skip(f"needs {command}")
     monkeypatch.setenv("CC", command)
-    monkeypatch.setattr("gpu_buffers.run.recording.source.SHARED_LOOP", 64)
+    monkeypatch.setattr("gpu_buffers.jit.c.source.SHARED_LOOP", 64)
     threads(3)
     compiler = Compiler(random_programs.fail)
     assert sum(random_programs.compare(seed, compiler) for seed in range(30)) > 10

@@ -13,8 +13,8 @@ from torch import nn
 
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import RunError, accelerate
-from gpu_buffers.run.recording import Compiler, RecordedClosure, closure, on_host, operations
-from gpu_buffers.run.recording.check import excess
+from gpu_buffers.jit import Compiler, RecordedClosure, closure, on_host, operations
+from gpu_buffers.jit.check import excess
 
 CPU = torch.device("cpu")
 SCALE = 1.0
@@ -333,7 +333,7 @@ def learner(size):
 @pytest.mark.parametrize("size", [10, 100_000], ids=["kept whole", "kept by rows"])
 @pytest.mark.parametrize("kept_bytes", [0, 2**24], ids=["large", "small"])
 def test_checks_leave_no_trace_whenever_they_fall(size, kept_bytes, compiler, monkeypatch):
-    monkeypatch.setattr("gpu_buffers.run.recording.program.KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("gpu_buffers.jit.program.KEPT_BYTES", kept_bytes)
     seen = []
     for growth, calls in ((16, 1), (2, 8), (1, 5)):
         monkeypatch.setattr(closure, "INTERVAL_GROWTH", growth)

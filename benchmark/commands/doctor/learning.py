@@ -6,7 +6,7 @@ from typing import Any
 
 import gpu_envs
 from gpu_buffers.run import Run, folder
-from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
+from gpu_buffers.jit import MOST_RECORDINGS
 
 from ..instrumented import Closure
 from ..trained import load_program
@@ -35,7 +35,7 @@ class Learner(WatchedRun):
 
     def _evaluate(self, evaluate: Closure) -> list[dict[str, float]]:
         scores = super()._evaluate(evaluate)
-        if self.all_called(WARM_UP_CALLS + 2):  # before that, no graph has done any of the learning
+        if self.all_called(MOST_RECORDINGS + 2):  # before that, no graph has done any of the learning
             self.best = max(self.best, statistics.mean(each["episodic_return"] for each in scores))
         return scores
 

@@ -11,14 +11,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpu_buffers.run.cuda_graphs import WARM_UP_CALLS
-from gpu_buffers.run.op_counter import OpCounter
+from gpu_buffers.jit import MOST_RECORDINGS
+
 from gpu_buffers.run.process import peak_bytes
 
 from ...speed import ppo, sampling
 from ...speed.peers import REJAX
 from ...speed.timing import torch_wait
 from ..instrumented import Closure, Enough
+from .op_counter import OpCounter
 from .watched import WatchedRun, watch
 from .worker import Job, Skipped
 
@@ -63,7 +64,7 @@ class Timer(WatchedRun):
     def measure(self) -> Any:
         """Each `yield` lets the script make an iteration."""
         wait = torch_wait(str(self.device))
-        while not self.all_called(WARM_UP_CALLS + 1 if self.device.type == "cuda" else 2):
+        while not self.all_called(MOST_RECORDINGS + 1 if self.device.type == "cuda" else 2):
             self.job.show_life()
             yield
         wait()

@@ -145,6 +145,7 @@ class BatchedEnv(Env):
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
         state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
         self._check_transition(state, reward, terminated)
+        reward = reward if reward.is_floating_point() else reward.float()  # it may be whole in some steps only
         outcome = self._outcome(state)
 
         elapsed = self._elapsed + 1

@@ -15,6 +15,7 @@ from ..errors import EnvError, require_count
 from ..memory import STATISTICS_BYTES, require_memory
 from .actions import has_bounds
 from .attributes import apply
+from .on_host import on_host_if_needed
 from .parts import Part
 from .reading import Reading
 from .spaces import outline_actions, pack_parts, pack_space
@@ -99,6 +100,12 @@ class Env(ABC):
     """The steps that one action stands for."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A step that is not safe to replay is then called from Python, and the closure around it stays fast."""
+        super().__init_subclass__(**kwargs)
+        if "step" in vars(cls):
+            cls.step = on_host_if_needed(cls.step)  # type: ignore[method-assign]
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from ..statements import (
     reshaped,
     spliced,
 )
-from ..trace import View
+from ...trace import View
 from .table import ROWS, row
 
 # Multiplications in the largest float32 product that our own kernel makes, and in the largest of another dtype.

@@ -14,7 +14,7 @@ from ..statements import (
     Statement,
     Unsupported,
 )
-from ..trace import Operation, View, leaves
+from ...trace import Operation, View, leaves
 
 # The results' views already say all that these do.
 DESCRIBE_RESULTS = set("out dtype layout device pin_memory memory_format non_blocking keepdim size".split())

@@ -26,8 +26,10 @@ def bind(op: Operation, tensor: Callable[[View], Tensor]) -> Callable[[], object
     args, kwargs = replace(View, tensor, (op.args, op.kwargs))
     results = [tensor(view) for view in leaves(View, op.results)]
     name = op.function._opname if op.function.namespace == "aten" else ""
+    if "device" in kwargs and results:
+        kwargs["device"] = results[0].device
     by_number = name.rstrip("_") in ARITHMETIC and isinstance(args[0], Tensor) and type(args[1]) in (int, float)
-    if by_number and args[0].dtype in (torch.float32, torch.float64):  # torch would make this tensor at every call
+    if by_number and args[0].is_cpu and args[0].dtype in (torch.float32, torch.float64):  # or torch makes it each time
         args = (args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:])
     if all(view in op.written for view in leaves(View, op.results)):
         function = getattr(Tensor, name) if name in METHODS and not kwargs else op.function._op
@@ -50,6 +52,24 @@ def store(op: Operation, places: Sequence[Tensor], values: Any) -> None:
         raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
     for place, value in zip(places, found, strict=True):
         place.copy_(value.detach() if value.requires_grad else value)
+
+
+def store_answer(op: Operation, place: Any, value: Any) -> None:
+    """What a call on the host returned. A dict's entries go by name, and a float may hold a number of any dtype."""
+    if isinstance(place, Tensor):
+        fits = isinstance(value, Tensor) and value.shape == place.shape
+        if fits and (value.dtype == place.dtype or (place.is_floating_point() and not value.is_complex())):
+            place.copy_(value.detach() if value.requires_grad else value)
+            return
+    elif isinstance(place, dict | list | tuple) and type(value) is type(place) and len(value) == len(place):
+        if not isinstance(place, dict) or value.keys() == place.keys():
+            for key in place if isinstance(place, dict) else range(len(place)):
+                store_answer(op, place[key], value[key])
+            return
+    elif place is None and value is None:
+        return
+    cause = f"{op.function.__name__}() gave other entries, shapes or dtypes than when it was recorded"
+    raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
 
 
 def is_plain_draw(op: Operation) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .trace import Buffer, Line, View
+from ..trace import Buffer, Line, View
 
 TYPES = {
     torch.float32: "f32",

@@ -15,7 +15,7 @@ from ..statements import (
     reshaped,
     spliced,
 )
-from ..trace import View
+from ...trace import View
 from .table import row
 
 

@@ -12,7 +12,7 @@ from ..statements import (
     position,
     spliced,
 )
-from ..trace import View
+from ...trace import View
 from .table import row
 
 

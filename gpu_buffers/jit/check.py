@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .program import Program
-from .trace import Operation, Problem, Trace, View, leaves, replace
+from .program import Program, Replayer
+from .trace import Operation, Problem, RandomState, Trace, View, leaves, replace
 
 WHOLE_BYTES = 2**20
 COMPARED_AT_ONCE = 2**16
@@ -41,13 +41,16 @@ class Changes:
 
     def note_tensor(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()).nbytes() <= WHOLE_BYTES:
-            whole = torch.empty(0, dtype=tensor.dtype).set_(storage)
+            whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
             self.keep(whole, whole.clone, whole.copy_)
 
     def note_operation(self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[View]) -> None:
         if torch.Tag.nondeterministic_seeded in func.tags:
-            generator = next(leaves(torch.Generator, (args, kwargs)), torch.default_generator)
-            self.generators.setdefault(generator, generator.get_state())
+            own = list(leaves(torch.Generator, (args, kwargs)))
+            on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+            for generator in own or [torch.default_generator, *on_gpu]:
+                if not any(each._cdata == generator._cdata for each in self.generators):  # type: ignore[attr-defined]
+                    self.generators[generator] = generator.get_state()
         for view in (view for view in written if view.buffer.nbytes > WHOLE_BYTES):
             assert view.buffer.tensor is not None
             x, name, bind = view.over(view.buffer.tensor.untyped_storage()), func._opname, functools.partial
@@ -125,7 +128,7 @@ class Jittered(Program):
         if x.nbytes > WHOLE_BYTES:  # noise along each axis in turn takes next to no memory
             shapes = [torch.Size([n] + [1] * later) for later, n in enumerate(reversed(x.shape))]
         for shape in shapes:
-            x.mul_(torch.rand(shape, generator=self.generator, dtype=x.dtype).sub_(0.5).mul_(size).add_(1))
+            x.mul_(torch.rand(shape, generator=self.generator, dtype=x.dtype).sub_(0.5).mul_(size).add_(1).to(x.device))
         return x
 
     def torch_step(self, op: Operation) -> Callable[[], object]:
@@ -146,7 +149,7 @@ class Jittered(Program):
         return step
 
 
-def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tuple[Any, Problem | None]:
+def check(program: Replayer, trace: Trace, changes: Changes, outputs: Any) -> tuple[Any, Problem | None]:
     """Returns outputs and leaves the state that goes with them: the program's, if it agrees with the recorded call.
 
     Else they are the recorded call's, as also after a call on the host, which has acted on the recorded values.
@@ -157,12 +160,12 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
         assert buffer.tensor is not None
         whole = buffer.tensor.view(dtypes.get(buffer, torch.uint8))
         changes.regions.append(Region(whole.clone, whole.copy_, torch.zeros_like(whole), whole.data_ptr()))
-    before, recorded, random_state = changes.before(), list(changes.read()), torch.get_rng_state()
+    before, recorded, random_state = changes.before(), list(changes.read()), RandomState()
     wanted = [*recorded, *leaves(Tensor, outputs)]
 
     program.trim()
 
-    def attempt(candidate: Program) -> tuple[Any, list[float]]:
+    def attempt(candidate: Replayer) -> tuple[Any, list[float]]:
         changes.write(before)
         results = candidate.run(answers=trace.answers)
         candidate.trim()
@@ -170,6 +173,8 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
         return results, [excess(*pair, *before[index : index + 1]) for index, pair in enumerate(pairs)]
 
     try:
+        changes.write(before)
+        program.warm_up(trace.answers)
         results, errors = attempt(program)
         if any(errors):
             state, jittered = list(changes.read()), Jittered(trace)
@@ -184,11 +189,11 @@ def check(program: Program, trace: Trace, changes: Changes, outputs: Any) -> tup
             changes.write(state)
         problem = blame(trace, changes, errors) if any(errors) else None
     except Exception as error:  # the call itself has just succeeded
-        problem = Problem(f"fails when it is replayed ({str(error).splitlines()[0]})")
+        problem = Problem(f"fails when it is replayed ({str(error).strip().partition(chr(10))[0]})")
     if problem or trace.answers:
         changes.write(recorded)
         if trace.answers:
-            torch.set_rng_state(random_state)
+            random_state.restore()
         return outputs, problem
     return results, None
 

@@ -1,24 +1,16 @@
 """One call of a closure, as a list of operations on places in memory."""
 
-import dis
-import functools
 import linecache
 import math
-import re
-import sysconfig
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import CodeType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-LIBRARIES = (Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parent.parent)
+CPU = torch.device("cpu")
 Line = tuple[tuple[str, int], ...]
 """File and number of the closure's own line, after those of the line that it called, if that is in another file."""
 
@@ -26,10 +18,14 @@ Line = tuple[tuple[str, int], ...]
 class Buffer:
     """A storage. `tensor` is set if it outlives the call, and keeps it alive."""
 
-    def __init__(self, nbytes: int, tensor: Tensor | None = None) -> None:
-        self.nbytes, self.tensor = nbytes, tensor
+    def __init__(self, nbytes: int, tensor: Tensor | None = None, device: torch.device = CPU) -> None:
+        self.nbytes, self.tensor, self.device = nbytes, tensor, device
         self.address = tensor.untyped_storage().data_ptr() if tensor is not None else None
         """Where it was before the call, unless the call made it."""
+
+    def made_at(self) -> int | None:
+        """Its address, if the call made it and it outlives the call."""
+        return self.tensor.untyped_storage().data_ptr() if self.tensor is not None and self.address is None else None
 
 
 class View(NamedTuple):
@@ -42,7 +38,7 @@ class View(NamedTuple):
     def over(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
         """As a tensor, given that the buffer begins `start` bytes into this storage."""
         offset = start // self.dtype.itemsize + self.offset
-        return torch.empty(0, dtype=self.dtype).set_(storage, offset, self.shape, self.strides)
+        return torch.empty(0, dtype=self.dtype, device=self.buffer.device).set_(storage, offset, self.shape, self.strides)
 
     @property
     def size(self) -> int:
@@ -58,10 +54,12 @@ class Operation:
     line: Line
     written: list[View] = field(default_factory=list)
     """Those of its arguments that it changes."""
+    on_host: bool = False
+    grad_enabled: bool = False
 
     @property
-    def on_host(self) -> bool:
-        return hasattr(self.function, "runs_on_host")
+    def draws(self) -> bool:
+        return not self.on_host and torch.Tag.nondeterministic_seeded in self.function.tags
 
     def views(self) -> list[View]:
         return list(leaves(View, (self.args, self.kwargs, self.results)))
@@ -72,6 +70,8 @@ class Problem(NamedTuple):
 
     cause: str
     line: Line = ()
+    in_part: bool = False
+    """Whether it lies in a part of the closure that could be called on the host instead, such as a simulator."""
 
     def __str__(self) -> str:
         for file, _ in self.line:
@@ -80,22 +80,42 @@ class Problem(NamedTuple):
         return f"{self.cause}.{''.join(lines)}"
 
 
+class Answer(NamedTuple):
+    """What a call on the host returned, and torch's random state after it."""
+
+    value: Any
+    random_state: "RandomState"
+
+
+class RandomState:
+    """That of the default generators of the CPU and of a GPU in use, as it is now."""
+
+    def __init__(self) -> None:
+        self.cpu = torch.get_rng_state()
+        self.cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.cpu)
+        if self.cuda is not None:
+            torch.cuda.set_rng_state(self.cuda)
+
+
 @dataclass
 class Trace:
     operations: list[Operation] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     outputs: Any = None
-    answers: list[tuple[Any, Tensor]] = field(default_factory=list)
-    """What each call on the host returned, and torch's random state after it."""
+    answers: list[Answer] = field(default_factory=list)
     stood_in: bool = False
-    codes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
-    """The Python that ran, with its globals."""
     problem: Problem | None = None
 
     @property
-    def left_tensors(self) -> bool:
-        """Whether the call made tensors that outlive it, such as `.grad` or an optimiser's first state."""
-        return any(buffer.address is None and buffer.tensor is not None for buffer in self.buffers)
+    def device(self) -> torch.device:
+        return next((buffer.device for buffer in self.buffers if buffer.device != CPU), CPU)
+
+    def survivors(self) -> set[int]:
+        """The addresses of what the call made and outlives it, such as `.grad` or an optimiser's first state."""
+        return {address for buffer in self.buffers if (address := buffer.made_at())}
 
     def fingerprints(self) -> list[str]:
         """One for each operation and one for the outputs. Calls that do the same work have the same."""
@@ -105,7 +125,7 @@ class Trace:
             if isinstance(value, View):
                 return names[value.buffer], *value[1:]
             if isinstance(value, Tensor):
-                return hash(value.flatten().contiguous().view(torch.uint8).numpy().tobytes())
+                return hash(value.flatten().contiguous().view(torch.uint8).cpu().numpy().tobytes())
             return value._cdata if isinstance(value, torch.Generator) else value  # type: ignore[attr-defined]
 
         parts = [(op.function, op.args, op.kwargs, op.results) for op in self.operations]
@@ -133,20 +153,7 @@ def replace(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-@functools.cache
-def is_library(file: str) -> bool:
-    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    return standard or any(map(Path(file).is_relative_to, LIBRARIES))
-
-
-def line_naming(path: str, codes: Iterable[CodeType], file: str) -> Line:
-    """The line that has most words of a path such as `args.tau`, in that file if it can be. Else the first there."""
-    words, lines = set(re.findall(r"\w+", path)), defaultdict[tuple[str, int], set[str]](set)
-    for code in (code for code in codes if not is_library(code.co_filename)):
-        for step in dis.get_instructions(code):
-            if step.positions and step.positions.lineno and "CLOSURE" not in step.opname:
-                named = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-                lines[code.co_filename, step.positions.lineno].update(
-                    words & {word for word in named if type(word) is str}
-                )
-    return (max(lines, key=lambda line: (len(lines[line]), line[0] == file)),) if lines else ()
+def is_plain(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda)
+    special = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor()
+    return ordinary and tensor.layout == torch.strided and not special

@@ -14,7 +14,7 @@ from ..statements import (
     c_type,
     expanded,
 )
-from ..trace import View
+from ...trace import View
 from .table import ROWS, row
 
 # In the dtype that the operands promote to.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .statements import POSITION, Statement, memory_order, permuted
-from .trace import Buffer, View
+from ..trace import Buffer, View
 
 MOST_STATEMENTS = 64
 # A loop of fewer elements is not worth vectorising, so it may mix any statements.

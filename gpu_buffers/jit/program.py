@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,35 +11,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .calls import bind, filler, is_plain_draw, store
-from .compiler import HERE, Compiler
-from .fusion import fuse
+from .c.compiler import HERE, Compiler
+from .c.fusion import fuse
+from .c.operations import lower
+from .c.source import Kernel, Writer, loaded, translation_unit
+from .c.statements import Statement
+from .calls import bind, filler, is_plain_draw, store_answer
 from .heap import return_freed_memory
-from .operations import lower
-from .source import Kernel, Writer, loaded, translation_unit
-from .statements import Statement
-from .trace import Buffer, Operation, Problem, Trace, View, leaves, replace
+from .trace import CPU, Answer, Buffer, Operation, Problem, Trace, View, leaves, replace
 
-ALIGNMENT = 64
+ALIGNMENTS = {"cpu": 64, "cuda": 512}  # those of torch's allocators, by which libraries choose their kernels
 # A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
 KEPT_BYTES = 2**24
 DRAWS_BYTES = 2**20
 Step = Operation | list[Kernel]
 
 
-class Program:
+class Replayer(ABC):
+    """Does what a recorded call did."""
+
+    trace: Trace
+
+    @abstractmethod
+    def run(self, calls: int = 1, answers: Sequence[Answer] = ()) -> Any:
+        """Returns copies of the last call's outputs. With `answers`, nothing is called on the host."""
+
+    def warm_up(self, answers: Sequence[Answer]) -> None:  # noqa: B027
+        """Once, before any run. It may do a call's work, which is then undone."""
+
+    def trim(self) -> None:  # noqa: B027
+        """Give back memory that a recording is about to need."""
+
+
+class Program(Replayer):
     """Temporaries share one arena, each for as long as it is needed. Every other tensor stays where it is."""
 
     def __init__(self, trace: Trace, compiler: Compiler | None = None) -> None:
-        self.trace, self.threads = trace, torch.get_num_threads()
+        self.trace, self.device, self.threads = trace, trace.device, torch.get_num_threads()
         self.outputs = {view.buffer for view in leaves(View, trace.outputs)}
-        self.arena = torch.UntypedStorage(0)
+        self.arena = torch.empty(0, device=self.device).untyped_storage()
+        self.elsewhere = functools.cache(lambda x: torch.empty(x.nbytes, dtype=torch.uint8, device=x.device))
         self.draws: list[Operation] = []
         self.plan: list[Step] = list(trace.operations)
         if compiler and not compiler.failed:
             self.generate(compiler)
         self.starts, self.nbytes = self.lay_out()
-        self.is_large = self.nbytes > KEPT_BYTES
+        self.is_large = self.nbytes > KEPT_BYTES and self.device == CPU  # a graph holds its addresses
         self.arena.resize_(self.nbytes)
         self.tensor = functools.cache(self.make_tensor)
         self.tables: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -47,11 +65,10 @@ class Program:
         self.loops_in_c = len(self.plan) == 1 and isinstance(self.plan[0], list)
         self.prepare_draws()
         self.address, self.repeats = 0, 1
-        self.answers: list[tuple[Any, Tensor]] = []
+        self.answers: list[Answer] = []
         self.release()
 
-    def run(self, calls: int = 1, answers: Sequence[tuple[Any, Tensor]] = ()) -> Any:
-        """Returns copies of the last call's outputs. With `answers`, nothing is called on the host."""
+    def run(self, calls: int = 1, answers: Sequence[Answer] = ()) -> Any:
         if self.is_large:
             self.arena.resize_(self.nbytes)
         if self.address != self.arena.data_ptr():
@@ -76,12 +93,16 @@ class Program:
         outputs = self.trace.outputs
         views = list(outputs.values()) if type(outputs) is dict else []
         if views and all(
-            isinstance(x, View) and (x.dtype, x.shape) == (torch.float32, ()) and x.buffer.tensor is None for x in views
+            isinstance(x, View) and (x.dtype, x.shape) == (torch.float32, ()) and self.in_arena(x) for x in views
         ):
-            floats = torch.empty(0, dtype=torch.float32).set_(self.arena, 0, (self.nbytes // 4,), (1,))
-            places = torch.tensor([self.starts[x.buffer] // 4 + x.offset for x in views])
+            floats = torch.empty(0, dtype=torch.float32, device=self.device)
+            floats.set_(self.arena, 0, (self.nbytes // 4,), (1,))
+            places = torch.tensor([self.starts[x.buffer] // 4 + x.offset for x in views], device=self.device)
             return lambda: dict(zip(outputs, floats.index_select(0, places).unbind(), strict=True))
         return functools.partial(replace, Tensor, Tensor.clone, replace(View, self.tensor, outputs))
+
+    def in_arena(self, view: View) -> bool:
+        return view.buffer.tensor is None and view.buffer.device == self.device
 
     def release(self) -> None:
         if self.is_large:
@@ -95,7 +116,7 @@ class Program:
     def generate(self, compiler: Compiler) -> None:
         """Replace each stretch of operations that have rows by kernels."""
         operations = self.trace.operations
-        random = [op for op in operations if op.on_host or torch.Tag.nondeterministic_seeded in op.function.tags]
+        random = [op for op in operations if op.on_host or op.draws]
         draws = random if all(map(is_plain_draw, random)) else []
         needed, stretches = set(self.outputs), [[]]  # type: tuple[set[Buffer], list[Any]]
         for op in reversed([op for op in operations if not any(op is draw for draw in draws)]):
@@ -132,7 +153,7 @@ class Program:
         for step in self.plan:
             uses += [kernel.pointers for kernel in step] if isinstance(step, list) else [step.views()]
         uses.append(leaves(View, self.trace.outputs))
-        moments = [dict.fromkeys(view.buffer for view in views if view.buffer.tensor is None) for views in uses]
+        moments = [dict.fromkeys(view.buffer for view in views if self.in_arena(view)) for views in uses]
         last = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
         starts, self.draw_bytes = {}, 0
         for op in self.draws:
@@ -148,15 +169,16 @@ class Program:
                 for begins, ends, _ in taken:
                     if start + buffer.nbytes <= begins:
                         break
-                    start = max(start, ends + -ends % ALIGNMENT)
+                    start = max(start, ends + -ends % ALIGNMENTS[self.device.type])
                 bisect.insort(taken, (start, start + buffer.nbytes, last[buffer]))
                 starts[buffer], size = start, max(size, start + buffer.nbytes)
         return starts, size
 
     def make_tensor(self, view: View) -> Tensor:
-        if view.buffer.tensor is not None:
-            return view.over(view.buffer.tensor.untyped_storage())
-        return view.over(self.arena, self.starts[view.buffer])
+        if self.in_arena(view):
+            return view.over(self.arena, self.starts[view.buffer])
+        whole = self.elsewhere(view.buffer) if view.buffer.tensor is None else view.buffer.tensor
+        return view.over(whole.untyped_storage())
 
     def prepare_draws(self) -> None:
         """torch makes the draws of several calls at once, in their order, and the runtime hands each call its own."""
@@ -218,15 +240,17 @@ class Program:
         return bind(op, self.tensor)
 
     def host_step(self, op: Operation) -> Callable[[], object]:
-        args, results = replace(View, self.tensor, op.args), [self.tensor(view) for view in leaves(View, op.results)]
+        given, places = replace(View, self.tensor, (op.args, op.kwargs)), replace(View, self.tensor, op.results)
 
         def step() -> None:
             if self.answers:
                 answer, random_state = self.answers.pop(0)
-                torch.set_rng_state(random_state)
+                random_state.restore()
             else:
-                answer = op.function(*replace(Tensor, Tensor.clone, args))
-            store(op, results, answer)
+                args, kwargs = replace(Tensor, Tensor.clone, given)
+                with torch.set_grad_enabled(op.grad_enabled):
+                    answer = op.function(*args, **kwargs)
+            store_answer(op, places, answer)
 
         return step
 
