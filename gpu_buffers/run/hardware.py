@@ -35,6 +35,7 @@ def choose_device(flag: str) -> torch.device:
     if index >= torch.cuda.device_count():
         raise RunError(f"There is no {flag}: the GPUs here are numbered 0 to {torch.cuda.device_count() - 1}.")
     torch.cuda.set_device(index)
+    keep_float32_exact()
     if has_kernels(device := torch.device("cuda", index)):
         return device
     cause = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
@@ -112,20 +113,28 @@ def choose_precision(flag: str, device: torch.device) -> str:
     return "bf16" if re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info()) else "fp32"
 
 
-def choose_convolutions(device: torch.device, precision: str) -> None:
-    """Left to itself, cuDNN rounds float32 to TF32, and does not time its algorithms for our fixed shapes."""
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = precision != "fp32"
+def keep_float32_exact() -> None:
+    """cuDNN rounds to TF32 unless told not to, and a variable of the environment or any import may allow more of that.
+
+    torch has older and newer switches, and raises if it reads ones that disagree. This order leaves them agreeing.
+    """
+    backends: Any = torch.backends
+    backends.fp32_precision = backends.cudnn.fp32_precision = "none"
+    backends.mkldnn.conv.fp32_precision = backends.mkldnn.rnn.fp32_precision = "none"
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
 
 
 def choose_products(device: torch.device, size: float = math.inf) -> None:
-    """Send float32 matrix products to oneDNN on AMD processors with AVX-512, where MKL reaches half its speed.
+    """Exact float32. Its products go to oneDNN on AMD processors with AVX-512, where MKL reaches half that speed.
 
     torch's only switch for that is its permission to round to bfloat16. oneDNN takes that up only on processors with
     AMX, and the check at the end withdraws it if a product is ever less exact than float32. A call to oneDNN costs
     about 20 µs more, so it is left out if `size`, the multiplications in a typical product, is small.
     """
+    keep_float32_exact()
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True  # our shapes are fixed, so timing its algorithms pays
     info, products = cpu_info(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if device.type != "cpu" or "AuthenticAMD" not in info or "avx512_bf16" not in info or "amx" in info:
         return

@@ -1,6 +1,7 @@
 """The bookkeeping around a script's loop. The script calls it; it never calls the script's loop."""
 
 import contextlib
+import functools
 import math
 import signal
 import time
@@ -98,7 +99,8 @@ class Run:
         self.execution = hardware.choose_execution(args.execution, self.device, on_cpu, on_cuda)
         self.precision = hardware.choose_precision(args.precision, self.device)
         self._sizes = SizeCheck(args, self.device, self.precision, self.ranks.count)
-        hardware.choose_products(self.device, product_size)
+        self._choose_products = functools.partial(hardware.choose_products, self.device, product_size)
+        self._choose_products()
         self._args, self._script = args, Path(script)
         self._source = self._script.read_bytes()
         self._part_sources = {flag: path.read_bytes() for flag, path in part_files.files_of(args).items()}
@@ -165,7 +167,7 @@ class Run:
             self._group.broadcast_modules(checkpointer.modules)
             agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
             self._result, checkpointer.saved_step, self.execution, self.precision = agreed
-            hardware.choose_convolutions(self.device, self.precision)
+            self._choose_products()  # again, since a simulator may have set torch's switches as it was made
             if self._result:
                 self._step = self._result["env_steps"]
             elif checkpointer.saved_step is not None and not self.ranks.first:

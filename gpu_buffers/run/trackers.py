@@ -33,6 +33,7 @@ class Wandb:
             "dir": folder,
             "config": {**args, **{key: config[key] for key in ("env_kwargs", "script", "resolved", "versions")}},
             "allow_val_change": True,
+            "resume": "allow",  # offline too, or syncing a resumed run's part would replace the earlier ones
             "reinit": "create_new",
             "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS),
         }
@@ -42,20 +43,28 @@ class Wandb:
             try:
                 if not wandb.login(prompt=False, verify=False):
                     raise RunError("there is no login; `wandb login` makes one")
-                self.run = wandb.init(resume="allow", **options)
+                self.run = wandb.init(**options)
             except Exception as error:
                 notify(
                     f"wandb logs offline ({first_line(error)}). To upload later: wandb sync {folder}/wandb/offline-*"
                 )
         self.run = self.run or wandb.init(mode="disabled" if mode == "disabled" else "offline", **options)
-        # Not wandb's own step, which must rise: it would drop the rows that a resumed run writes again.
+        # wandb's own step must rise, also past rows that a killed process wrote and this one writes again. Offline it
+        # cannot know of those, so we count. A folder without a count has had fewer rows than steps.
+        self.count = folder / "wandb" / "steps.txt"
+        self.count.parent.mkdir(exist_ok=True)
+        used = self.count.read_text().split() if self.count.exists() else ()
+        self.next_step = max(self.run.step or 0, 1 + max(map(int, used)) if used else step)
         self.run.define_metric("*", step_metric="global_step")
         for path in (folder / SCRIPT, *(copy_of(folder, flag) for flag in FLAGS)):
             if path.exists():
                 self.run.save(str(path), base_path=str(folder), policy="now", glob=False)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        self.run.log({"global_step": step, **values})
+        with self.count.open("a") as file:
+            file.write(f"\n{self.next_step}")
+        self.run.log({"global_step": step, **values}, step=self.next_step, commit=True)
+        self.next_step += 1
 
     def mark_preempted(self) -> None:
         self.run.mark_preempting()

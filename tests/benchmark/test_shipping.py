@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -261,6 +262,24 @@ def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
 
     train(script, "--run-dir untracked --total-timesteps 320")
     assert rows("untracked", timeless=True) == rows("run", timeless=True)[: len(rows("untracked"))]
+
+
+@pytest.mark.slow
+def test_offline_parts_of_a_run_resume_each_other_and_never_reuse_a_step(without_export):
+    """The second process is as if killed: the third starts from the same checkpoint, and writes its rows again."""
+    stop_at("ppo_gpu", 200, "--track --run-dir run")
+    checkpoint = Path("run/checkpoint.pt").read_bytes()
+    time.sleep(1)  # wandb names a part's folder by the second
+    stop_at("ppo_gpu", 400, "--track --run-dir run")
+    Path("run/checkpoint.pt").write_bytes(checkpoint)
+    time.sleep(1)
+    train("ppo_gpu", "--track --run-dir run")
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    records = [record for file in files for record in wandb_records(file)]
+    assert len(files) == 3 and all(record.run.resume for record in records if record.HasField("run"))
+    history = [record.history for record in records if record.HasField("history")]
+    assert [items(each.item)["global_step"] for each in history] == [120, 200, 320, 400, 320, 400, 520, 600, 640]
+    assert [each.step.num for each in history] == list(range(9))
 
 
 @pytest.mark.slow

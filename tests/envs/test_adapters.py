@@ -83,6 +83,7 @@ def test_an_imposed_time_limit_and_staggering(name, kwargs):
         ({"OMP_NUM_THREADS": "2"}, {}, 2),
         ({"SLURM_CPUS_PER_TASK": "1"}, {}, 1),
         ({}, {"num_threads": 5}, 5),
+        ({"LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}, {}, 1),
     ],
 )
 def test_envpool_takes_the_runs_share_of_the_cores(make, variables, kwargs, threads, monkeypatch):
@@ -93,6 +94,22 @@ def test_envpool_takes_the_runs_share_of_the_cores(make, variables, kwargs, thre
         env.reset(seed=1)
         env.close()
     assert made.call_args.kwargs["num_threads"] == threads
+
+
+@pytest.mark.parametrize(
+    ("variables", "threads"),
+    [
+        ({"OMP_NUM_THREADS": "1"}, 8),  # as torchrun leaves it
+        ({"OMP_NUM_THREADS": "1", "SLURM_CPUS_PER_TASK": "12"}, 3),
+        ({"OMP_NUM_THREADS": "1", "SLURM_CPUS_PER_TASK": "2"}, 1),
+        ({"OMP_NUM_THREADS": "2"}, 2),
+        ({"OMP_NUM_THREADS": "32"}, 8),
+    ],
+)
+def test_four_ranks_share_the_cores_for_envpool(variables, threads, monkeypatch):
+    monkeypatch.setattr("os.environ", {"LOCAL_WORLD_SIZE": "4", **variables})
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(32)), raising=False)
+    assert gpu_envs.adapters.envpool.own_cores() == threads
 
 
 def test_envpool_resets_in_the_same_step():

@@ -49,8 +49,15 @@ def pool_arguments(task: str) -> tuple[str, ...]:
 def own_cores() -> int:
     """The run's share of the machine. Left to itself, envpool starts a thread for every core of the node."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
-    return min([allowed, *(int(limit) for limit in limits if limit.isdecimal() and int(limit))])
+    threads, task, ranks = map(positive_variable, ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "LOCAL_WORLD_SIZE"))
+    if ranks and ranks > 1 and threads == 1:  # torchrun sets that itself, so it says nothing of the user's wish
+        threads = None
+    share = max(1, min(allowed, task or allowed) // (ranks or 1))
+    return min(share, threads or share)
+
+
+def positive_variable(name: str) -> int | None:
+    return int(value) or None if (value := os.environ.get(name, "")).isdecimal() else None
 
 
 class EnvpoolSimulators(Simulators):
