@@ -185,9 +185,10 @@ class Kernels(TorchDispatchMode):
             forbid(f"a copy from the host for {name}")
         elif masks or name in WAITS or name in self.gpu.unfit:
             forbid(f"waiting for the device in {name}")
-        elif name in ("masked_fill", "index_fill", "normal") and on_gpu(args[1 if name == "normal" and args[1:] else -1]):
-            if name != "normal" or not func._schema.is_mutable:
-                forbid(f"reading a value in {name}")
+        elif name in ("masked_fill", "index_fill") and on_gpu(args[-1]):
+            forbid(f"reading the value in {name}")
+        elif func in (aten.normal.Tensor_Tensor, aten.normal.float_Tensor):
+            forbid("checking the deviation in normal")
         if name in PRODUCTS and not args[1].is_floating_point():
             raise RuntimeError(f"{name} is not implemented for integers on CUDA")
 

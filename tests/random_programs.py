@@ -106,10 +106,14 @@ def inputs_for(layouts, seed):
     return [values(shape, dtype, generator).permute(axes) for shape, axes, dtype in layouts]
 
 
-def run(lines, inputs, kept=None):
+def as_functions(lines):
+    return [(eval(f"lambda x, y: {code}", globals() | names), x, y, rounded) for code, x, y, names, rounded in lines]
+
+
+def run(functions, inputs, kept=None):
     pool, results = list(inputs), []
-    for code, x, y, names, rounded in lines:
-        value = eval(code, globals() | names | {"x": pool[x], "y": pool[y]})
+    for function, x, y, rounded in functions:
+        value = function(pool[x], pool[y])
         results.append(value)
         pool += [] if rounded else [value]
     return pool if kept is None else [results[number] for number in kept]
@@ -157,11 +161,12 @@ def compare(seed, compiler):
     """Record on some values and replay on others, with no check in between. False if eager refuses those values."""
     lines, layouts, kept = invent(seed)
     theirs, ours = inputs_for(layouts, seed + 1), inputs_for(layouts, seed)
-    recorder = Recorder(__file__, Changes())
+    functions = as_functions(lines)
+    recorder = Recorder(lambda: run(functions, ours, kept), Changes())
     try:
         torch.manual_seed(seed)
-        wanted = run(lines, theirs, kept)
-        recorder.record(lambda: run(lines, ours, kept))
+        wanted = run(functions, theirs, kept)
+        recorder.record()
     except RuntimeError as error:
         assert "ZeroDivision" in str(error)
         return False

@@ -3,7 +3,8 @@
 import random_programs
 import torch
 
-from gpu_buffers.jit import Compiler, program, source
+from gpu_buffers.jit import Compiler, program
+from gpu_buffers.jit.c import source
 from gpu_buffers.jit.check import Changes
 from gpu_buffers.jit.recorder import Recorder
 
@@ -18,8 +19,8 @@ def apart(self):
 
 
 def run(function):
-    recorder = Recorder(__file__, Changes())
-    wanted = recorder.record(function)
+    recorder = Recorder(function, Changes())
+    wanted = recorder.record()
     torch.testing.assert_close(program.Program(recorder.trace, compiler).run(), wanted, rtol=1e-3, atol=1e-3)
 
 

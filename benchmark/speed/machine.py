@@ -23,8 +23,8 @@ def describe(device: str) -> str:
 
 def select(device: str, execution: str) -> None:
     """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
-    from gpu_buffers.run.hardware import choose_device, missing_compiler
     from gpu_buffers.jit import Compiler
+    from gpu_buffers.run.hardware import choose_device, missing_compiler
 
     chosen = choose_device(device)
     if execution in ("auto", "graph") and chosen.type == "cpu":

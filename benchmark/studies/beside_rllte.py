@@ -12,8 +12,8 @@ from gymnasium import spaces
 from rllte.xplore import augmentation, reward
 
 from gpu_algos.parts import AUGMENTATIONS, BONUSES, Inputs
-from gpu_buffers.run import Adam, accelerate
 from gpu_buffers.jit.heap import keep_freed_memory
+from gpu_buffers.run import Adam, accelerate
 
 from ..speed.timing import seconds_of
 

@@ -31,7 +31,7 @@ class RecordedClosure(Generic[T]):
     If the function cannot be replayed, `give_up` is told why. Unless that raises, the function is called as it is from
     then on. With `needs_host_call`, that happens in silence to one that calls nothing `on_host`. If the fault lies in a
     part of it, such as a simulator's step, `separate` is told instead, and only that part is called as it is.
-    `stand_ins` starts out that way. `slower` is told of lesser setbacks. First calls are made in the context `starting()`.
+    `stand_ins` starts out that way. `slower` is told of lesser setbacks. First calls are made inside `starting()`.
     """
 
     def __init__(

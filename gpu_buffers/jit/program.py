@@ -99,7 +99,10 @@ class Program(Replayer):
             floats.set_(self.arena, 0, (self.nbytes // 4,), (1,))
             places = torch.tensor([self.starts[x.buffer] // 4 + x.offset for x in views], device=self.device)
             return lambda: dict(zip(outputs, floats.index_select(0, places).unbind(), strict=True))
-        return functools.partial(replace, Tensor, Tensor.clone, replace(View, self.tensor, outputs))
+        places = replace(View, self.tensor, outputs)
+        if views and all(isinstance(x, View) for x in views):
+            return lambda: {name: place.clone() for name, place in places.items()}
+        return functools.partial(replace, Tensor, Tensor.clone, places)
 
     def in_arena(self, view: View) -> bool:
         return view.buffer.tensor is None and view.buffer.device == self.device

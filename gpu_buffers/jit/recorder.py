@@ -132,7 +132,7 @@ class Recorder(TorchDispatchMode):
         spans = sorted((str(each.device), each.address or 0, each.nbytes) for each in lasting)
         if any(a[0] == b[0] and a[1] + a[2] > b[1] for a, b in itertools.pairwise(spans)):
             self.refuse("uses tensors that share memory without being views of each other")
-        guarded = {alias.untyped_storage().data_ptr() for _, alias, _, _ in self.guards.tensors}
+        guarded = {each.alias.untyped_storage().data_ptr() for each in self.guards.tensors}
         if unknown := {each for each in lasting if each.address not in guarded}:
             lines = (op.line for op in trace.operations if any(view.buffer in unknown for view in op.views()))
             self.stop(Problem("uses a tensor that is neither made in it nor found from it", next(lines, ())), True)
@@ -263,8 +263,10 @@ class Recorder(TorchDispatchMode):
         stand_in = stand_in if trace.stood_in or not trace.answers else None
         if trace.stood_in and not stand_in:
             self.refuse(f"calls {name}() after an exchange between processes or another simulator")
+        # Autograd has seen an operator's call already.
+        differentiable = torch.is_grad_enabled() and not isinstance(function, torch._ops.OpOverload)
         for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled() and not is_operator(function):
+            if isinstance(leaf, Tensor) and leaf.requires_grad and differentiable:
                 self.refuse(f"gives {name}() a tensor that needs its gradient: detach it")
             elif not (isinstance(leaf, (Tensor, *IMMUTABLE)) or id(leaf) in self.watcher.reach.entered):
                 self.refuse(f"gives {name}() a {type(leaf).__name__}: give it tensors")
@@ -280,13 +282,12 @@ class Recorder(TorchDispatchMode):
         result = replace(Tensor, lambda x: x.detach().clone(), result)
         trace.answers.append(Answer(replace(Tensor, torch.clone, result), RandomState()))
         results, line = replace(Tensor, lambda x: self.view(x, fresh=True), result), self.watcher.place().line
-        trace.operations.append(Operation(function, view_args, view_kwargs, results, line, [], True, torch.is_grad_enabled()))
+        trace.operations.append(
+            Operation(
+                function, view_args, view_kwargs, results, line, on_host=True, grad_enabled=torch.is_grad_enabled()
+            )
+        )
         return result
-
-
-def is_operator(function: Any) -> bool:
-    """Autograd has then seen the call already."""
-    return isinstance(function, torch._ops.OpOverload)
 
 
 def are_tensors(result: Any) -> bool:

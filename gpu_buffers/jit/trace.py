@@ -38,7 +38,9 @@ class View(NamedTuple):
     def over(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
         """As a tensor, given that the buffer begins `start` bytes into this storage."""
         offset = start // self.dtype.itemsize + self.offset
-        return torch.empty(0, dtype=self.dtype, device=self.buffer.device).set_(storage, offset, self.shape, self.strides)
+        return torch.empty(0, dtype=self.dtype, device=self.buffer.device).set_(
+            storage, offset, self.shape, self.strides
+        )
 
     @property
     def size(self) -> int:

@@ -42,7 +42,9 @@ def accelerate(
         function,
         calls,
         Compiler(notify_capture_fallback) if (execution, device.type) == ("graph", "cpu") else None,
-        lambda problem: refuse(name, execution, problem) if execution in RECORDED else notify(eager_notice(name, problem)),
+        lambda problem: (
+            refuse(name, execution, problem) if execution in RECORDED else notify(eager_notice(name, problem))
+        ),
         inductor=inductor,
         separate=lambda problem: notify(simulator_notice(name, problem)),
         slower=lambda problem: notify(f"{name} {problem}"),
@@ -88,6 +90,12 @@ class Accelerator:
         self.separated: dict[int, str] = {}
         """The same for those that call their simulator from Python."""
         self.stand_ins: dict[int, Any] = {}
+        self.setbacks: list[str] = []
+        """All that has made training slower than its mode should be."""
+
+    def tell(self, setback: str) -> None:
+        self.setbacks.append(setback)
+        self.group.notify(setback)
 
     def wrap(self, function: Callable[[], T], execution: str, capturable: bool, calls: int) -> Callable[[], T]:
         if execution == "eager" or (execution == "compile" and (self.evaluating or not capturable)):
@@ -116,17 +124,17 @@ class Accelerator:
             if strict:
                 refuse(name, execution, problem)
             self.eager[number] = eager_notice(name, problem)
-            self.group.notify(self.eager[number])
+            self.tell(self.eager[number])
 
         def separate(problem: Problem) -> None:
             self.separated[number] = simulator_notice(name, problem)
-            self.group.notify(self.separated[number])
+            self.tell(self.separated[number])
 
         if number in self.eager and not strict:
-            self.group.notify(self.eager[number])
+            self.tell(self.eager[number])
             return repeated(function, calls)
         if number in self.separated:
-            self.group.notify(self.separated[number])
+            self.tell(self.separated[number])
         self.closures[number] = RecordedClosure(
             function,
             calls,
@@ -136,7 +144,7 @@ class Accelerator:
             self.starting,
             inductor=uses_inductor(execution, self.device),
             separate=separate,
-            slower=lambda problem: self.group.notify(f"{name} {problem}"),
+            slower=lambda problem: self.tell(f"{name} {problem}"),
             stand_ins=replace(Tensor, lambda x: x.to(self.device, copy=True), self.stand_ins.get(number, ())),
         )
         return self.closures[number]

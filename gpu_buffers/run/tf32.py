@@ -33,19 +33,30 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         return (a @ b).contiguous()
 
 
-def convolve(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int
+) -> Tensor:
     return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups).contiguous()
 
 
 @torch.library.custom_op("gatherrl::tf32_convolution", mutates_args=())
-def convolution(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int) -> Tensor:
+def convolution(
+    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int
+) -> Tensor:
     with switched_on(CUDNN, CUDNN.conv):
         return convolve(x, weight, stride, padding, dilation, groups)
 
 
 @torch.library.custom_op("gatherrl::tf32_convolution_gradient", mutates_args=())
 def convolution_gradient(
-    outer: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int, of: int
+    outer: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    of: int,
 ) -> Tensor:
     """`of` is 0 for that of `x`, and 1 for that of the weight."""
     shape = (stride, padding, dilation, False, [0] * len(stride), groups)

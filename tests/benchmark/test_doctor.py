@@ -19,12 +19,13 @@ from gpu_benchmark.commands.scripts import self_contained_scripts
 SKIPS_THE_UPDATE = """
 from gpu_buffers.jit import RecordedClosure
 replay = RecordedClosure.__call__
-RecordedClosure.__call__ = lambda self: None if self.function.__name__ == "update" and self.made > 8 else replay(self)
+RecordedClosure.__call__ = lambda self: {} if self.function.__name__ == "update" and self.guards else replay(self)
+from gpu_buffers.run.metrics import CallHistory
+CallHistory.note_names = lambda self, names: setattr(self, "names", self.names or tuple(names))
 """
-# As under a CUDA graph, nothing notices a change in Python.
 BLIND = """
-from gpu_buffers.jit import closure, guards
-closure.INTERVAL_GROWTH, guards.Guards.changed = 10**9, lambda *args, **kwargs: None
+from gpu_buffers.jit.python.guards import Guards
+Guards.changed = lambda self: None
 """
 SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))"
 STALE = [
@@ -68,14 +69,14 @@ def test_a_sound_script_passes_and_a_second_call_adds_to_the_file(capsys):
     assert status == 0 and [result["status"] for result in first.values()] == ["passed"] * 2
     assert first["learns ppo_gpu"]["exported_return"] >= 300 and first["capture ppo_gpu"]["differing"] == 0
     status, both = doctor("--scripts ppo_gpu")
-    assert status == 0 and len(both) == 4 and first.items() <= both.items()
+    assert status == 0 and len(both) == 6 and first.items() <= both.items()
     speed = both["speed ppo_gpu"]
     assert speed["execution"] == "graph" and speed["steps_per_second"] > 0 and speed["peak_bytes"] > 1e8
     # A rollout, its advantages and four epochs; and no read but for a row of metrics, which is not due every time.
     assert speed["launches"] - speed["loose_operations"] == pytest.approx(6)
     assert speed["loose_operations"] < 25 and 0 < speed["host_syncs"] < 2
     row = [line for line in capsys.readouterr().out.splitlines() if line.startswith("ppo_gpu")][-1]
-    assert row.split()[:5] == ["ppo_gpu", "ok", "ok", "ok", "graph"]
+    assert row.split()[:7] == ["ppo_gpu", *["ok"] * 5, "graph"]
     assert read_json("out/doctor.json")["machine"]["versions"]["torch"] == torch.__version__
 
 
@@ -156,7 +157,7 @@ def test_the_plan_covers_every_script_and_an_edit_voids_only_its_own_results():
     results[plan[1].name] |= {"status": "failed"}
     plant("mine.py", "# edited")
     again = [check.name for check in command.still_to_do(checks.plan(scripts, checks.KINDS), results, 8)]
-    assert again == [plan[1].name, *(f"{kind} mine.py" for kind in checks.KINDS[:4]), plan[0].name]
+    assert again == [plan[1].name, *(f"{kind} mine.py" for kind in checks.SCRIPT_KINDS), plan[0].name]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""What can be known of the CUDA path without a GPU: on `meta`, and with stand-ins for the card and its graphs."""
+"""What a run chooses on CUDA, what it asks of the device, and TF32."""
 
 import contextlib
-import gc
+import os
+import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -9,17 +10,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import SCRIPTS, module_of, set_up, train
+from support import SCRIPTS, module_of, shell, train
 
 import gpu_envs
-from gpu_benchmark.commands.capture import call_on_meta
+from gpu_benchmark.commands.doctor.op_counter import OpCounter
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Run, RunError, checkpoint, execution, hardware, parse_args, tf32
-from gpu_benchmark.commands.doctor.op_counter import OpCounter
 from gpu_envs.adapters.upload import in_one_copy, upload
 from gpu_envs.evaluation import Episodes
 
@@ -28,30 +27,15 @@ CPU, CUDA, META = map(torch.device, ("cpu", "cuda:0", "meta"))
 
 @pytest.fixture
 def card(monkeypatch):
-    """What torch says of a GPU. Its graphs only note what happens to them."""
-    card = SimpleNamespace(capability=(9, 0), events=[])
-
-    @contextlib.contextmanager
-    def capturing(graph, stream, capture_error_mode):
-        card.events.append("capture" + " while collecting" * gc.isenabled())
-        yield
-
-    class Graph:
-        def replay(self):
-            card.events.append("replay")
-
-        def __del__(self):
-            card.events.append("freed")
-
+    """What torch says of a GPU."""
+    card = SimpleNamespace(capability=(9, 0))
     answers = {"is_available": True, "current_device": 0, "device_count": 1, "get_device_name": "Test Card"}
     answers |= {"mem_get_info": (2**36, 2**36), "memory_reserved": 0, "memory_allocated": 0}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    for name in ("Stream", "stream", "current_stream", "set_device", "synchronize"):
+    for name in ("set_device", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph", capturing)
     monkeypatch.setattr(hardware, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: name)))
     return card
 
@@ -98,63 +82,41 @@ def test_an_old_card_or_a_missing_header_is_captured_without_compiling(card, mon
     assert "Triton for the Test Card" in old and "Python.h" in header
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32"])
-def test_convolutions_are_tuned_and_exact_in_fp32(precision):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "fp32"):
-        hardware.choose_convolutions(CUDA, precision)
-        assert torch.backends.cudnn.benchmark and torch.backends.cudnn.allow_tf32 == (precision == "tf32")
+SWITCHES = """
+import torch
+from gpu_buffers.run import hardware, tf32
+backends, x = torch.backends, torch.ones(1, 1, 2, 2)
+exec(input())
+tf32.product(x, x), tf32.convolution(x, x, [1, 1], [0, 0], [1, 1], 1)
+hardware.choose_products(torch.device("cuda"))
+tf32.product(x, x), tf32.convolution(x, x, [1, 1], [0, 0], [1, 1], 1)
+print(backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.benchmark)
+print(*(each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)))
+"""
 
 
-def test_a_closure_is_captured_without_the_collector_and_freed_with_the_run(card):
-    run = run_on_the_card()
-    with run:
-        step = run.accelerate(lambda: card.events.append("python"))
-        for _ in range(6):
-            step()
-        assert gc.isenabled()
-    assert card.events == ["python"] * 3 + ["capture", "python"] + ["replay"] * 3 + ["freed"]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        "",
+        "backends.cuda.matmul.fp32_precision = 'ieee'",
+        "backends.fp32_precision = backends.cudnn.conv.fp32_precision = 'tf32'",
+    ],
+)
+def test_float32_is_exact_whatever_was_set_before(earlier):
+    variables = os.environ | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
+    done = shell([sys.executable, "-c", SWITCHES], input=f"{earlier}\n", env=variables)
+    assert done.stdout == "False False True\nieee none none\n", done.stderr
 
 
-@pytest.mark.parametrize(("exchanges", "asked"), [(False, False), (True, False), (True, True)])
-def test_an_exchange_between_ranks_is_captured_only_if_asked_for(card, exchanges, asked, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    count = torch.zeros(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        run = run_on_the_card(flags="--execution capture" * asked)
-        run._group.alone = False
-        step = run.accelerate(lambda: dist.all_reduce(count.add_(1)) if exchanges else count.add_(1))
-        for _ in range(7):
-            step()
-    finally:
-        dist.destroy_process_group()
-    assert ("capture" in card.events) == (asked or not exchanges) and (count == 7) == (exchanges and not asked)
-
-
-@pytest.mark.parametrize("reads", [False, True])
-def test_each_evaluation_captures_its_step_unless_it_waits_for_the_device(card, reads, capsys):
-    x, accelerator = torch.zeros(()), Run(module_of("ppo_gpu").Args(device="cpu"), __file__)._accelerator
-    step = accelerator.capture_evaluation(lambda: x.item() if reads else x.add_(1))
-    for _ in range(2):
-        with accelerator.evaluation(10):
-            for _ in range(10):
-                step()
-    assert card.events.count("capture") == card.events.count("freed") == 2 * (not reads)
-    assert capsys.readouterr().err.count("Evaluation runs eagerly") == reads
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_an_evaluation_step_could_be_captured(script):
-    with mock.patch.object(gpu_envs, "evaluator") as evaluator:
-        set_up(script)
-    if not evaluator.called:
-        pytest.skip("it evaluates in a pool of workers")
-    policy, env_id, episodes, _, kwargs, _ = evaluator.call_args.args
-    playing = Episodes(policy.to(META), gpu_envs.make(env_id, episodes, META, **kwargs), env_id, 1)
-    with torch.no_grad():
-        playing.start()
-        call_on_meta(playing.step, "evaluation")
-    assert playing.ask_every == 16
+def test_a_simulator_that_turns_tf32_on_leaves_the_learner_exact(monkeypatch, without_export):
+    make = gpu_envs.make
+    monkeypatch.setattr(
+        gpu_envs, "make", lambda *a, **k: (torch.set_float32_matmul_precision("high"), make(*a, **k))[1]
+    )
+    train("ppo_gpu", "--total-timesteps 40")
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
 @pytest.mark.parametrize(("limit", "steps"), [(500, 16), (11, 11)])
@@ -234,6 +196,29 @@ def test_tf32_is_on_for_hidden_layers_and_their_gradients_alone():
     with mock.patch.object(torch.Tensor, "__matmul__", lambda a, b: during.append(switch.allow_tf32) or multiply(a, b)):
         tf32.product(x, x.mT)
     assert during == [True] and not switch.allow_tf32
+
+
+def test_tf32_is_on_for_convolutions_and_their_gradients_only_inside():
+    layer, x = torch.nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2), torch.randn(2, 4, 7, 7, requires_grad=True)
+    hardware.keep_float32_exact()
+    exact, during, switch_on = (
+        torch.autograd.grad(layer(x).square().sum(), [x, *layer.parameters()]),
+        [],
+        tf32.switched_on,
+    )
+
+    @contextlib.contextmanager
+    def noting(switch, setting):
+        with switch_on(switch, setting):
+            during.append(torch.backends.cudnn.conv.fp32_precision)
+            yield
+
+    with tf32_on_the_cpu(), mock.patch.object(tf32, "switched_on", noting):
+        with tf32.tf32_products():
+            y = layer(x)
+        layer(x)  # as in an evaluation or a bonus
+        torch.testing.assert_close(torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]), exact)
+    assert during == ["tf32"] * 3 and not torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.sampled

@@ -17,8 +17,9 @@ from support import ROOT, command, quick_flags, read_json, rows, shell, stop_at,
 import gpu_envs
 from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.commands.scripts import import_script
+from gpu_buffers.jit import Compiler, RecordedClosure
+from gpu_buffers.jit.c import compiler
 from gpu_buffers.run import RunError, accelerate, parse_args
-from gpu_buffers.jit import Compiler, RecordedClosure, compiler
 
 CPU = torch.device("cpu")
 LOSS = "        gradients, norm = clip_gradients("

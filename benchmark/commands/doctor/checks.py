@@ -12,7 +12,8 @@ import gpu_envs
 from ...speed import ppo, training
 from ..scripts import shipped_scripts
 
-KINDS = ("capture", "learns", "speed", "graph", "scaling", "agents", "gather", "rejax")
+SCRIPT_KINDS = ("capture", "continuous", "outside", "learns", "speed", "graph")
+KINDS = (*SCRIPT_KINDS, "scaling", "agents", "gather", "rejax")
 ENV_COUNTS = tuple(4**power for power in range(4, 10))
 ROLLOUT_STEPS = 32
 # Rough, and only to decide what may run side by side: a process with a GPU's context, and PPO's need for each step.
@@ -54,6 +55,8 @@ def plan(scripts: Mapping[str, Path], kinds: tuple[str, ...]) -> list[Check]:
     for name, path in scripts.items():
         for mode in ("capture", "graph"):
             add(mode, name, ".matching:match", script=str(path), execution=mode)
+        for task in ("continuous", "outside"):
+            add(task, name, f".matching:match_{task}", script=str(path))
         add("learns", name, ".learning:learn", script=str(path))
         add("speed", name, ".timing:script_speed", script=str(path), flags="")
     for count in ENV_COUNTS:

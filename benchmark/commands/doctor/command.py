@@ -17,7 +17,7 @@ from gpu_envs.errors import suggest
 
 from ...speed.machine import usable_cores
 from ..scripts import find_script, self_contained_scripts
-from .checks import KINDS, MACHINE, Check, plan
+from .checks import KINDS, MACHINE, SCRIPT_KINDS, Check, plan
 from .scheduler import Limits, run_checks
 from .table import MARKS, report
 
@@ -39,14 +39,15 @@ def doctor(
         device: auto, cpu, cuda or cuda:N
         minutes: the command ends within this time; run it again for what it did not reach
         out: the folder for doctor.json, which a later call adds to
-        only: kinds of check, of capture, learns, speed, graph, scaling, agents, gather and rejax; by default all
-        scripts: shipped scripts or your own files, for the first four kinds; by default all that are shipped
+        only: kinds of check, of capture, continuous, outside, learns, speed, graph, scaling, agents, gather and rejax;
+            by default all
+        scripts: shipped scripts or your own files, for the first six kinds; by default all that are shipped
         timeout: seconds without a sign of life, after which a check has hung
     """
     limits = Limits(usable_cores(), math.inf, time.monotonic() + 60 * minutes - MARGIN_SECONDS, timeout)
     check_flags(device, minutes, only, timeout)
     paths = {name: find_script(name).resolve() for name in scripts} or self_contained_scripts()
-    checks = plan(paths, only or (KINDS[:4] if scripts else KINDS))
+    checks = plan(paths, only or (SCRIPT_KINDS if scripts else KINDS))
     with holding(out):
         record = read_record(out / FILE)
         machine = examine(device, limits)

@@ -8,9 +8,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
@@ -18,6 +20,7 @@ from gpu_buffers.run.checkpoint import gather_state, scatter_state
 from gpu_buffers.run.randomness import random_state, set_random_state
 
 from ..instrumented import Closure, Enough
+from ..scripts import import_script
 from .watched import WatchedRun, watch
 from .worker import Failed, Job, Skipped
 
@@ -146,13 +149,34 @@ def logged_errors(eager: Mapping[str, float], fast: Mapping[str, float]) -> dict
     }
 
 
-def match(job: Job, script: str, execution: str) -> dict[str, Any]:
-    steps = watch(job, script, "--execution eager", Scout, repeatable=True).step
-    flags = f"--total-timesteps {steps} --execution"
+def match_continuous(job: Job, script: str) -> dict[str, Any]:
+    module = import_script(Path(script))
+    supports = getattr(module, "SUPPORTS", None)
+    if not (supports and spaces.Box in supports.actions and len(supports.actions) > 1):
+        raise Skipped("It takes only one kind of action, which `capture` covers.")
+    if supports.agents == "one agent":
+        return match(job, script, "capture", "--env-id Pendulum-v1" + " --env-kwargs pixels=True" * supports.images)
+    return match(job, script, "capture", "--env-id simple_spread --env-kwargs continuous_actions=True")
+
+
+def match_outside(job: Job, script: str) -> dict[str, Any]:
+    module = import_script(Path(script))
+    supports = getattr(module, "SUPPORTS", None)
+    if not supports or supports.agents != "one agent" or supports.images or hasattr(module, "AsyncCollector"):
+        raise Skipped("Gymnasium's own tasks do not suit it, or its runs on them do not repeat.")
+    task = "CartPole-v1" if spaces.Discrete in supports.actions else "Pendulum-v1"
+    return match(job, script, "capture", f"--env-id gym:{task}")
+
+
+def match(job: Job, script: str, execution: str, task: str = "") -> dict[str, Any]:
+    steps = watch(job, script, f"{task} --execution eager", Scout, repeatable=True).step
+    flags = f"{task} --total-timesteps {steps} --execution"
     snapshots = watch(job, script, f"{flags} eager", Eager, repeatable=True, snapshots={}).snapshots
     run = watch(job, script, f"{flags} {execution}", Fast, repeatable=True, snapshots=snapshots, errors={})
     if run.execution != execution:
         raise Skipped(f"Nothing can be compiled here, so it ran in {run.execution} mode.")
+    if run._accelerator.setbacks:
+        raise Failed(run._accelerator.setbacks[0])
     if len(run.errors) < ITERATIONS:
         raise Failed(f"Only {len(run.errors)} iterations ended at the eager run's steps.")
     differing = [[name for name, error in errors.items() if error > 1] for errors in run.errors.values()]

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpu_buffers.jit import MOST_RECORDINGS
-
 from gpu_buffers.run.process import peak_bytes
 
 from ...speed import ppo, sampling
@@ -77,7 +76,7 @@ class Timer(WatchedRun):
             yield
         wait()
         self.figures = {
-            "execution": self.execution + ", partly eager" * bool(self._accelerator.eager),
+            "execution": self.execution + ", partly eager" * bool(self._accelerator.setbacks),
             "steps_per_second": (self.step - first_step) / (time.perf_counter() - began),
             "startup_seconds": self._clock.spent["startup"],
             "peak_bytes": peak_bytes(),

@@ -29,7 +29,11 @@ def watch(job: Job, script: str, flags: str, kind: type[RunT], repeatable: bool 
     """Returns the run, once it has had enough or is finished. A `repeatable` one depends on no process's timing."""
 
     def prefer_built_in(args: Any) -> None:
-        if repeatable and (built_in := args.env_id.removeprefix("gym:")) in gpu_envs.registry.BUILT_IN:
+        if (
+            repeatable
+            and "--env-id" not in flags
+            and (built_in := args.env_id.removeprefix("gym:")) in gpu_envs.registry.BUILT_IN
+        ):
             args.env_id = built_in
 
     tune_process()

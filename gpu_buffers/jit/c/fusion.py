@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .statements import POSITION, Statement, memory_order, permuted
 from ..trace import Buffer, View
+from .statements import POSITION, Statement, memory_order, permuted
 
 MOST_STATEMENTS = 64
 # A loop of fewer elements is not worth vectorising, so it may mix any statements.

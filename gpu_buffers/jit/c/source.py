@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..trace import Buffer, View
 from .fusion import COSTLY, Loop
 from .statements import POSITION, TYPES, Statement, permuted
-from ..trace import Buffer, View
 
 PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, long column, long column_end"
 SHORT_AXIS = 8

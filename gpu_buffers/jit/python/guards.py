@@ -1,13 +1,12 @@
 """The Python values that a recorded call read or wrote. A replay is right only while they stay as they were."""
 
 import array
-import functools
+import gc
 import re
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, compress, count, repeat
-from operator import is_not
+from collections.abc import Callable, Collection
+from itertools import chain, compress, repeat
+from operator import is_, is_not, ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from ..trace import Line, Problem
 from .known import PLAIN
+from .versions import detach, version_reader
 
 MISSING = object()
 IN_A_TABLE = r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]"  # which is written as an attribute
@@ -39,51 +39,97 @@ class Place(NamedTuple):
         return Problem(cause.replace("{}", re.sub(IN_A_TABLE, r".\1", self.name)), self.line, self.in_part)
 
 
-@dataclass
-class Slots:
-    """Parallel lists, which `map` goes through without any Python."""
+class Slot(NamedTuple):
+    read: Reader
+    owner: Any
+    key: Any
+    value: Any
+    place: Place
 
-    owners: list[Any] = field(default_factory=list)
-    keys: list[Any] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
+    def is_unchanged(self) -> bool:
+        return is_same(self.read(self.owner, self.key, MISSING), self.value)
+
+
+class Container(NamedTuple):
+    """A dict, list, set or deque, or a class as the dict of its members."""
+
+    owner: Any
+    keys: list[Any] | None
+    items: list[Any]
+    place: Place
+
+    def is_unchanged(self) -> bool:
+        if self.keys is None:
+            return same_items(self.owner, self.items)
+        keys, items = contents_of(self.owner)
+        return same_items(items, self.items) and same_items(keys or (), self.keys)
+
+    def changed_entry(self) -> Place:
+        now = dict(zip(*contents_of(self.owner), strict=True)) if self.keys else {}  # type: ignore[misc]
+        for key, item in zip(self.keys or (), self.items, strict=False):
+            if not is_same(now.get(key, item), item):
+                return self.place.then(f".{key}" if isinstance(self.owner, type) else step_to(key))
+        return self.place
+
+
+class Array(NamedTuple):
+    owner: Any
+    content: tuple[Any, ...]
+    place: Place
+
+    def is_unchanged(self) -> bool:
+        return content(self.owner) == self.content
+
+
+class Layout(NamedTuple):
+    """A tensor's values are free to change. The alias keeps its memory, so that no other tensor gets that address."""
+
+    owner: Tensor
+    alias: Tensor
+    layout: tuple[Any, ...]
+    place: Place
 
 
 def modes() -> tuple[Any, ...]:
-    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts
+    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    on_cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_cuda
 
 
-def contents(value: Any) -> tuple[Any, ...]:
-    return (np.ndarray.tobytes(value), value.shape, value.dtype) if isinstance(value, np.ndarray) else (bytes(value),)
+def table_of(owner: Any) -> Any:
+    """For a class, the dict behind its read-only `__dict__`."""
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else owner
 
 
-def views_of(container: Any) -> list[Collection[Any]]:
-    """What stays live as the container changes. A class counts as the dict of its members."""
+def contents_of(container: Any) -> tuple[Collection[Any] | None, Collection[Any]]:
+    """Live views of its keys and its items, past whatever a subclass defines."""
     if isinstance(container, type):
-        return [vars(container).keys(), vars(container).values()]
+        return vars(container).keys(), vars(container).values()
     if isinstance(container, dict):
         kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-        return [kind.keys(container), dict.values(container)]
-    return [container]
+        return kind.keys(container), kind.values(container)
+    return None, container
 
 
-def has_gradient(tensor: Tensor, key: str, default: Any) -> bool:
-    return tensor.grad is not None
+def content(value: Any) -> tuple[Any, ...]:
+    return (np.ndarray.tobytes(value), value.shape, value.dtype) if isinstance(value, np.ndarray) else (bytes(value),)
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
-def first_changed(now: list[Any], before: list[Any], places: Sequence[Place]) -> Place | None:
+def has_gradient(tensor: Tensor, key: str, default: Any) -> bool:
+    return tensor.grad is not None
+
+
+def is_same(new: Any, old: Any) -> bool:
     """An equal number or text is no change."""
-    for index in compress(count(), map(is_not, now, before)):
-        new, old = now[index], before[index]
-        if not (type(new) is type(old) and isinstance(new, PLAIN) and repr(new) == repr(old)):
-            return places[index]
-        before[index] = new
-    return None
+    return new is old or (type(new) is type(old) and isinstance(new, PLAIN) and repr(new) == repr(old))
+
+
+def same_items(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and (all(map(is_, now, before)) or all(map(is_same, now, before)))
 
 
 class Guards:
@@ -91,45 +137,41 @@ class Guards:
 
     def __init__(self) -> None:
         self.modes = modes()
-        self.slots: dict[Reader, Slots] = {}
-        self.noted: set[tuple[Reader, int, Any]] = set()
-        self.containers: list[tuple[Any, list[list[Any]], Place]] = []
-        self.arrays: list[tuple[Any, tuple[Any, ...], Place]] = []
-        self.tensors: list[tuple[Tensor, Tensor, tuple[Any, ...], Place]] = []
+        self.slots: dict[tuple[Reader, int, Any], Slot] = {}
+        self.containers: list[Container] = []
+        self.arrays: list[Array] = []
+        self.tensors: list[Layout] = []
         self.gradients: list[tuple[Tensor, Tensor]] = []
         """Weights to which each call gives a new `.grad`, and the tensor in which a replay leaves its values."""
 
     def note_slot(self, read: Reader, owner: Any, key: Any, place: Place) -> Any:
         """Returns the value, or MISSING if there is none or it has been noted before."""
-        if (read, id(owner), key) in self.noted:
+        if (read, id(owner), key) in self.slots:
             return MISSING
-        self.noted.add((read, id(owner), key))
-        value, slots = read(owner, key, MISSING), self.slots.setdefault(read, Slots())
-        slots.owners.append(owner), slots.keys.append(key), slots.values.append(value), slots.places.append(place)  # type: ignore[func-returns-value]
+        self.slots[read, id(owner), key] = Slot(read, owner, key, value := read(owner, key, MISSING), place)
         return value
 
     def note_container(self, container: Any, place: Place) -> None:
-        self.containers.append((container, [list(view) for view in views_of(container)], place))
+        keys, items = contents_of(container)
+        self.containers.append(Container(container, None if keys is None else list(keys), list(items), place))
 
     def note_array(self, value: Any, place: Place) -> None:
-        self.arrays.append((value, contents(value), place))
+        self.arrays.append(Array(value, content(value), place))
 
     def note_tensor(self, tensor: Tensor, place: Place) -> None:
-        """Its values are free to change. The alias keeps its memory, so that no other tensor gets that address."""
-        self.tensors.append((tensor, tensor.detach(), layout(tensor), place))
+        self.tensors.append(Layout(tensor, tensor.detach(), layout(tensor), place))
 
     def allow_new_gradients(self, used: Collection[int], made: Collection[int]) -> None:
         """`zero_grad` and `backward` replace each `.grad`. These are addresses of storages that the call used and made.
 
         If the old one went unused, all that matters is that there was one.
         """
-        slots = self.slots.get(getattr, Slots())
-        for index, (owner, key, old) in enumerate(zip(slots.owners, slots.keys, slots.values, strict=True)):
-            if key == "grad" and isinstance(owner, Tensor) and old is not None and (new := owner.grad) is not None:
-                if old.untyped_storage().data_ptr() not in used and new.untyped_storage().data_ptr() in made:
-                    self.gradients.append((owner, new))
-                    self.note_slot(has_gradient, owner, key, slots.places[index])
-                    slots.keys[index], slots.values[index] = "is_leaf", True
+        for name, (_, owner, key, old, place) in self.slots.items():
+            if key != "grad" or not isinstance(owner, Tensor) or old is None or (new := owner.grad) is None:
+                continue
+            if old.untyped_storage().data_ptr() not in used and new.untyped_storage().data_ptr() in made:
+                self.gradients.append((owner, new))
+                self.slots[name] = Slot(has_gradient, owner, key, True, place)
 
     def hand_out_gradients(self) -> None:
         """Copies, since whoever keeps a `.grad` must not see the next replay's in it."""
@@ -137,79 +179,92 @@ class Guards:
             weights.grad = gradient.clone()
 
     def finish(self) -> None:
-        """Lay out what was noted for the quickest comparison."""
-        filled = [row for row in self.containers if row[1][0]]
-        self.empty = [views_of(container)[-1] for container, kept, _ in self.containers if not kept[0]]
-        self.views = [view for container, _, _ in filled for view in views_of(container)]
-        self.sizes = [len(items) for _, kept, _ in filled for items in kept]
-        self.items = [item for _, kept, _ in filled for items in kept for item in items]
-        self.places = [each for row in filled for each in item_places(*row)]
-        self.live = [row[0] for row in self.tensors]
-        self.addresses = [row[2][0] for row in self.tensors]
-        self.same_layouts: Callable[[], bool] = lambda: False
+        """Lay out what was noted so that `map` can compare it, with next to no Python.
+
+        Most guards are of dicts, whose entries need a look only if the version that torch keeps of them has moved.
+        """
+        tables: dict[int, tuple[Any, list[Slot | Container]]] = {}
+        self.others: list[Slot | Container | Array] = [*self.arrays]
+        self.attributes: list[Slot] = []
+        self.classes: list[Slot] = []
+        self.empty: list[Container] = []
+        self.sequences: list[Container] = []
+        for guard in (*self.slots.values(), *self.containers):
+            table = table_of(guard.owner) if isinstance(guard, Container) else guard.read is dict.get and guard.owner
+            if isinstance(guard, Container) and not guard.items:
+                self.empty.append(guard)
+            elif type(table) is dict:
+                tables.setdefault(id(table), (table, []))[1].append(guard)
+            elif isinstance(guard, Slot) and guard.read is getattr:
+                (self.classes if guard.key == "__class__" else self.attributes).append(guard)
+            elif isinstance(guard, Container) and guard.keys is None:
+                self.sequences.append(guard)
+            else:
+                self.others.append(guard)
+        self.tables, self.entries = [table for table, _ in tables.values()], [each for _, each in tables.values()]
+        self.version, self.versions = version_reader(), [-1] * len(tables)
+        for table in self.tables:
+            detach(table)
+        self.owners, self.names, self.values = ([slot[column] for slot in self.attributes] for column in (1, 2, 3))
+        self.objects, self.kinds = [slot.owner for slot in self.classes], [slot.value for slot in self.classes]
+        self.lists, self.sizes = [each.owner for each in self.sequences], [len(each.items) for each in self.sequences]
+        self.items = [item for each in self.sequences for item in each.items]
+        self.views = [contents_of(each.owner)[1] for each in self.empty]
+        self.live, self.addresses = [each.owner for each in self.tensors], [each.layout[0] for each in self.tensors]
+        self.same_layouts: Callable[..., bool] = lambda *tensors: False
 
     def changed(self) -> Place | None:
         """A value that is no longer what it was."""
         if modes() != self.modes:
             return Place("the gradient mode, autocast or the default dtype")
-        for read, slots in self.slots.items():
-            try:
-                now = [*map(read, slots.owners, slots.keys, repeat(MISSING))]
-            except ValueError:  # from a cell
-                return Place("a variable that was deleted")
-            if place := first_changed(now, slots.values, slots.places):
-                return place
-        if any(self.empty) or [*map(len, self.views)] != self.sizes:
-            return next(place for each, kept, place in self.containers if len(views_of(each)[0]) != len(kept[0]))
-        if place := first_changed([*chain.from_iterable(self.views)], self.items, self.places):
-            return place
-        for value, before, place in self.arrays:
-            if contents(value) != before:
-                return place
-        if self.same_layouts() and [*map(Tensor.data_ptr, self.live)] == self.addresses:
-            return None
-        return self.changed_tensor()
+        suspects: list[Any] = [*self.others, *self.empty] if any(self.views) else [*self.others]
+        if (versions := [*map(self.version, self.tables)]) != self.versions:
+            suspects += chain.from_iterable(compress(self.entries, map(ne, versions, self.versions)))
+        if [*map(type, self.objects)] != self.kinds:
+            suspects += self.classes
+        if [*map(len, self.lists)] != self.sizes or any(map(is_not, chain.from_iterable(self.lists), self.items)):
+            suspects += self.sequences
+        try:
+            now = map(getattr, self.owners, self.names, repeat(MISSING))
+            suspects += compress(self.attributes, map(is_not, now, self.values))
+        except ValueError:  # from a cell
+            return Place("a variable that was deleted")
+        for guard in suspects:
+            if not guard.is_unchanged():
+                return guard.changed_entry() if isinstance(guard, Container) else guard.place
+        self.versions = versions
+        unchanged = self.same_layouts(*self.live) and [*map(Tensor.data_ptr, self.live)] == self.addresses
+        return None if unchanged else self.changed_tensor()
 
     def changed_tensor(self) -> Place | None:
         for tensor, _, before, place in self.tensors:
             if layout(tensor) != before:
                 return place._replace(name=f"the memory, shape or requires_grad of {place.name}")
         # Ten times as quick. It also fails if a dispatch mode has come or gone, and is then made anew.
-        quick = torch._C._dynamo.guards.TensorGuards(*self.live, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[arg-type, call-arg, misc]
-        self.same_layouts = functools.partial(quick.check, *self.live)
+        quick: Any = torch._C._dynamo.guards.TensorGuards
+        self.same_layouts = quick(*self.live, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         return None
 
     def put_back(self) -> None:
         """Undo what the call did to Python."""
-        for container, kept, _ in self.containers:
-            if any(not same_items(view, items) for view, items in zip(views_of(container), kept, strict=True)):
-                refill(container, kept)
-        for read, slots in self.slots.items():
-            for owner, key, value in zip(slots.owners, slots.keys, slots.values, strict=True):
-                if read in (getattr, dict.get) and read(owner, key, MISSING) is not value:
-                    assign(owner, key, value, as_item=read is dict.get)
-        for value, before, _ in self.arrays:
-            if contents(value) != before and isinstance(value, np.ndarray):
-                value[...] = np.frombuffer(before[0], value.dtype).reshape(value.shape)
-            elif contents(value) != before:
-                value[:] = array.array(value.typecode, before[0]) if isinstance(value, array.array) else before[0]
+        for container in self.containers:
+            if not container.is_unchanged():
+                refill(container)
+        for read, owner, key, value, _ in self.slots.values():
+            if read in (getattr, dict.get) and read(owner, key, MISSING) is not value:
+                assign(owner, key, value, as_item=read is dict.get)
+        for owner, before, _ in self.arrays:
+            if content(owner) != before and isinstance(owner, np.ndarray):
+                owner[...] = np.frombuffer(before[0], owner.dtype).reshape(owner.shape)
+            elif content(owner) != before:
+                owner[:] = array.array(owner.typecode, before[0]) if isinstance(owner, array.array) else before[0]
         for tensor, alias, before, _ in self.tensors:
             if layout(tensor) != before:
                 tensor.requires_grad_(before[-1]).data = alias
 
 
-def item_places(container: Any, kept: list[list[Any]], place: Place) -> Iterable[Place]:
-    if len(kept) == 1:
-        return repeat(place, len(kept[0]))
-    return [*repeat(place, len(kept[0])), *(place.then(step_to(container, key)) for key in kept[0])]
-
-
-def step_to(container: Any, key: Any) -> str:
-    return f".{key}" if isinstance(container, type) else f"[{key!r}]" if isinstance(key, int | str) else "[...]"
-
-
-def same_items(view: Collection[Any], items: list[Any]) -> bool:
-    return len(view) == len(items) and not any(map(is_not, view, items))
+def step_to(key: Any) -> str:
+    return f"[{key!r}]" if isinstance(key, int | str) else "[...]"
 
 
 def assign(owner: Any, key: Any, value: Any, as_item: bool) -> None:
@@ -219,15 +274,13 @@ def assign(owner: Any, key: Any, value: Any, as_item: bool) -> None:
         owner.__setitem__(key, value) if as_item else setattr(owner, key, value)
 
 
-def refill(container: Any, kept: list[list[Any]]) -> None:
-    if isinstance(container, type):
-        before = dict(zip(*kept, strict=True))
-        for key in {*vars(container), *before}:
-            if vars(container).get(key, MISSING) is not before.get(key, MISSING):
-                assign(container, key, before.get(key, MISSING), as_item=False)
+def refill(container: Container) -> None:
+    owner, keys, items, _ = container
+    before = dict(zip(keys or (), items, strict=False))
+    if isinstance(owner, type):
+        for key in {*vars(owner), *before}:
+            if vars(owner).get(key, MISSING) is not before.get(key, MISSING):
+                assign(owner, key, before.get(key, MISSING), as_item=False)
         return
-    container.clear()
-    if isinstance(container, list | deque):
-        container.extend(kept[0])
-    else:
-        container.update(kept[0] if isinstance(container, set) else dict(zip(*kept, strict=True)))
+    owner.clear()
+    owner.extend(items) if isinstance(owner, list | deque) else owner.update(items if keys is None else before)

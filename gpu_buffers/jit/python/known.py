@@ -39,7 +39,7 @@ IMMUTABLE = (
 )
 # Made in C, these have no state but the objects that they refer to.
 TRANSPARENT = (
-    *(tuple, frozenset, slice, property, staticmethod, classmethod, types.MethodType, types.MappingProxyType),
+    *(tuple, frozenset, slice, property, types.MethodType, types.MappingProxyType),
     *(types.SimpleNamespace, functools.partial, operator.attrgetter, operator.itemgetter, operator.methodcaller),
     *(type(view) for kind in (dict, OrderedDict) for view in (kind().keys(), kind().values(), kind().items())),
     *(type(functools.cache(len)), type(np.sum), type(functools._CacheInfo.hits)),
@@ -89,6 +89,7 @@ def is_pure(module: str, name: str) -> bool:
     return module.partition(".")[0] in PURE_MODULES and not IMPURE.fullmatch(f"{module}.{name}")
 
 
+@functools.lru_cache(1024)
 def is_native(kind: type) -> bool:
     """Whether the class is written in C, where its instances may keep state that Python cannot see."""
     if not kind.__flags__ & HEAP_TYPE or kind.__flags__ & IMMUTABLE_TYPE:

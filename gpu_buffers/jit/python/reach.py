@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..trace import Problem, is_plain
 from . import known
-from .guards import MISSING, Guards, Place, Reader, step_to, views_of
+from .guards import MISSING, Guards, Place, Reader, contents_of, step_to, table_of
 
 # Comparing takes about 20 ns an item and 50 µs a megabyte, before every call.
 MOST_ITEMS, MOST_BYTES = 2**15, 2**20
@@ -67,7 +67,7 @@ class Reach:
         self.objects: dict[int, str] = {}
         """The name of each object whose attributes are reported."""
         self.owners: dict[int, Any] = {}
-        """Those objects, by their `__dict__`."""
+        """Those objects and their classes, by their `__dict__`."""
         self.reporting: set[type] = set()
         self.waiting: list[tuple[Any, Place]] = []
         self.items = self.bytes = 0
@@ -82,25 +82,32 @@ class Reach:
     def attribute(self, owner: Any, name: str, place: Place) -> None:
         """Wherever Python may look for it: in the object, in its class, and with `__getattr__` if it is a module."""
         own, kind = own_dict(owner), type(owner)
+        if name in ACCESSES:  # which are ours for now
+            return None
         if name in WHOLE:
             return self.enter(own, place._replace(name=f"{self.objects[id(owner)]}.__dict__"))
         if own is not None:
             self.slot(dict.get, own, name, place)
             if isinstance(owner, types.ModuleType) and name not in own:
                 self.slot(dict.get, own, "__getattr__", place)
-        found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
-        if type(found) is types.MemberDescriptorType:
-            self.slot(getattr, owner, name, place)
-        elif type(found) in (types.FunctionType, property) or (found is not MISSING and not hasattr(found, "__get__")):
-            self.slot(getattr, kind, name, place)
+        for base in kind.__mro__:
+            if not known.is_native(base) and base is not WatchedModule:
+                self.owners[id(table := table_of(base))] = base
+                self.slot(dict.get, table, name, place)
+            if name in vars(base):
+                if type(vars(base)[name]) is types.MemberDescriptorType:  # of `__slots__`
+                    self.slot(getattr, owner, name, place)
+                break
 
     def enter(self, value: Any, place: Place) -> None:
+        if value is MISSING or type(value) in known.PLAIN or id(value) in self.entered:
+            return
         self.waiting.append((value, place))
         if len(self.waiting) > 1:  # a loop below is at work, where recursion would overflow on a long chain
             return
         try:
-            for value, place in self.waiting:  # noqa: B020
-                if value is not MISSING and type(value) not in known.PLAIN and id(value) not in self.entered:
+            for value, place in self.waiting:
+                if id(value) not in self.entered:
                     self.entered[id(value)] = value
                     self.look_into(value, place)
         finally:
@@ -111,11 +118,14 @@ class Reach:
         if issubclass(kind, type):
             self.enter_class(value, place)
         elif issubclass(kind, Tensor):
-            self.enter_tensor(value, place)
+            with torch._C.DisableTorchFunction():
+                self.enter_tensor(value, place)
         elif kind is types.FunctionType:
             self.on_function(value, place)
             if not known.is_library(value.__code__.co_filename):
                 self.enter(vars(value), place.then(".__dict__"))
+        elif kind in (staticmethod, classmethod):
+            self.enter(value.__func__, place)
         elif kind is torch.Generator:  # a replay draws from it as it then is
             self.on_generator(value)
         elif issubclass(kind, known.FUNCTIONS_IN_C):
@@ -200,18 +210,18 @@ class Reach:
         kind: Any = type(container)
         if not issubclass(native, dict) and (kind.__iter__, kind.__len__) != (native.__iter__, native.__len__):  # type: ignore[attr-defined]
             return self.refuse(place.problem(UNSEEN))
-        views = views_of(container)
-        self.items += len(views[0])
+        keys, items = contents_of(container)
+        self.items += len(items)
         if self.items > MOST_ITEMS:
             return self.refuse(place.problem(TOO_LARGE))
         self.guards.note_container(container, place)
         if native is defaultdict:
             self.slot(getattr, container, "default_factory", place)
-        for key, value in dict.items(container) if len(views) == 2 else enumerate(container):
+        for key, value in enumerate(items) if keys is None else zip(keys, items, strict=True):
             if type(key) not in known.PLAIN:
                 self.enter(key, place)
             if type(value) not in known.PLAIN:
-                self.enter(value, place.then(step_to(container, key)))
+                self.enter(value, place.then(step_to(key)))
 
     def enter_array(self, value: Any, place: Place) -> None:
         if isinstance(value, np.ndarray) and value.dtype.hasobject:

@@ -21,20 +21,19 @@ def shared_value(reach: Reach, calls: Iterable[Any]) -> Problem | None:
     """`calls` are the functions and their arguments. What our own libraries read around them is theirs to keep."""
     held, codes = held_by(calls)
     guards = reach.guards
-    for value, _, place in (*guards.containers, *guards.arrays):
-        if id(value) in held and not (place.by_library or isinstance(value, type)):
-            return place.problem(SHARED)
+    for whole in (*guards.containers, *guards.arrays):
+        if id(whole.owner) in held and not (whole.place.by_library or isinstance(whole.owner, type)):
+            return whole.place.problem(SHARED)
     stored: set[str] | None = None
-    for slots in guards.slots.values():
-        for owner, key, place in zip(slots.owners, slots.keys, slots.places, strict=True):
-            holder = reach.owners.get(id(owner), owner)
-            if place.by_library or not (id(holder) in held or id(owner) in held):
-                continue
-            if not isinstance(holder, ModuleType | dict | type) and is_ours(type(holder)):
-                continue
-            stored = {name for code in codes for name in assigned_by(code)} if stored is None else stored
-            if "*" in stored or (place.name if key == "cell_contents" else key) in stored:
-                return place.problem(SHARED)
+    for _, owner, key, _, place in guards.slots.values():
+        holder = reach.owners.get(id(owner), owner)
+        if place.by_library or not (id(holder) in held or id(owner) in held):
+            continue
+        if not isinstance(holder, ModuleType | dict | type) and is_ours(type(holder)):
+            continue
+        stored = {name for code in codes for name in assigned_by(code)} if stored is None else stored
+        if "*" in stored or (place.name if key == "cell_contents" else key) in stored:
+            return place.problem(SHARED)
     return None
 
 

@@ -181,8 +181,8 @@ class Watcher:
                     self.reach.enter(cell.cell_contents if type(cell.cell_contents) is FunctionType else None, place)
             return
         for name in ("__defaults__", "__kwdefaults__", "__code__"):
-            if known.is_library(file):
-                self.reach.enter(getattr(function, name), place.then(f".{name}"))
+            if known.is_library(file) or getattr(function, name) is None:
+                self.reach.enter(getattr(function, name), place)
             else:
                 self.reach.slot(getattr, function, name, place.then(f".{name}"))
         for name, cell in zip(routine.code.co_freevars, cells, strict=True):
@@ -193,8 +193,8 @@ class Watcher:
         routine, line = self.routines[id(frame.f_code)], (frame.f_lineno, id(frame.f_globals))
         if event == "line" and not self.paused and line not in routine.lines:
             routine.lines.add(line)
-            here = self.place()
             with self.pausing():
+                here = self.place()
                 for kind, name in names_by_line(routine.code, id(routine.code)).get(frame.f_lineno, ()):
                     self.on_name(frame, routine, kind, here._replace(name=name))
         return self.follow

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...trace import View
 from ..statements import (
     Builder,
     Unsupported,
@@ -12,7 +13,6 @@ from ..statements import (
     position,
     spliced,
 )
-from ...trace import View
 from .table import row
 
 

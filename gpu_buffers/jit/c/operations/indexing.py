@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...trace import View
 from ..statements import (
     Builder,
     Unsupported,
@@ -15,7 +16,6 @@ from ..statements import (
     reshaped,
     spliced,
 )
-from ...trace import View
 from .table import row
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...trace import View
 from ..statements import (
     Builder,
     Failure,
@@ -14,7 +15,6 @@ from ..statements import (
     c_type,
     expanded,
 )
-from ...trace import View
 from .table import ROWS, row
 
 # In the dtype that the operands promote to.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...trace import View
 from ..statements import (
     Builder,
     Unsupported,
@@ -13,7 +14,6 @@ from ..statements import (
     reshaped,
     spliced,
 )
-from ...trace import View
 from .table import ROWS, row
 
 # Multiplications in the largest float32 product that our own kernel makes, and in the largest of another dtype.

@@ -9,12 +9,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ...trace import Operation, View, leaves
 from ..statements import (
     Builder,
     Statement,
     Unsupported,
 )
-from ...trace import Operation, View, leaves
 
 # The results' views already say all that these do.
 DESCRIBE_RESULTS = set("out dtype layout device pin_memory memory_format non_blocking keepdim size".split())

@@ -15,12 +15,13 @@ import torch
 from hypothesis import strategies as st
 from support import ROOT, shell
 
-from gpu_buffers.run.hardware import cpu_info
-from gpu_buffers.jit import Compiler, operations
-from gpu_buffers.jit.check import Changes
+from gpu_buffers.jit import Compiler
+from gpu_buffers.jit.c import operations
 from gpu_buffers.jit.c.compiler import HERE
+from gpu_buffers.jit.check import Changes
 from gpu_buffers.jit.program import Program
 from gpu_buffers.jit.recorder import Recorder
+from gpu_buffers.run.hardware import cpu_info
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 SEEDS = st.integers(0, 2**31)
@@ -38,8 +39,8 @@ def threads():
 
 
 def built(function, compiler, all_in_c=True):
-    recorder = Recorder(__file__, Changes())
-    recorder.record(function)
+    recorder = Recorder(function, Changes())
+    recorder.record()
     assert not recorder.trace.problem
     program = Program(recorder.trace, compiler)
     assert program.loops_in_c == all_in_c

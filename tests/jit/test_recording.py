@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from gpu_benchmark.commands.capture import identical
-from gpu_buffers.run import RunError, accelerate
-from gpu_buffers.jit import Compiler, RecordedClosure, closure, on_host, operations
+from gpu_buffers.jit import Compiler, RecordedClosure, on_host
+from gpu_buffers.jit.c import operations
 from gpu_buffers.jit.check import excess
+from gpu_buffers.run import RunError, accelerate
 
 CPU = torch.device("cpu")
 SCALE = 1.0
@@ -108,7 +109,7 @@ def test_the_driver_may_read_gradients_or_own_the_optimiser(compiler):
         return backward, (list(model.parameters()), norms), driver
 
     assert beside_eager(lambda: make(False), compiler) == []
-    assert "a parameter's grad" in beside_eager(lambda: make(True), compiler)[0]
+    assert "weight.grad in Python" in beside_eager(lambda: make(True), compiler)[0]
 
 
 @pytest.mark.parametrize("validates", [False, True])
@@ -242,8 +243,8 @@ def with_x(step):
         (global_schedule, "reads SCALE", "SCALE"),
         (learning_rate, "reads optimizer.param_groups[0]['lr']", "optimizer.step()"),
         (evaluation_mode, "training", "model("),
-        (new_hook, "hooks of model.0", "model("),
-        (replaced_data, "the memory of a tensor", "x + 1"),
+        (new_hook, "model.0._forward_hooks", "model("),
+        (replaced_data, "the memory, shape or requires_grad of x", "x + 1"),
         (array_item, "reads rates", "rates[0]"),
         (array_as_tensor, "NumPy array", "from_numpy"),
         (with_x(lambda x: x * 2 if x.sum() > 9 else x + 0), "reads a tensor's value", "if x.sum() > 9"),
@@ -263,15 +264,6 @@ def test_what_changes_in_python_is_named_before_any_stale_call(make, cause, line
     assert f"{__file__}:" in problem and line in problem.splitlines()[1]
 
 
-def test_a_change_that_no_guard_sees_is_found_by_a_later_recording():
-    problems, x, rates = [], torch.zeros(()), np.ones(5000)
-    step = RecordedClosure(lambda: x.add_(float(rates[-1])), 10, None, lambda problem: problems.append(str(problem)))
-    step()
-    rates[-1] = 0
-    step()
-    assert "may have used the old value" in problems[0] and "rates[-1]" in problems[0]
-
-
 def test_a_change_that_makes_no_difference_costs_one_recording():
     def make():
         x, args = torch.zeros(3), SimpleNamespace(limit=5)
@@ -280,12 +272,12 @@ def test_a_change_that_makes_no_difference_costs_one_recording():
     assert beside_eager(make, None) == []
 
 
-def test_python_runs_only_at_growing_intervals(compiler, capsys):
+def test_a_safe_closure_is_recorded_once(compiler):
     x = torch.zeros(())
-    step = RecordedClosure(lambda: (print("ran"), x.add_(1))[1], 100, compiler, pytest.fail)
+    step = RecordedClosure(lambda: x.add_(1), 100, compiler, pytest.fail)
     for _ in range(50):
         step()
-    assert x == 5000 and capsys.readouterr().out.count("ran") == 5
+    assert x == 5000 and step.recordings == 1 and step.program.loops_in_c
 
 
 def test_the_garbage_collectors_python_is_not_the_closures():
@@ -335,16 +327,17 @@ def learner(size):
 def test_checks_leave_no_trace_whenever_they_fall(size, kept_bytes, compiler, monkeypatch):
     monkeypatch.setattr("gpu_buffers.jit.program.KEPT_BYTES", kept_bytes)
     seen = []
-    for growth, calls in ((16, 1), (2, 8), (1, 5)):
-        monkeypatch.setattr(closure, "INTERVAL_GROWTH", growth)
+    for interval, calls in ((40, 1), (2, 4), (1, 1)):
         torch.manual_seed(0)
         function, state = learner(size)
         step = RecordedClosure(function, calls, compiler, pytest.fail)
-        for _ in range(40 // calls):
+        for call in range(40 // calls):
+            step.guards = step.guards if call % interval else None
+            step.fingerprints = step.fingerprints if call % 4 else []  # so that some build and check anew
             step()
         seen.append((state, torch.get_rng_state(), step.recordings))
     assert identical(seen[0][:2], seen[1][:2]) and identical(seen[0][:2], seen[2][:2])
-    assert seen[0][2] < seen[1][2] < seen[2][2] == 40
+    assert [each[2] for each in seen] == [1, 5, 40]
 
 
 @pytest.mark.parametrize("size", [10, 100_000], ids=["kept whole", "kept by rows"])
