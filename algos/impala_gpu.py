@@ -216,7 +216,8 @@ def main(args: Args) -> dict[str, Any]:
     masks = {name: info[name] for name in policy.extra_inputs}
     carried = masks | ({"state": info["state"]} if state_size else {})
 
-    number, action = torch.zeros(args.num_envs), policy.distribution(policy.features(obs.to(run.device))).mode
+    number = torch.zeros(args.num_envs)
+    action = policy.distribution(policy.features(obs.to(run.device))).mode.detach()
     example = {"obs": obs, **carried, "action": action, "log_prob": number, "reward": number, "next_obs": obs}
     example |= {"terminated": number.bool(), "done": number.bool()}
     example |= {"final_state": info["state"]} if state_size else {}

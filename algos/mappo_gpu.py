@@ -327,7 +327,7 @@ def main(args: Args) -> dict[str, Any]:
             return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
     seen, number, flag = view(obs, carried), torch.zeros_like(returns), returns[:, :1].bool()
-    example = {**seen, "action": policy.distribution(seen["obs"]).mode, "log_prob": number}
+    example = {**seen, "action": policy.distribution(seen["obs"]).mode.detach(), "log_prob": number}
     example |= {"reward": number, "next_value": number, "terminated": flag, "done": flag}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])

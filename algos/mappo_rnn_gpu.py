@@ -270,7 +270,7 @@ def main(args: Args) -> dict[str, Any]:
         return critic.encode(seen["obs"], seen["state"] if state_size else seen["obs"].flatten(-2))
 
     seen, number = view(obs, carried), hidden[:, 0, :, 0]
-    example = {**seen, "hidden": hidden, "action": policy.distribution(hidden[:, 0]).mode}
+    example = {**seen, "hidden": hidden, "action": policy.distribution(hidden[:, 0]).mode.detach()}
     example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], number)
     example |= dict.fromkeys(["terminated", "done"], number[:, :1].bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)

@@ -255,7 +255,7 @@ def main(args: Args) -> dict[str, Any]:
             return critic(join(rows, seen.get("state"))).squeeze(1)
 
     observed = see(obs, info.get("state")) | masks
-    example = {**observed, "action": act(observed, rows_of(observed))[0].mode}
+    example = {**observed, "action": act(observed, rows_of(observed))[0].mode.detach()}
     example |= dict.fromkeys(["log_prob", "value", "next_value", "reward"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)

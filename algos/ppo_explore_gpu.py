@@ -259,7 +259,7 @@ def main(args: Args) -> dict[str, Any]:
         return critic(join(rows_of(seen, prefix), seen.get(f"{prefix}state")))
 
     observed = see(obs, info.get("state")) | see(obs, info.get("state"), prefix="next_")
-    example = {**observed, "action": policy.distribution(rows_of(observed)).mode, **masks}
+    example = {**observed, "action": policy.distribution(rows_of(observed)).mode.detach(), **masks}
     example |= dict.fromkeys(["log_prob", "reward", "bonus"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)

@@ -271,7 +271,7 @@ def main(args: Args) -> dict[str, Any]:
         return torch.cat([features, state_moments.standardise(state, learn_moments)], 1) if state_moments else features
 
     features = critic_input(obs, info.get("state"))  # one example step gives the rollout its shapes and dtypes
-    example = {"obs": features, "action": policy.distribution(features).mode, "next_obs": features, **masks}
+    example = {"obs": features, "action": policy.distribution(features).mode.detach(), "next_obs": features, **masks}
     example |= {"log_prob": returns, "reward": returns, "terminated": returns.bool(), "done": returns.bool()}
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])

@@ -279,7 +279,7 @@ def main(args: Args) -> dict[str, Any]:
             return distribution, critic(join(features, seen.get("state"))).squeeze(1)
 
     inputs = see(obs, info.get("state")) | masks
-    example = {**inputs, "action": distribution_and_value(inputs)[0].mode}
+    example = {**inputs, "action": distribution_and_value(inputs)[0].mode.detach()}
     example |= dict.fromkeys(["log_prob", "value", "reward", "final_value"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)

@@ -242,7 +242,7 @@ def main(args: Args) -> dict[str, Any]:
         return torch.cat([features, state_moments.standardise(state, learn_moments)], 1) if state_moments else features
 
     features = critic_input(obs, info.get("state"))
-    example = {"obs": as_rows(features), "action": policy.distribution(features).mode.flatten(0, 1), **masks}
+    example = {"obs": as_rows(features), "action": policy.distribution(features).mode.detach().flatten(0, 1), **masks}
     example |= {"next_obs": example["obs"], "log_prob": returns, "reward": returns}
     example |= dict.fromkeys(["terminated", "done"], returns.bool())
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, groups=members)

@@ -215,7 +215,8 @@ def main(args: Args) -> dict[str, Any]:
         """Privileged readings join after the memory, which the actor reads too."""
         return memory if state is None else torch.cat([memory, state], 1)
 
-    example = {"obs": policy.features(obs), "hidden": hidden, "action": policy.distribution(hidden).mode, **masks}
+    action = policy.distribution(hidden).mode.detach()
+    example = {"obs": policy.features(obs), "hidden": hidden, "action": action, **masks}
     example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], returns)
     example |= dict.fromkeys(["terminated", "done"], returns.bool()) | privileged(info.get("state"))
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)

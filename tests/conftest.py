@@ -28,7 +28,7 @@ if not torch.accelerator.is_available():
 # A test that every script gets runs on the quick scripts at once, and on their siblings with the slow tests.
 QUICK_SCRIPTS = ("ppo_gpu", "maddpg_gpu")
 SAMPLED_SCRIPTS = (*QUICK_SCRIPTS, "qmix_gpu", "sac_gpu")
-SHARED_SUITES = ("test_scripts", "test_features", "test_resume", "test_shipping", "test_between_runs")
+SHARED_SUITES = ("test_on_a_gpu", "test_scripts", "test_features", "test_resume", "test_shipping", "test_between_runs")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -94,7 +94,7 @@ class PretendGpu:
 
     @contextlib.contextmanager
     def capturing(self, graph, pool=None, stream=None, capture_error_mode="global"):
-        assert not gc.isenabled() or not self.captures or self.generator_is_stuck, "a dead graph could be freed now"
+        assert not gc.isenabled(), "a dead graph could be freed now"
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             for weights in self.weights:  # the mark lasts only on a node that something keeps alive
                 if weights.requires_grad:

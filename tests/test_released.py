@@ -18,7 +18,8 @@ NAMES = [
     (v, package, name) for v, each in RELEASES.items() for package, names in each["packages"].items() for name in names
 ]
 SCRIPTS, COMMANDS = ([(v, name) for v, each in RELEASES.items() for name in each[x]] for x in ("scripts", "commands"))
-# It was private, and its job has gone.
+# No page of the manual showed these, and their jobs have gone.
+REMOVED_ATTRIBUTES = {"unguarded"}
 REMOVED_MODULES = {"gpu_buffers.run.product_fusion"}
 
 
@@ -44,7 +45,11 @@ def breaks(old, thing):
     new = describe(thing)
     yield from signature_breaks(old.get("signature", {}), new.get("signature", {}))
     yield from (f"it is no {base}" for base in old.get("bases", ()) if base not in new["bases"])
-    yield from (f"{name} is gone" for name in old.get("attributes", ()) if not hasattr(thing, name))
+    yield from (
+        f"{name} is gone"
+        for name in old.get("attributes", ())
+        if not (hasattr(thing, name) or name in REMOVED_ATTRIBUTES)
+    )
     for name, signature in old.get("methods", {}).items():
         now = describe(getattr(thing, name, None)).get("signature")
         found = ["it is gone"] if now is None else signature_breaks(signature, now)

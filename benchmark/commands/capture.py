@@ -1,10 +1,11 @@
 """What can be learnt of a closure without a GPU: whether it is replayed, and whether it keeps to one device."""
 
+import contextlib
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -47,11 +48,22 @@ class MetaAsGpu(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def fusing_on_meta() -> Iterator[None]:
+    """torch's optimisers refuse `fused=True` there, though it has the kernels."""
+    names, name = vars(sys.modules["torch.optim.optimizer"]), "_get_fused_kernels_supported_devices"
+    devices = names[name]
+    names[name] = lambda: [*devices(), "meta"]
+    try:
+        yield
+    finally:
+        names[name] = devices
+
+
 def call_on_meta(function: Callable[[], Any], name: str) -> Any:
     """Call a closure whose tensors are on `meta`, which stands in for a GPU."""
-    fused = mock.patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["cpu", "meta"])
     try:
-        with fused, MetaAsGpu():
+        with fusing_on_meta(), MetaAsGpu():
             return function()
     except MixedDevices as error:
         libraries = (Path(torch.__file__).parent, Path(__file__).parent)

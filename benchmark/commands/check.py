@@ -40,7 +40,7 @@ def check(script: str, flags: tuple[str, ...] = (), /) -> None:
         print("Skipped the check for CPU tensors, since a closure calls a simulator from Python.")
     else:
         probe(path, flags, "meta")
-        print(f"No CPU tensor meets one of the device in {names}.")
+        print(f"No host reads or CPU tensors in {names}.")
 
     eager = probe(path, flags, "eager")
     if not (differing := differences(eager, replay)):

@@ -62,7 +62,7 @@ def store_answer(op: Operation, place: Any, value: Any) -> None:
             place.copy_(value.detach() if value.requires_grad else value)
             return
     elif isinstance(place, dict | list | tuple) and type(value) is type(place) and len(value) == len(place):
-        if not isinstance(place, dict) or value.keys() == place.keys():
+        if not isinstance(place, dict) or set(value) == set(place):
             for key in place if isinstance(place, dict) else range(len(place)):
                 store_answer(op, place[key], value[key])
             return

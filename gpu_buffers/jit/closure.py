@@ -10,7 +10,8 @@ from .cuda import CudaProgram
 from .heap import returning_large_blocks
 from .inductor import CompiledClosure
 from .program import Program, Replayer
-from .python.guards import Guards, Place
+from .python.guards import Guards
+from .python.values import Place
 from .recorder import Recorder, are_tensors, is_recording
 from .trace import Problem, Trace
 

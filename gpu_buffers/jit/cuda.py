@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,14 +31,13 @@ class CudaProgram(Program):
     """
 
     def __init__(self, trace: Trace, slower: Callable[[Problem], None]) -> None:
-        self.slower, self.operations = slower, with_constants_folded(trace)
-        super().__init__(dataclasses.replace(trace, operations=self.operations))
-        self.inside = [is_capturable(op, self.device) for op in self.operations]
+        super().__init__(dataclasses.replace(trace, operations=with_constants_folded(trace)))
+        self.slower, self.inside = slower, [is_capturable(op, self.device) for op in self.trace.operations]
         self.is_one_graph = all(self.inside)
 
     def warm_up(self, answers: Sequence[Answer]) -> None:
         stream = side_stream(lambda: self.run(answers=answers))
-        rows, self.steps = zip(self.inside, self.operations, self.steps, strict=True), []
+        rows, self.steps = zip(self.inside, self.trace.operations, self.steps, strict=True), []
         for inside, stretch in itertools.groupby(rows, lambda row: row[0]):
             _, operations, steps = zip(*stretch, strict=True)
             self.steps += self.as_graph(operations, steps, stream) if inside else steps
@@ -66,26 +65,22 @@ def normal(out: Tensor, mean: Tensor | float, deviation: Tensor, generator: torc
     out.normal_(generator=generator).mul_(deviation).add_(mean)
 
 
-def reads_a_number(op: Operation) -> bool:
-    """Whether it fills through a mask or an index with a tensor's one value, which torch reads on the host."""
+def filler_of(op: Operation) -> Any:
+    """The value, if it fills through a mask or an index. Of a tensor, torch reads that value on the host."""
     name = op.function._opname.rstrip("_")
-    return name in ("masked_fill", "index_fill") or (name == "index_put" and bool(masks_of(op)))
-
-
-def masks_of(op: Operation) -> list[Any]:
-    return [x for x in op.args[1] if x is not None and x.dtype in (torch.bool, torch.uint8)]
+    if name == "index_put" and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in op.args[1]):
+        return op.args[2]
+    return op.args[-1] if name in ("masked_fill", "index_fill") else None
 
 
 def is_capturable(op: Operation, device: torch.device) -> bool:
     """A graph would freeze a CPU's values, and cannot wait for the device."""
     if op.on_host or op.function._opname in WAITING or any(view.buffer.device != device for view in op.views()):
         return False
-    if not reads_a_number(op):
-        return True
-    if op.function._opname.startswith("index_put"):  # only one constant through one mask becomes masked_fill
-        indices, value, accumulates = [x for x in op.args[1] if x is not None], op.args[2], any(op.args[3:])
-        return len(indices) == 1 and isinstance(value, Tensor) and value.is_cpu and not accumulates
-    return not isinstance(op.args[-1], View)
+    if (value := filler_of(op)) is not None and op.function._opname.startswith("index_put"):
+        one_mask = sum(x is not None for x in op.args[1]) == 1 and not any(op.args[3:])
+        return one_mask and isinstance(value, Tensor) and value.is_cpu  # torch makes just that a masked_fill
+    return not isinstance(value, View)
 
 
 def with_constants_folded(trace: Trace) -> list[Operation]:
@@ -107,16 +102,18 @@ def with_constants_folded(trace: Trace) -> list[Operation]:
             for view, result in zip(results, leaves(Tensor, op.function(*args, **kwargs)), strict=True):
                 known[view.buffer] = torch.empty(view.buffer.nbytes, dtype=torch.uint8).untyped_storage()
                 value(view).copy_(result)
-            continue
-        op = dataclasses.replace(op, args=args, kwargs=kwargs)
-        if not op.on_host and all(view.buffer.device == trace.device for view in op.views()):
-            moved = replace(Tensor, lambda x: x.to(trace.device), (args, kwargs))
-            if reads_a_number(op) and isinstance(args[2 if "put" in op.function._opname else -1], Tensor):
-                at = 2 if "put" in op.function._opname else len(args) - 1
-                moved = (*moved[0][:at], args[at] if args[at].numel() == 1 else moved[0][at], *args[at + 1 :]), moved[1]
-            op = dataclasses.replace(op, args=moved[0], kwargs=moved[1])
-        operations.append(op)
+        else:
+            operations.append(on_device(dataclasses.replace(op, args=args, kwargs=kwargs), trace.device))
     return operations
+
+
+def on_device(op: Operation, device: torch.device) -> Operation:
+    """With its constants moved there, if that is where it runs."""
+    if op.on_host or any(view.buffer.device != device for view in op.views()):
+        return op
+    value = filler_of(op)
+    args, kwargs = replace(Tensor, lambda x: x if x is value and x.numel() == 1 else x.to(device), (op.args, op.kwargs))
+    return dataclasses.replace(op, args=args, kwargs=kwargs)
 
 
 def side_stream(warm_up: Callable[[], object]) -> Any:
@@ -129,32 +126,35 @@ def side_stream(warm_up: Callable[[], object]) -> Any:
     return stream
 
 
-def capture(work: Callable[[], T], stream: Any, operations: Iterable[Operation] = ()) -> tuple[Any, T]:
+def capture(work: Callable[[], T], stream: Any, operations: Sequence[Operation] = ()) -> tuple[Any, T]:
     """The graph, and what `work` returned, which each replay overwrites. After a failure the device is fit for use."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    for generator in leaves(torch.Generator, [(op.args, op.kwargs) for op in operations]):
-        graph.register_generator_state(generator)
+    pool = torch.cuda.graph_pool_handle()
     try:
-        # A dead graph that is freed during a capture ruins that capture (pytorch/pytorch#161037). A failed one does not
-        # put the stream back. Other threads, such as NCCL's watchdog, may go on using the GPU.
-        with without_collecting(), torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                return graph, work()
+        with capturing(pool, stream, operations) as graph:
+            return graph, work()
     except RuntimeError as error:
-        recover(pool, stream, operations)
+        # In torch 2.11 the allocator stays set for the failed capture (pytorch/pytorch#180395), and so do the
+        # generators until another one ends.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        scratch = torch.zeros(1, device="cuda")
+        with contextlib.suppress(RuntimeError), capturing(torch.cuda.graph_pool_handle(), stream, operations):
+            scratch.zero_()
         raise RuntimeError(first_line(error.__context__ or error)) from None
 
 
-def recover(pool: Any, stream: Any, operations: Iterable[Operation]) -> None:
-    """In torch 2.11 the allocator and the generators stay set for a capture that failed (pytorch/pytorch#180395)."""
-    with contextlib.suppress(RuntimeError):  # from a torch that has done this itself
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-    graph, scratch = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+@contextlib.contextmanager
+def capturing(pool: Any, stream: Any, operations: Sequence[Operation]) -> Iterator[Any]:
+    graph = torch.cuda.CUDAGraph()
     for generator in leaves(torch.Generator, [(op.args, op.kwargs) for op in operations]):
         graph.register_generator_state(generator)
-    with contextlib.suppress(RuntimeError), torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            scratch.zero_()  # a capture that ends releases the generators
+    with (
+        without_collecting(),  # a dead graph that is freed now would ruin this one (pytorch/pytorch#161037)
+        torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture does not put the stream back
+        # Other threads, such as NCCL's watchdog, may go on using the GPU.
+        torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"),
+    ):
+        yield graph
 
 
 def first_line(error: BaseException) -> str:

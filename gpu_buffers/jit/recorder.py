@@ -29,6 +29,7 @@ HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__forma
 FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 # Operations of any other namespace may be Python with state, so they are called on the host.
 STATELESS = ("aten", "prims", "gatherrl")
+VERSION = vars(torch._C.TensorBase)["_version"]
 REMEDIES = {
     "distributions": "give the distribution validate_args=False",
     "optim": "give the optimiser fused=True, if it takes that",
@@ -324,7 +325,7 @@ class FunctionWatcher(TorchFunctionMode):
             listed = name in FROM_DATA and any(isinstance(x, list | tuple) and [*leaves(Tensor, x)] for x in args)
             if name in HOST_READS or listed:
                 recorder.refuse(f"reads a tensor's values in Python, with {name}()")
-            elif name == "__get__" and func.__self__.__name__ == "_version":
+            elif name == "__get__" and func.__self__ is VERSION:
                 recorder.refuse("reads a tensor's version, which a replay does not count")
             recorder.differentiated |= name in ("backward", "grad")
         return func(*args, **(kwargs or {}))

@@ -28,9 +28,6 @@ def check_edited(edits):
         "batch['reward'].mean().item()",
         "scale = 2 if batch['terminated'].any() else 1",
         "batch['reward'][batch['terminated']]",
-        "batch['reward'][batch['terminated']] = 0",
-        "batch['reward'] + torch.zeros(())",
-        "torch.tensor([1.0, 2.0], device=obs.device)",
         "torch.distributions.Normal(batch['reward'], batch['reward'].exp())",
         "batch['reward'].tolist()",
     ],
@@ -39,6 +36,27 @@ def test_host_reads_are_named_with_their_line(line):
     with pytest.raises(SystemExit, match=r"update\(\) (reads|makes a tensor whose shape)") as stop:
         check_edited({UPDATE: f"{UPDATE}        {line}\n"})
     assert "mine.py:" in str(stop.value) and line in str(stop.value)
+
+
+@pytest.mark.parametrize("line", ["batch['reward'] + torch.zeros(3)", "torch.zeros(()).add_(batch['reward'].sum())"])
+def test_a_cpu_tensor_that_would_fail_on_a_gpu_is_named(line):
+    with pytest.raises(SystemExit, match=rf"(?s)update\(\) would fail on a GPU.*mine.py:\d+: {re.escape(line)}"):
+        check_edited({UPDATE: f"{UPDATE}        {line}\n"})
+
+
+def test_constants_draws_and_torchs_fused_adam_pass(capsys):
+    lines = [
+        "x = batch['reward'].clone()",
+        "x[batch['terminated']] = 0",
+        "x[x.argmax(0)] = 0.0",
+        "x[:, [0, 2]] + x.new_tensor([1.0, 2.0]) + torch.tensor([1.0, 2.0], device=x.device) + torch.zeros(())",
+        "torch.distributions.Normal(x, x.exp(), validate_args=False).sample()",
+        "own.zero_grad(), (extra * x).sum().backward(), own.step()",
+    ]
+    set_up = "    extra = nn.Parameter(obs.new_ones(3))\n    own = torch.optim.Adam([extra], fused=True)\n\n"
+    first = "    @torch.no_grad()\n" + COLLECT
+    check_edited({UPDATE: UPDATE + "".join(f"        {line}\n" for line in lines), first: set_up + first})
+    assert "No host reads" in (output := capsys.readouterr().out) and "exactly the eager results" in output
 
 
 def test_a_script_that_is_edited_again_is_quoted_as_it_is_now():

@@ -84,9 +84,12 @@ START, SET_UP = "torch.rand(self.num_envs, device=self.device)", "self.damping =
         ),
         ((REWARD, "reward = position - position.mean()"), "isolation: .*reward"),
         ((OBSERVE, OBSERVE + " + torch.rand(self.num_envs, 2)"), "final observations: .*noise"),
-        ((REWARD, "reward = position.clone(); reward[position > 0] = 0"), r"(?s)capture: .*my_sim.py:\d+: reward"),
+        ((REWARD, "reward = position + 0 * position[position > 0].sum()"), r"(?s)capture: .*my_sim.py:\d+: reward"),
         ((START, "torch.rand(self.num_envs)"), "capture: .*CPU"),
-        ((REWARD, "reward = position if position.max() < 99 else -position"), "capture: .*needed in Python"),
+        (
+            (REWARD, "reward = position if position.max() < 99 else -position"),
+            "capture: .*reads a tensor's value in Python",
+        ),
     ],
 )
 def test_each_fault_is_named(edits, message):

@@ -21,6 +21,7 @@ TORCH_PARTS = re.compile(
     r"(nn|optim|distributions|autograd|amp|cuda/amp|linalg|special|fft|func|_functorch|fx|export|compiler|_library)/"
     r"|(functional|overrides|_tensor|_ops|_VF|_compile|_jit_internal|_utils|_lowrank)\.py|utils/_\w+\.py|jit/_trace\.py"
 )
+NUMPY_OUTSIDE = re.compile(r"random|matlib|npyio|memmap|datasource|format|ctypeslib|testing")
 TORCH_QUERIES = {"is_tensor", "is_available", "typename", "_assert", "_check", "__getattr__"}
 PURE_MODULES = set(
     "builtins math cmath operator _operator itertools functools _functools collections _collections types typing "
@@ -41,7 +42,7 @@ IMMUTABLE = (
 TRANSPARENT = (
     *(tuple, frozenset, slice, property, types.MethodType, types.MappingProxyType),
     *(types.SimpleNamespace, functools.partial, operator.attrgetter, operator.itemgetter, operator.methodcaller),
-    *(type(view) for kind in (dict, OrderedDict) for view in (kind().keys(), kind().values(), kind().items())),
+    *(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")),
     *(type(functools.cache(len)), type(np.sum), type(functools._CacheInfo.hits)),
 )
 FUNCTIONS_IN_C = (types.BuiltinFunctionType, types.MethodWrapperType)
@@ -55,15 +56,15 @@ HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 @functools.cache
 def is_trusted(file: str) -> bool:
     """Whether its lines need no following: it keeps nothing in globals that decides a result."""
-    return file == typing.__file__ or any(map(Path(file).is_relative_to, (TORCH, JIT)))
+    return file == typing.__file__ or any(map(Path(file).is_relative_to, (TORCH, NUMPY, JIT)))
 
 
 @functools.cache
 def is_support(file: str) -> bool:
-    """Whether it works for its caller: the standard library, what that generates, NumPy, and torch's helpers."""
+    """Whether it works for its caller: the standard library, what that generates, and torch's helpers."""
     standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
     helper = re.search(r"-packages[/\\](typing_extensions|optree|sympy|opt_einsum)", file)
-    return standard or file == "<string>" or bool(helper) or Path(file).is_relative_to(NUMPY)
+    return standard or file == "<string>" or bool(helper)
 
 
 @functools.cache
@@ -76,11 +77,13 @@ def is_library(file: str) -> bool:
 @functools.cache
 def may_call(file: str, name: str, directly: bool) -> bool:
     """Whether this trusted function may run in a recording. torch itself knows when to call its other parts."""
+    if Path(file).is_relative_to(NUMPY):
+        return not NUMPY_OUTSIDE.search(Path(file).relative_to(NUMPY).as_posix())
     if not Path(file).is_relative_to(TORCH):
         return True
     part = Path(file).relative_to(TORCH).as_posix()
     if part in ("random.py", "cuda/random.py"):
-        return False
+        return name == "fork_rng"  # which calls the others, unless it is switched off
     return not directly or name in TORCH_QUERIES or name == "__getattribute__" or bool(TORCH_PARTS.match(part))
 
 
@@ -89,14 +92,12 @@ def is_pure(module: str, name: str) -> bool:
     return module.partition(".")[0] in PURE_MODULES and not IMPURE.fullmatch(f"{module}.{name}")
 
 
-@functools.lru_cache(1024)
 def is_native(kind: type) -> bool:
     """Whether the class is written in C, where its instances may keep state that Python cannot see."""
     if not kind.__flags__ & HEAP_TYPE or kind.__flags__ & IMMUTABLE_TYPE:
         return True
-    members = vars(kind)
-    slots = (each.__objclass__ for each in members.values() if type(each) is types.WrapperDescriptorType)
-    return kind in slots or getattr(members.get("__new__"), "__self__", None) is kind
+    new, init = vars(kind).get("__new__"), vars(kind).get("__init__")
+    return getattr(new, "__self__", None) is kind or getattr(init, "__objclass__", None) is kind
 
 
 def source_file(value: Any) -> str:

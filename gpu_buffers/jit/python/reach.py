@@ -21,13 +21,14 @@ from torch import Tensor
 
 from ..trace import Problem, is_plain
 from . import known
-from .guards import MISSING, Guards, Place, Reader, contents_of, step_to, table_of
+from .guards import Guards
+from .values import MISSING, Place, Reader, contents_of, step_to, table_of
 
 # Comparing takes about 20 ns an item and 50 µs a megabyte, before every call.
 MOST_ITEMS, MOST_BYTES = 2**15, 2**20
 TOO_LARGE = "reads {}, which is too large to compare before every call: make it a tensor"
 RANDOM = "draws from Python's or NumPy's random numbers, with {}: draw with torch"
-UNSEEN = "uses {}, which may depend on or change something that a replay cannot see: move that to the loop"
+UNSEEN = "reads or changes something through {} that no guard can follow in Python: move that to the loop"
 ADVANCES = "takes values from {}, which advances in Python: draw or count in a tensor"
 CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 ACCESSES = ("__getattribute__", "__setattr__", "__delattr__")

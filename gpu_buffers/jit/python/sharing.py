@@ -11,6 +11,7 @@ from torch import Tensor
 from ..trace import Problem
 from . import known
 from .reach import Reach
+from .values import MISSING, Array, Container
 
 SHARED = "reads {}, which the simulator may change in Python: pass it in `info`, as a tensor"
 CONSTRUCTORS = ("__init__", "__post_init__")
@@ -21,18 +22,21 @@ def shared_value(reach: Reach, calls: Iterable[Any]) -> Problem | None:
     """`calls` are the functions and their arguments. What our own libraries read around them is theirs to keep."""
     held, codes = held_by(calls)
     guards = reach.guards
-    for whole in (*guards.containers, *guards.arrays):
-        if id(whole.owner) in held and not (whole.place.by_library or isinstance(whole.owner, type)):
+    wholes: list[Container | Array] = [*guards.containers, *guards.arrays]
+    for whole in wholes:
+        unused = isinstance(whole.owner, type) or (whole.place.name.endswith(".__dict__") and not whole[1])
+        if id(whole.owner) in held and not (whole.place.by_library or unused):
             return whole.place.problem(SHARED)
     stored: set[str] | None = None
-    for _, owner, key, _, place in guards.slots.values():
+    for _, owner, key, value, place in guards.slots.values():
         holder = reach.owners.get(id(owner), owner)
         if place.by_library or not (id(holder) in held or id(owner) in held):
             continue
         if not isinstance(holder, ModuleType | dict | type) and is_ours(type(holder)):
             continue
         stored = {name for code in codes for name in assigned_by(code)} if stored is None else stored
-        if "*" in stored or (place.name if key == "cell_contents" else key) in stored:
+        is_data = not (value is MISSING or callable(value) or isinstance(value, ModuleType) or key == "__dict__")
+        if ("*" in stored and is_data) or (place.name if key == "cell_contents" else key) in stored:
             return place.problem(SHARED)
     return None
 

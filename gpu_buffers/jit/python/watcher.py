@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..trace import Line, Problem
 from . import known
-from .guards import Place
 from .reach import ACCESSES, UNSEEN, Reach
+from .values import Place
 
 SEEDING = {"manual_seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset", "graphsafe_set_state"}
 SEEDS = "seeds or sets a random generator, which a replay would not do again: draw such values once, during set-up"
@@ -59,7 +59,7 @@ def names_by_line(code: CodeType, identity: int) -> dict[int | None, list[tuple[
 
 
 class Watcher:
-    """torch's own lines are not followed, but what they read of an object that the call gave them is.
+    """torch's and NumPy's lines are not followed, but what they read of an object that the call gave them is.
 
     While `paused`, nothing is. `in_part` marks what is met inside a part that could be called on the host instead.
     """
@@ -130,7 +130,7 @@ class Watcher:
         if known.is_trusted(file):
             if not known.may_call(file, code.co_name, directly):
                 seeds = file.endswith("random.py")
-                self.refuse(self.place(f"torch's {code.co_name}()").problem(SEEDS if seeds else UNSEEN))
+                self.refuse(self.place(f"{code.co_name}()").problem(SEEDS if seeds else UNSEEN))
             elif code.co_name in ("_call_impl", "wrapper") or routine:
                 self.start_trusted(frame, routine)
             return None
