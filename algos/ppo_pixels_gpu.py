@@ -294,9 +294,9 @@ def main(args: Args) -> dict[str, Any]:
         next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
         reward = torch.where(reward.isfinite(), reward.sign(), reward) if args.clip_reward else reward
         terminated = terminated | info["life_lost"] if args.life_ends_episode else terminated
-        # Only a time limit needs this value. Looking for one is free only where the simulator is on the host anyway.
+        # Only a time limit needs this value. Looking for one is free only on a CPU, beside an outside simulator.
         final_value = torch.zeros_like(value)
-        if env.capturable or truncated.any():
+        if env.capturable or truncated.is_cuda or truncated.any():
             final_value = distribution_and_value(see(info["final_obs"], info.get("final_state")))[1]
         ends = {"final_value": final_value, "terminated": terminated, "done": terminated | truncated}
         rollout.add(**choice, value=value, reward=reward.float(), **ends)

@@ -42,7 +42,14 @@ def bind(op: Operation, tensor: Callable[[View], Tensor]) -> Callable[[], object
         as_they_are = name in FUNCTIONS and isinstance(args[0], Tensor | list) and op.function not in WITHOUT_OUT
         return functools.partial(getattr(torch, name) if as_they_are else to_out._op, *args, **kwargs, out=results[0])
     call = functools.partial(op.function._op, *args, **kwargs)
+    if "rnn" in name:  # what these keep for a backward pass depends on the mode
+        call = functools.partial(with_grad_mode, op.grad_enabled, call)
     return lambda: store(op, results, call())
+
+
+def with_grad_mode(enabled: bool, call: Callable[[], Any]) -> Any:
+    with torch.set_grad_enabled(enabled):
+        return call()
 
 
 def store(op: Operation, places: Sequence[Tensor], values: Any) -> None:
@@ -68,8 +75,15 @@ def store_answer(op: Operation, place: Any, value: Any) -> None:
             return
     elif place is None and value is None:
         return
-    cause = f"{op.function.__name__}() gave other entries, shapes or dtypes than when it was recorded"
-    raise RuntimeError(str(Problem(f"{cause}, so it needs --execution eager", op.line)))
+    cause = f"{op.function.__name__}() gave {in_words(value)}, where its first steps gave {in_words(place)}"
+    remedy = "Give the same keys, shapes and dtypes in every step, or use --execution eager"
+    raise RuntimeError(str(Problem(f"{cause}. {remedy}", op.line)))
+
+
+def in_words(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"the keys {list(value)}" if isinstance(value, dict) else f"a {type(value).__name__}"
 
 
 def is_plain_draw(op: Operation) -> bool:

@@ -117,10 +117,11 @@ class Jittered(Program):
 
     def __init__(self, trace: Trace) -> None:
         self.generator, self.changes = torch.Generator().manual_seed(0), Changes(only_indexed=True)
+        self.is_still = False
         super().__init__(trace)
 
     def jitter(self, view: View) -> Tensor:
-        if not view.dtype.is_floating_point:
+        if self.is_still or not view.dtype.is_floating_point:
             return self.tensor(view)
         x, size = self.tensor(view), 4 * max(JITTER, torch.finfo(view.dtype).eps)
         x = x.clone() if view.buffer.tensor is not None or 0 in view.strides else x
@@ -178,10 +179,16 @@ def check(program: Replayer, trace: Trace, changes: Changes, outputs: Any) -> tu
         results, errors = attempt(program)
         if any(errors):
             state, jittered = list(changes.read()), Jittered(trace)
-            for _ in range(JITTERED_RUNS):
-                spreads = attempt(jittered)[1]
+
+            def distances(is_still: bool) -> list[float]:
+                jittered.is_still, jittered.changes = is_still, Changes(only_indexed=True)
+                found = attempt(jittered)[1]
                 jittered.changes.write(jittered.changes.before())
-                jittered.changes = Changes(only_indexed=True)
+                return found
+
+            own = distances(is_still=True)  # a trace that is itself wrong is that far off with any jitter
+            for _ in range(JITTERED_RUNS):
+                spreads = [max(0.0, far - near) for far, near in zip(distances(is_still=False), own, strict=True)]
                 errors = [error * (error > MARGIN * spread) for error, spread in zip(errors, spreads, strict=True)]
                 errors = [error if error == error else 0.0 for error in errors]  # inf * False
                 if not any(errors):

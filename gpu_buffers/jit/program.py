@@ -16,7 +16,7 @@ from .c.fusion import fuse
 from .c.operations import lower
 from .c.source import Kernel, Writer, loaded, translation_unit
 from .c.statements import Statement
-from .calls import bind, filler, is_plain_draw, store_answer
+from .calls import bind, filler, is_plain_draw, store_answer, with_grad_mode
 from .heap import return_freed_memory
 from .trace import CPU, Answer, Buffer, Operation, Problem, Trace, View, leaves, replace
 
@@ -251,8 +251,7 @@ class Program(Replayer):
                 random_state.restore()
             else:
                 args, kwargs = replace(Tensor, Tensor.clone, given)
-                with torch.set_grad_enabled(op.grad_enabled):
-                    answer = op.function(*args, **kwargs)
+                answer = with_grad_mode(op.grad_enabled, lambda: op.function(*args, **kwargs))
             store_answer(op, places, answer)
 
         return step

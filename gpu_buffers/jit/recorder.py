@@ -6,34 +6,25 @@ import gc
 import itertools
 import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from .python.guards import modes
 from .python.known import IMMUTABLE
-from .python.sharing import shared_value
+from .python.sharing import Sharing
+from .python.values import Guard
 from .python.watcher import SEEDS, Watcher
 from .trace import Answer, Buffer, Operation, Problem, RandomState, Trace, View, is_plain, leaves, replace
+from .unseen import STATELESS, FunctionWatcher, reads_a_value, unrecordable
 
 aten = torch.ops.aten
-# These take a tensor's values or address without passing the dispatcher.
-HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "data_ptr", "apply_", "map_"}
-FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-# Operations of any other namespace may be Python with state, so they are called on the host.
-STATELESS = ("aten", "prims", "gatherrl")
-VERSION = vars(torch._C.TensorBase)["_version"]
-REMEDIES = {
-    "distributions": "give the distribution validate_args=False",
-    "optim": "give the optimiser fused=True, if it takes that",
-}
+CATCHES = "has an `except` around torch's operations, whose errors a replay could not catch: test with torch.where"
 _active = threading.local()
 _one_at_a_time = threading.RLock()  # a recording changes the classes that it watches
 
@@ -87,7 +78,10 @@ class Recorder(TorchDispatchMode):
         self.guards = self.watcher.reach.guards
         self.storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], Buffer]] = {}
         self.part_results: list[Any] = []
-        self.running = self.differentiated = self.called_host = False
+        self.functions = FunctionWatcher(self.is_idle, self.refuse)
+        self.changed_around: list[Guard] = []
+        """What was not as before the call, at the time of a call on the host."""
+        self.running = self.called_host = False
         self.may_pass = False
         """Whether the problem lies in Python, where it may be a first call's alone, such as a file to load."""
 
@@ -100,7 +94,7 @@ class Recorder(TorchDispatchMode):
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # a GPU's backward has a thread
             stack.callback(vars(_active).clear)
             _active.recorder = self
-            with contextlib.suppress(Abandoned), FunctionWatcher(self), self, self.watcher.watching():
+            with contextlib.suppress(Abandoned), self.functions, self, self.watcher.watching():
                 self.running = True
                 outputs = self.function()
         self.running = False
@@ -117,7 +111,7 @@ class Recorder(TorchDispatchMode):
         for leaf in tree_leaves(outputs):
             if not isinstance(leaf, Tensor | int | float | str | None):
                 self.refuse(f"returns a {type(leaf).__name__}: return tensors, or a tuple or dict of them")
-            elif isinstance(leaf, Tensor) and leaf.grad_fn and not self.differentiated:
+            elif isinstance(leaf, Tensor) and leaf.grad_fn and not self.functions.differentiated:
                 self.refuse("returns a tensor that still needs its gradient: take that inside, or detach it")
 
     def note_survivors(self) -> None:
@@ -137,8 +131,12 @@ class Recorder(TorchDispatchMode):
         if unknown := {each for each in lasting if each.address not in guarded}:
             lines = (op.line for op in trace.operations if any(view.buffer in unknown for view in op.views()))
             self.stop(Problem("uses a tensor that is neither made in it nor found from it", next(lines, ())), True)
+        for array in self.guards.arrays:
+            start, end = array.span()
+            if any(device == "cpu" and at < end and start < at + size for device, at, size in spans):
+                self.stop(array.place.problem("uses {}, which shares its memory with a tensor: use only the tensor"))
         calls = [(op.function, op.args, op.kwargs) for op in trace.operations if op.on_host]
-        if calls and (problem := shared_value(self.watcher.reach, calls)):
+        if calls and (problem := Sharing(self.watcher.reach, calls).problem(self.changed_around)):
             self.stop(problem)
         self.guards.allow_new_gradients({each.address or 0 for each in lasting}, trace.survivors())
         self.guards.finish()
@@ -183,34 +181,24 @@ class Recorder(TorchDispatchMode):
                 self.refuse(cause)
                 return func(*args, **kwargs)
             return (self.note if func.namespace in STATELESS else self.note_host_call)(func, args, kwargs)
+        except Exception:  # which the closure may catch, and a replay would never meet
+            self.stop(self.watcher.place().problem(CATCHES), may_pass=True)
+            raise
         finally:
             self.watcher.paused = False
 
     def unrecordable(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-        if not all(map(is_plain, leaves(Tensor, (args, kwargs)))):
-            return f"gives {func} something other than a plain dense tensor"
-        if func is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
-            return "takes values from a NumPy array: keep them in a tensor"
-        if "c10d" in func.namespace:
-            return "exchanges tensors between processes by itself"
-        if func.namespace not in STATELESS and func._schema.is_mutable:
-            return f"has {func} change its arguments: let it return new tensors"
         if torch.Tag.nondeterministic_seeded in func.tags:
             generator: Any = next(leaves(torch.Generator, (args, kwargs)), None)
             if generator and generator._cdata not in self.watcher.generators:
                 return SEEDS
-        by_numbers = func is aten.index.Tensor and all(x.dtype.itemsize > 1 for x in leaves(Tensor, args[1]))
-        if torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None and not by_numbers:
-            return "makes a tensor whose shape depends on values, as a boolean index does: use torch.where"
-        return None
+        return CATCHES if not func.is_view and self.watcher.is_in_a_try() else unrecordable(func, args, kwargs)
 
     def note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        operations = self.trace.operations
         if func is aten.lift_fresh.default:  # torch.tensor(data): a constant, which the call may go on to change
-            result = func(*args)
-            line = self.watcher.place().line
-            operations.append(Operation(aten.clone.default, (result.clone(),), {}, self.view(result, True), line))
-            return result
+            constant = func(*args)
+            self.add(aten.clone.default, (constant.clone(),), {}, self.view(constant, fresh=True))
+            return constant
         view_args, view_kwargs = replace(Tensor, self.view, (args, kwargs))
         targets = list(leaves(Tensor, written_arguments(func, args, kwargs))) if func._schema.is_mutable else []
         written = [self.view(target) for target in targets]
@@ -229,10 +217,14 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             return result
         if any(isinstance(leaf, int | float | complex) for leaf in leaves(int | float | complex | View, results)):
-            self.refuse(f"reads a tensor's value in Python: {remedy_for_read()}")
+            self.refuse(reads_a_value())
         elif written or len(self.trace.buffers) > count or result is None:  # else it only made views
-            operations.append(Operation(func, view_args, view_kwargs, results, self.watcher.place().line, written))
+            self.add(func, view_args, view_kwargs, results, written=written)
         return result
+
+    def add(self, function: Any, args: Any, kwargs: dict[str, Any], results: Any, **options: Any) -> None:
+        line, grad = self.watcher.place().line, torch.is_grad_enabled()
+        self.trace.operations.append(Operation(function, args, kwargs, results, line, grad_enabled=grad, **options))
 
     def call_part(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """A function of tensors that is recorded if it can be, and else can be called on the host."""
@@ -271,8 +263,11 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"gives {name}() a tensor that needs its gradient: detach it")
             elif not (isinstance(leaf, (Tensor, *IMMUTABLE)) or id(leaf) in self.watcher.reach.entered):
                 self.refuse(f"gives {name}() a {type(leaf).__name__}: give it tensors")
+        if modes()[1:] != self.guards.modes[1:] or self.watcher.is_in_a_try():
+            self.refuse(f"calls {name}() under autocast, another default dtype or an `except`")
         if trace.problem:
             return function(*args, **kwargs)
+        self.changed_around += self.guards.unlike_before()
         view_args, view_kwargs = replace(Tensor, self.view, (args, kwargs))
         args, kwargs = replace(Tensor, lambda x: x.detach().clone(), (args, kwargs))  # which it may keep
         trace.stood_in = stand_in is not None
@@ -282,12 +277,7 @@ class Recorder(TorchDispatchMode):
             return result
         result = replace(Tensor, lambda x: x.detach().clone(), result)
         trace.answers.append(Answer(replace(Tensor, torch.clone, result), RandomState()))
-        results, line = replace(Tensor, lambda x: self.view(x, fresh=True), result), self.watcher.place().line
-        trace.operations.append(
-            Operation(
-                function, view_args, view_kwargs, results, line, on_host=True, grad_enabled=torch.is_grad_enabled()
-            )
-        )
+        self.add(function, view_args, view_kwargs, replace(Tensor, lambda x: self.view(x, True), result), on_host=True)
         return result
 
 
@@ -295,14 +285,8 @@ def are_tensors(result: Any) -> bool:
     return all(leaf is None or (isinstance(leaf, Tensor) and is_plain(leaf)) for leaf in tree_leaves(result))
 
 
-def remedy_for_read() -> str:
-    files = {Path(frame.f_code.co_filename).parent for frame, _ in traceback.walk_stack(None)}
-    found = (remedy for name, remedy in REMEDIES.items() if Path(torch.__file__).with_name(name) in files)
-    return next(found, "use torch.where in place of .item() and `if tensor`")
-
-
 @contextlib.contextmanager
-def without_collecting() -> Any:
+def without_collecting() -> Iterator[None]:
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -310,22 +294,3 @@ def without_collecting() -> Any:
     finally:
         if enabled:
             gc.enable()
-
-
-class FunctionWatcher(TorchFunctionMode):
-    """Sees what the dispatcher does not."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (recorder := self.recorder).is_idle():
-            name = getattr(func, "__name__", "")
-            listed = name in FROM_DATA and any(isinstance(x, list | tuple) and [*leaves(Tensor, x)] for x in args)
-            if name in HOST_READS or listed:
-                recorder.refuse(f"reads a tensor's values in Python, with {name}()")
-            elif name == "__get__" and func.__self__ is VERSION:
-                recorder.refuse("reads a tensor's version, which a replay does not count")
-            recorder.differentiated |= name in ("backward", "grad")
-        return func(*args, **(kwargs or {}))

@@ -10,10 +10,12 @@ from pretend_gpu import accumulator, pretend_gpu
 from probe import probe_flags
 from support import ROOT, SCRIPTS, module_of, quick_flags, read_json, rows, single_run, stop_at, train
 
-from gpu_benchmark.commands.capture import identical
+import gpu_envs
+from gpu_benchmark.commands.capture import identical, replayed
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.jit import RecordedClosure
 from gpu_buffers.run import Run, parse_args
+from gpu_envs.checking.checks import random_actions
 
 pytestmark = pytest.mark.usefixtures("probe")
 FORMS = {"discrete": {"actions": "discrete"}, "continuous": {"actions": "box"}, "masks": {"masks": True}}
@@ -73,6 +75,7 @@ def test_its_default_task_trains_and_exports_a_policy_for_the_cpu(script, capsys
     ("script", "flags"),
     [
         ("ppo_gpu", "--env-id gym:Pendulum-v1 --env-kwargs max_episode_steps=20"),
+        ("ppo_pixels_gpu", "--env-id envpool:Pong-v5 --env-kwargs max_episode_steps=10"),
         ("maddpg_gpu", "--buffer-on-cpu"),
         ("ppo_gpu", "--precision tf32"),
     ],
@@ -83,6 +86,18 @@ def test_other_set_ups_give_eagers_results(script, flags, without_export, capsys
             train(script, f"{flags} --total-timesteps 160 --device cuda --execution {execution} --run-dir {execution}")
     assert identical(state("auto"), state("eager"))
     assert gpu.replays and not gpu.failures and "slower" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env_id", gpu_envs.registry.BUILT_IN)
+def test_every_built_in_environments_step_is_one_graph(env_id):
+    with pretend_gpu() as gpu:
+        env = gpu_envs.make(env_id, 4, "cuda")
+        env.reset(seed=1)
+        action = next(random_actions(env, 0)).to(env.device)
+        step = replayed(lambda: env.step(action), calls=3)
+        step()
+    assert len(step.program.steps) == 1 and step.recordings == 1 and not gpu.failures
 
 
 def keeps_autograd_nodes(module, script, flags):

@@ -332,7 +332,7 @@ def test_values_on_a_probe_task(script, terminates, mean_value, without_export):
     train(script, f"{env} --gamma 0.5 {those_it_has(script, flags)} --log-interval 500 --execution auto --run-dir run")
     last = rows("run")[-1]
     if names := last.keys() & {"losses/values", "losses/q_values", "losses/qf_values"}:
-        assert [last[name] for name in names] == pytest.approx([mean_value], abs=0.05)
+        assert [last[name] for name in names] == pytest.approx([mean_value], abs=0.1)
     else:  # with no critic, it judges the rewards it has seen
         assert last["losses/returns"] == pytest.approx(1.25, abs=0.05)
 

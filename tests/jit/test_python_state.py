@@ -414,6 +414,74 @@ def reads_what_its_simulator_seldom_changes():
     return lambda: simulate(X) * shared["phase"]
 
 
+def rebinds_data():
+    weights = torch.ones(3)
+
+    def shrink():
+        weights.data = weights.data * 0.5
+        return weights + 0
+
+    return shrink
+
+
+def with_changing(step):
+    def make():
+        x = torch.zeros(3)
+        return lambda: step(x.uniform_())
+
+    return make
+
+
+def catches_an_error():
+    scale = torch.ones(())
+
+    def factor():
+        try:
+            return torch.linalg.cholesky(scale * torch.eye(2))
+        except KeyError:
+            raise
+        except RuntimeError:
+            return torch.zeros(2, 2)
+
+    return factor, at_call_5(scale.neg_)
+
+
+def reads_a_tensor_through_numpy():
+    count, flag = torch.zeros(1), torch.zeros(1)
+    seen = flag.numpy()
+    return lambda: flag.copy_(count.add_(1) == 6) + (5 if seen[0] else 1)
+
+
+def sets_a_flag_around_its_simulator():
+    mode = type("Own", (), {"scale": 1})()
+    simulate = on_host(lambda x: x * mode.scale)
+
+    def step():
+        mode.scale = 2
+        result = simulate(X)
+        del mode.scale
+        return result
+
+    return step
+
+
+def reads_a_class_that_its_simulator_changes():
+    curriculum, steps = type("Curriculum", (), {"level": 1.0}), itertools.count()
+
+    @on_host
+    def simulate(x):
+        if next(steps) == 6:
+            curriculum.level = 2.0
+        return x + 1
+
+    return lambda: simulate(X) * curriculum.level
+
+
+def under_autocast():
+    simulate = on_host(lambda x: (x @ x.T / 7).float())
+    return torch.autocast("cpu")(lambda: simulate(X * 1.001))
+
+
 @pytest.mark.parametrize(
     ("make", "cause", "line"),
     [
@@ -433,6 +501,18 @@ def reads_what_its_simulator_seldom_changes():
         (counts_in_a_backward_pass, "changes Own.calls", "Own."),
         (has_a_large_table, "too large to compare before every call: make it a tensor", "prices[-1]"),
         (reads_what_its_simulator_seldom_changes, "reads shared, which the simulator may change", "simulate(X)"),
+        (reads_a_class_that_its_simulator_changes, "reads Curriculum, which the simulator may change", "simulate(X)"),
+        (sets_a_flag_around_its_simulator, "changes mode.scale around the simulator's step", "mode.scale = 2"),
+        (under_autocast, "under autocast", "simulate(X"),
+        (rebinds_data, "through `.data`: use copy_()", "weights.data = "),
+        (catches_an_error, "has an `except`", "cholesky"),
+        (reads_a_tensor_through_numpy, "shares its memory with a tensor", "seen[0]"),
+        (with_changing(lambda x: x[None][:, [x.argmax(), x.argmin()]]), "to index with a list", "x.argmax()"),
+        (with_changing(lambda x: torch.Tensor([x[0], x[1]])), "reads a tensor's value", "torch.Tensor("),
+        (with_changing(lambda x: torch.tensor(data=collections.deque(x))), "with tensor()", "deque(x)"),
+        (with_changing(lambda x: x.tensor_split(x.argmax()[None])[1][0]), "with tensor_split()", "tensor_split"),
+        (with_changing(lambda x: copy.deepcopy(x)), "works on a tensor's storage", "deepcopy"),
+        (with_changing(lambda x: x + threading.get_ident() % 2), "through threading.get_ident", "get_ident"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -521,6 +601,32 @@ def recomputes_in_its_backward_pass():
     return lambda: torch.autograd.grad(forward().tanh().sum(), layer.weight)[0]
 
 
+def takes_per_sample_gradients():
+    layer = nn.Linear(3, 1)
+    weights = {name: value.detach() for name, value in layer.named_parameters()}
+    gradient = torch.func.grad(lambda own, row: torch.func.functional_call(layer, own, row).sum())
+    return lambda: torch.vmap(gradient, (None, 0))(weights, torch.rand(4, 3))
+
+
+def steps_through_data_and_catches_only_a_missing_key():
+    weights, rates = torch.ones(3), {}
+
+    def step():
+        try:
+            weights.data -= rates["rate"]
+        except KeyError:
+            weights.data -= 0.1
+        finally:
+            result = weights + 0
+        return result
+
+    return step
+
+
+def remembers_without_gradients():
+    return torch.no_grad()(lambda memory=nn.LSTM(3, 2): memory(torch.rand(4, 1, 3))[0])  # noqa: B008
+
+
 def calls_another_fast_closure():
     x = X.clone()
     inner = RecordedClosure(lambda: x.add_(1) * 2, 2, None, pytest.fail)
@@ -540,12 +646,31 @@ def calls_another_fast_closure():
         keeps_each_calls_gradient,
         maps_over_an_ensemble,
         recomputes_in_its_backward_pass,
+        takes_per_sample_gradients,
+        steps_through_data_and_catches_only_a_missing_key,
+        remembers_without_gradients,
         calls_another_fast_closure,
     ],
 )
 def test_what_is_safe_stays_fast(make):
     closure, problems = beside_eager(make)
     assert not problems and closure.guards and closure.recordings <= 3
+
+
+def test_jitter_does_not_excuse_a_trace_that_is_itself_wrong(monkeypatch):
+    monkeypatch.setattr("gpu_buffers.jit.unseen.DATA", None)
+
+    def make():
+        weights, other = torch.ones(3), torch.full((3,), 2.0)
+
+        def swap():
+            kept, weights.data = weights.data, other
+            result, weights.data = weights * 1, kept
+            return result
+
+        return swap
+
+    assert "gives other results" in beside_eager(make)[1][0]
 
 
 def test_a_custom_operators_python_runs_once_a_call():

@@ -4,6 +4,7 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gymnasium.spaces import Box
@@ -61,6 +62,12 @@ class Branching(Paid):
         return action[:, 0] if action.mean() > 0 else -action[:, 0]
 
 
+class Tabled(Paid):
+    def pay(self, action):
+        self.count += 1
+        return float(pd.DataFrame({"price": list(self.prices)[:50]})["price"].iloc[self.count % 50])
+
+
 class OwnStep(Paid):
     """It counts outside the three pure functions, and its reward's dtype changes."""
 
@@ -75,7 +82,7 @@ class OwnStep(Paid):
 
 @pytest.fixture(autouse=True)
 def simulators(monkeypatch):
-    for kind in (Tariff, Ageing, Reseeding, Branching, OwnStep):
+    for kind in (Tariff, Ageing, Reseeding, Branching, Tabled, OwnStep):
         monkeypatch.setitem(gpu_envs.registry.BUILT_IN, kind.__name__, kind)
 
 
@@ -113,7 +120,7 @@ def test_returns_are_right_and_the_policy_stays_compiled(name, line, last_return
 
 
 @pytest.mark.parametrize("script", ["ppo_gpu", "sac_gpu"])
-@pytest.mark.parametrize("name", ["Tariff", "Ageing", "Reseeding", "Branching", "OwnStep"])
+@pytest.mark.parametrize("name", ["Tariff", "Ageing", "Reseeding", "Branching", "Tabled", "OwnStep"])
 def test_capture_gives_eagers_bits(script, name, closures):
     for execution in ("eager", "capture"):
         train(script, f"--env-id {name} --execution {execution} --run-dir {execution}")
@@ -153,6 +160,15 @@ def test_a_closure_that_reads_what_the_step_changes_is_eager():
     env.reset()
     step = RecordedClosure(lambda: env.step(torch.zeros(4, 1))[1] * 0 + env.count, 1, None, problems.append)
     assert [step()[0].item() for _ in range(9)] == list(range(1, 10)) and "env.count" in problems[0].cause
+
+
+def test_a_step_whose_info_gains_a_key_names_it():
+    env = OwnStep(4)
+    env.info = lambda state: {"late": state["x"]} if env.count > 5 else {}
+    env.reset()
+    step = RecordedClosure(lambda: env.step(torch.zeros(4, 1))[1] + 0, 9, None, pytest.fail)
+    with pytest.raises(RuntimeError, match=r"gave the keys .*'late'.*--execution eager"):
+        step()
 
 
 def test_the_check_says_so_and_passes(capsys):

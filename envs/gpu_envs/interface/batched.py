@@ -190,7 +190,7 @@ class BatchedEnv(Env):
         """The attribute must be a tensor. It is overwritten in place, so replays see it, and checkpoints hold it."""
         if not isinstance(own := getattr(owner_of(self, name), name), Tensor):
             raise EnvError(
-                f"{name} is {in_words(own)}, which a replayed step would not read again. Keep it in a tensor, or "
+                f"{name} is {in_words(own)}, which no checkpoint would hold. Keep it in a tensor, or "
                 f"for a classic task give it in --env-kwargs."
             )
         new = torch.as_tensor(value, dtype=torch.float64 if not isinstance(value, Tensor) else None)

@@ -73,7 +73,7 @@ class Env(ABC):
     """Gymnasium's vector interface with tensors. An episode that ends is reset in the same step."""
 
     capturable = False
-    """Whether `step` is pure tensor code that can be compiled and replayed as a CUDA graph."""
+    """Whether `step` is pure tensor code that can be recorded with the closure around it."""
     goals: Goals | None = None
     """Set by a task whose reward depends only on a goal in its observations."""
     surroundings: Surroundings | None = None

@@ -13,7 +13,7 @@ from .values import MISSING, Array, Container, Guard, Layout, Place, Reader, Slo
 def modes() -> tuple[Any, ...]:
     on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     on_cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_cuda
+    return torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_cuda, torch.is_anomaly_enabled()
 
 
 def has_gradient(tensor: Tensor, key: str, default: Any) -> bool:
@@ -70,6 +70,10 @@ class Guards:
     def all(self) -> list[Guard]:
         return [*self.containers, *self.slots.values(), *self.arrays, *self.tensors]
 
+    def unlike_before(self) -> list[Guard]:
+        """The slow way, which works at any time."""
+        return [guard for guard in self.all() if not guard.is_unchanged()]
+
     def finish(self) -> None:
         """Nothing more will be noted."""
         self.sieve = Sieve(self.all())
@@ -77,7 +81,7 @@ class Guards:
     def changed(self) -> Place | None:
         """A value that is no longer what it was."""
         if modes() != self.modes:
-            return Place("the gradient mode, autocast or the default dtype")
+            return Place("torch's mode of gradients, autocast, dtype or anomalies")
         try:
             guard = self.sieve.first_failure()
         except ValueError:  # from a cell
@@ -86,6 +90,5 @@ class Guards:
 
     def put_back(self) -> None:
         """Undo what the call did to Python."""
-        for guard in self.all():
-            if not guard.is_unchanged():
-                guard.put_back()
+        for guard in self.unlike_before():
+            guard.put_back()

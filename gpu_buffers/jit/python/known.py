@@ -18,23 +18,41 @@ import torch
 TORCH, NUMPY, JIT = Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parents[1]
 # A closure may call these parts of torch. Others seed, save, time or set something that no operation shows.
 TORCH_PARTS = re.compile(
-    r"(nn|optim|distributions|autograd|amp|cuda/amp|linalg|special|fft|func|_functorch|fx|export|compiler|_library)/"
-    r"|(functional|overrides|_tensor|_ops|_VF|_compile|_jit_internal|_utils|_lowrank)\.py|utils/_\w+\.py|jit/_trace\.py"
+    r"(nn|optim|distributions|autograd|amp|cuda/amp|linalg|special|fft|signal|func|_functorch|fx|export)/"
+    r"|(compiler|_library)/|(functional|overrides|_tensor|_ops|_VF|_compile|_jit_internal|_utils|_lowrank)\.py"
+    r"|utils/_\w+\.py|jit/_trace\.py|utils/checkpoint\.py"
 )
 NUMPY_OUTSIDE = re.compile(r"random|matlib|npyio|memmap|datasource|format|ctypeslib|testing")
-TORCH_QUERIES = {"is_tensor", "is_available", "typename", "_assert", "_check", "__getattr__"}
+TORCH_QUERIES = {"is_tensor", "is_available", "get_default_device", "typename", "_assert", "_check", "__getattr__"}
 PURE_MODULES = set(
     "builtins math cmath operator _operator itertools functools _functools collections _collections types typing "
-    "_typing _abc array _bisect _heapq _struct re _sre _statistics _weakref weakref _string numpy torch".split()
+    "_typing _abc array _bisect _heapq _struct re _sre _statistics _weakref weakref _string datetime "
+    "numpy torch".split()
 )
 IMPURE = re.compile(
-    r"builtins\.(print|input|open|eval|exec|globals|breakpoint|__import__)|numpy\.(random\..*|(.*\.)?(fromfile"
-    r"|datetime64))|torch\.(.*\.)?(_?set_(?!grad_|autocast_).*|_cuda_.*|from_file|Event|Stream)"
+    r"builtins\.(print|input|open|eval|exec|globals|breakpoint|__import__)"
+    r"|numpy\.(random\..*|(.*\.)?(fromfile|datetime64))"
+    r"|torch\.(.*\.)?(_?set_(?!grad_|autocast_).*|_cuda_.*|from_file|get_num_\w*threads|Event|Stream)"
 )
+IMPURE_METHODS = {
+    torch.Generator: {"seed", "manual_seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"},
+    datetime.date: {"now", "utcnow", "today"},
+}
+NEVER_PURE = {"tofile", "dump", "__subclasses__"}  # of objects that a call can make by itself
 PLAIN = (int, float, complex, str, bytes, np.number, np.bool_)
 IMMUTABLE = (
     *PLAIN,
-    *(range, re.Pattern, datetime.date, datetime.timedelta, types.CodeType, types.GenericAlias, types.UnionType),
+    *(
+        range,
+        re.Pattern,
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+        datetime.tzinfo,
+        types.CodeType,
+        types.GenericAlias,
+        types.UnionType,
+    ),
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, np.dtype, np.ufunc, torch.jit.ScriptFunction),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
 )
@@ -84,7 +102,7 @@ def may_call(file: str, name: str, directly: bool) -> bool:
     part = Path(file).relative_to(TORCH).as_posix()
     if part in ("random.py", "cuda/random.py"):
         return name == "fork_rng"  # which calls the others, unless it is switched off
-    return not directly or name in TORCH_QUERIES or name == "__getattribute__" or bool(TORCH_PARTS.match(part))
+    return not directly or name in TORCH_QUERIES or bool(TORCH_PARTS.match(part))
 
 
 def is_pure(module: str, name: str) -> bool:
@@ -107,7 +125,7 @@ def source_file(value: Any) -> str:
     if not isinstance(value, types.FunctionType | types.MethodType | types.ModuleType | type):
         return "<frozen>" if inspect.isbuiltin(value) else source_file(getattr(type(value), "__call__", len))  # noqa: B004
     try:
-        return inspect.getfile(value if isinstance(value, type | types.ModuleType) else inspect.unwrap(value))
-    except (TypeError, OSError):
+        return str(inspect.getfile(value if isinstance(value, type | types.ModuleType) else inspect.unwrap(value)))
+    except (TypeError, OSError, RuntimeError, ValueError):
         built_in = is_native(value) if isinstance(value, type) else getattr(value, "__spec__", None)
         return "<frozen>" if built_in else ""

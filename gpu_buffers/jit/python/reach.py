@@ -22,16 +22,15 @@ from torch import Tensor
 from ..trace import Problem, is_plain
 from . import known
 from .guards import Guards
-from .values import MISSING, Place, Reader, contents_of, step_to, table_of
+from .values import ACCESSES, MISSING, Place, Reader, contents_of, step_to, table_of
 
 # Comparing takes about 20 ns an item and 50 µs a megabyte, before every call.
 MOST_ITEMS, MOST_BYTES = 2**15, 2**20
 TOO_LARGE = "reads {}, which is too large to compare before every call: make it a tensor"
-RANDOM = "draws from Python's or NumPy's random numbers, with {}: draw with torch"
+RANDOM = "draws from Python's or NumPy's random numbers, or may, through {}: draw with torch"
 UNSEEN = "reads or changes something through {} that no guard can follow in Python: move that to the loop"
 ADVANCES = "takes values from {}, which advances in Python: draw or count in a tensor"
 CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
-ACCESSES = ("__getattribute__", "__setattr__", "__delattr__")
 WHOLE = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
 OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch._library.custom_ops.CustomOpDef)
 
@@ -52,7 +51,7 @@ def cell_contents(cell: types.CellType, key: str, default: Any) -> Any:
 class Reach:
     """`on_access(owner, name)` is told before an attribute of an entered object is used, and should call `attribute`.
 
-    `on_function` is told of each function, and `on_generator` of each of torch's generators.
+    `on_function` is told of each function, and `on_partly_pure` of each object or class that has some impure methods.
     """
 
     def __init__(
@@ -60,9 +59,10 @@ class Reach:
         refuse: Callable[[Problem], None],
         on_access: Callable[[Any, str], None],
         on_function: Callable[[types.FunctionType, Place], None],
-        on_generator: Callable[[torch.Generator], None],
+        on_partly_pure: Callable[[Any], None],
     ) -> None:
-        self.refuse, self.on_access, self.on_function, self.on_generator = refuse, on_access, on_function, on_generator
+        self.refuse, self.on_access, self.on_function = refuse, on_access, on_function
+        self.on_partly_pure = on_partly_pure
         self.guards, self.undo = Guards(), contextlib.ExitStack()
         self.entered: dict[int, Any] = {}
         self.objects: dict[int, str] = {}
@@ -100,6 +100,12 @@ class Reach:
                     self.slot(getattr, owner, name, place)
                 break
 
+    def all_slots(self, owner: Any, place: Place) -> None:
+        for base in (base for base in type(owner).__mro__ if vars(base).get("__slots__")):
+            for name, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType:
+                    self.slot(getattr, owner, name, place._replace(name=f"{self.objects[id(owner)]}.{name}"))
+
     def enter(self, value: Any, place: Place) -> None:
         if value is MISSING or type(value) in known.PLAIN or id(value) in self.entered:
             return
@@ -111,15 +117,19 @@ class Reach:
                 if id(value) not in self.entered:
                     self.entered[id(value)] = value
                     self.look_into(value, place)
+        except Exception:  # such as from a proxy that answers every question in its own way
+            self.refuse(place.problem(UNSEEN))
         finally:
             self.waiting.clear()
 
     def look_into(self, value: Any, place: Place) -> None:
         kind = type(value)
+        if issubclass(value if issubclass(kind, type) else kind, tuple(known.IMPURE_METHODS)):
+            self.on_partly_pure(value)
         if issubclass(kind, type):
             self.enter_class(value, place)
         elif issubclass(kind, Tensor):
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
                 self.enter_tensor(value, place)
         elif kind is types.FunctionType:
             self.on_function(value, place)
@@ -128,7 +138,9 @@ class Reach:
         elif kind in (staticmethod, classmethod):
             self.enter(value.__func__, place)
         elif kind is torch.Generator:  # a replay draws from it as it then is
-            self.on_generator(value)
+            pass
+        elif kind is torch.jit.ScriptFunction and "prim::Print" in str(value.inlined_graph):
+            self.refuse(place.problem(UNSEEN))
         elif issubclass(kind, known.FUNCTIONS_IN_C):
             self.enter_c_function(value, place)
         elif kind in known.DESCRIPTORS_IN_C:
@@ -143,7 +155,7 @@ class Reach:
         if module := getattr(function, "__module__", None):
             if not known.is_pure(module, function.__name__):
                 self.refuse(place.problem(UNSEEN))
-        elif type(function.__self__) is torch.Generator:
+        elif any(function.__name__ in names for names in known.IMPURE_METHODS.values()):
             self.refuse(place.problem(UNSEEN))
         else:
             self.enter(function.__self__, place)
@@ -154,6 +166,8 @@ class Reach:
             if not known.is_pure(str(kind.__module__), kind.__name__):
                 self.refuse(place.problem(why_unseen(kind, kind)))
             return
+        if kind is contextlib.suppress:
+            self.refuse(place.problem(UNSEEN))
         if known.is_trusted(file := known.source_file(kind)):
             return
         named = place._replace(name=kind.__name__)
@@ -269,4 +283,8 @@ def is_cache_link(kind: type) -> bool:
 def why_unseen(kind: type, value: Any) -> str:
     if issubclass(random.Random, kind) or str(getattr(value, "__module__", kind.__module__)).startswith("numpy.random"):
         return RANDOM
-    return ADVANCES if issubclass(kind, Iterator) and not hasattr(kind, "write") else UNSEEN
+    return (
+        ADVANCES
+        if issubclass(kind, Iterator) and not (hasattr(kind, "write") or kind in weakref.ProxyTypes)
+        else UNSEEN
+    )

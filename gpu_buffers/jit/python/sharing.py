@@ -1,88 +1,107 @@
-"""What a closure reads that a call on the host could change. That would happen in mid-replay, past the guards."""
+"""What a closure shares with a function that it calls on the host, which acts in mid-replay, past the guards."""
 
-import dis
 import gc
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..trace import Problem
 from . import known
+from .bytecode import assigned_by, with_nested
 from .reach import Reach
-from .values import MISSING, Array, Container
+from .values import MISSING, Container, Guard, Layout, Slot
 
-SHARED = "reads {}, which the simulator may change in Python: pass it in `info`, as a tensor"
-CONSTRUCTORS = ("__init__", "__post_init__")
+SHARED = "reads {}, which the simulator may change in Python: pass it in `info` as a tensor, or give each its own"
+AROUND = "changes {} around the simulator's step, which a replay would not: keep it in a tensor, updated in place"
+CONSTRUCTORS = {"__init__", "__post_init__"}
 BY_ANY_NAME = {"setattr", "delattr", "vars", "globals", "__dict__", "__setattr__"}
 
 
-def shared_value(reach: Reach, calls: Iterable[Any]) -> Problem | None:
-    """`calls` are the functions and their arguments. What our own libraries read around them is theirs to keep."""
-    held, codes = held_by(calls)
-    guards = reach.guards
-    wholes: list[Container | Array] = [*guards.containers, *guards.arrays]
-    for whole in wholes:
-        unused = isinstance(whole.owner, type) or (whole.place.name.endswith(".__dict__") and not whole[1])
-        if id(whole.owner) in held and not (whole.place.by_library or unused):
-            return whole.place.problem(SHARED)
-    stored: set[str] | None = None
-    for _, owner, key, value, place in guards.slots.values():
-        holder = reach.owners.get(id(owner), owner)
-        if place.by_library or not (id(holder) in held or id(owner) in held):
-            continue
-        if not isinstance(holder, ModuleType | dict | type) and is_ours(type(holder)):
-            continue
-        stored = {name for code in codes for name in assigned_by(code)} if stored is None else stored
-        is_data = not (value is MISSING or callable(value) or isinstance(value, ModuleType) or key == "__dict__")
-        if ("*" in stored and is_data) or (place.name if key == "cell_contents" else key) in stored:
-            return place.problem(SHARED)
-    return None
+class Sharing:
+    """`calls` are those functions and their arguments. They hold all that any path through their code could get at."""
 
+    def __init__(self, reach: Reach, calls: Iterable[Any]) -> None:
+        self.reach, self.holds_anything = reach, False
+        self.held: dict[int, Any] = {}
+        self.codes: list[CodeType] = []
+        self.assignments: dict[bool, set[str]] = {}
+        waiting = list(calls)
+        while waiting:
+            if type(value := waiting.pop()) not in known.PLAIN and id(value) not in self.held:
+                self.held[id(value)] = value
+                waiting += self.within(value)
 
-def is_ours(kind: type) -> bool:
-    return kind.__module__.startswith(("gpu_envs", "gpu_buffers"))
-
-
-def held_by(roots: Iterable[Any]) -> tuple[dict[int, Any], list[CodeType]]:
-    """All that they could get at on any path through their code, and that code. Libraries keep nothing of a user's."""
-    held: dict[int, Any] = {}
-    codes, waiting = [], list(roots)
-    while waiting:
-        if type(value := waiting.pop()) in known.PLAIN or id(value) in held:
-            continue
-        held[id(value)], kind = value, type(value)
-        if kind is FunctionType:
-            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if not known.is_library(value.__code__.co_filename):
-                own = list(with_nested(value.__code__))
-                codes += own
-                held[id(value.__globals__)] = value.__globals__
-                waiting += [vars(value), *(value.__globals__.get(name) for code in own for name in code.co_names)]
-        elif issubclass(kind, type | ModuleType):
+    def within(self, value: Any) -> list[Any]:
+        """Libraries keep nothing of a user's."""
+        if (kind := type(value)) is FunctionType:
+            found = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            if known.is_library(value.__code__.co_filename):
+                return found
+            self.codes += (codes := list(with_nested(value.__code__)))
+            space = self.held[id(value.__globals__)] = value.__globals__
+            names = {name for code in codes for name in code.co_names}
+            if is_installed(value.__code__.co_filename):  # following its calls would lead through the whole package
+                return found + [each for each in map(space.get, names) if type(each) in (dict, list, set)]
+            found += [vars(value), *map(space.get, names)]
+            return found + [vars(each).get(name) for each in found if type(each) is ModuleType for name in names]
+        if issubclass(kind, torch._ops.OpOverload):  # its Python is found only if `custom_op` made it
+            self.holds_anything = True
+            return [torch._library.custom_ops._maybe_get_opdef(value)]
+        if issubclass(kind, type | ModuleType):
             file = known.source_file(value)
-            if not known.is_library(file) and (issubclass(kind, type) or "-packages" not in file):
-                waiting += [*vars(value).values(), *getattr(value, "__bases__", ())]
-        elif not issubclass(kind, Tensor | FrameType):
-            waiting += gc.get_referents(value)
-    return held, codes
+            is_own = not known.is_library(file) and (issubclass(kind, type) or not is_installed(file))
+            return [*vars(value).values(), *(value.__bases__ if issubclass(kind, type) else ())] if is_own else []
+        return [] if value is sys.modules or issubclass(kind, Tensor | FrameType) else gc.get_referents(value)
+
+    def problem(self, changed_around: Iterable[Guard]) -> Problem | None:
+        """What our own libraries read around such a call is theirs to keep."""
+        for guard in changed_around:
+            if self.holds(guard) or (self.holds_anything and not guard.place.name.endswith(".grad")):
+                return guard.place.problem(AROUND)
+        for guard in self.reach.guards.all():
+            if not guard.place.by_library and self.holds(guard) and self.may_change(guard):
+                return guard.place.problem(SHARED)
+        return None
+
+    def holds(self, guard: Guard) -> bool:
+        return id(guard.owner) in self.held or id(self.reach.owners.get(id(guard.owner), guard)) in self.held
+
+    def may_change(self, guard: Guard) -> bool:
+        holder = self.reach.owners.get(id(guard.owner), guard.owner)
+        if isinstance(guard, Layout):
+            return not self.assigned(False).isdisjoint(("data", "requires_grad"))
+        if isinstance(guard, Slot):
+            name = guard.place.name if guard.key == "cell_contents" else guard.key
+            is_ours = type(holder).__module__.startswith(("gpu_envs", "gpu_buffers"))
+            return not is_ours and self.may_assign(holder, name, guard.value)
+        if isinstance(guard, Container) and isinstance(holder, type):
+            members = zip(guard.keys or (), guard.items, strict=True)
+            return any(
+                self.may_assign(holder, key, item) for key, item in members if not key.startswith(("_abc", "__"))
+            )
+        return not (isinstance(guard, Container) and guard.place.name.endswith(".__dict__") and not guard.items)
+
+    def may_assign(self, holder: Any, name: str, value: Any) -> bool:
+        """An installed package assigns to its own objects alone."""
+        origin = holder if isinstance(holder, type | ModuleType) else type(holder)
+        assigned = self.assigned(is_installed(known.source_file(origin)))
+        is_code = callable(value) or hasattr(type(value), "__get__") or isinstance(value, ModuleType)
+        return name in assigned or ("*" in assigned and not (value is MISSING or is_code or name.startswith("__")))
+
+    def assigned(self, by_packages_too: bool) -> set[str]:
+        """What their code assigns, and `*` for anything. Constructors work on new objects, unless called by name."""
+        if by_packages_too not in self.assignments:
+            own = [code for code in self.codes if not is_installed(code.co_filename)]
+            named = {name for code in own if code.co_name not in CONSTRUCTORS for name in code.co_names}
+            codes = (x for x in (self.codes if by_packages_too else own) if x.co_name not in CONSTRUCTORS - named)
+            names = {name for code in codes for name in assigned_by(code)}
+            self.assignments[by_packages_too] = names | ({"*"} if named & BY_ANY_NAME else set())
+        return self.assignments[by_packages_too]
 
 
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_nested(constant)
-
-
-def assigned_by(code: CodeType) -> Iterator[str]:
-    """The attributes, globals and shared variables that it may assign, or `*` for any."""
-    if code.co_name in CONSTRUCTORS:
-        return
-    if BY_ANY_NAME.intersection(code.co_names) and "-packages" not in code.co_filename:
-        yield "*"
-    for step in dis.get_instructions(code):
-        action, _, kind = step.opname.partition("_")
-        if action in ("STORE", "DELETE") and (kind in ("ATTR", "GLOBAL") or step.argval in code.co_freevars):
-            yield step.argval
+def is_installed(file: str) -> bool:
+    return "-packages" in file

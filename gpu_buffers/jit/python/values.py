@@ -15,6 +15,11 @@ from ..trace import Line, Problem
 from .known import PLAIN
 
 MISSING = object()
+ACCESSES = (
+    "__getattribute__",
+    "__setattr__",
+    "__delattr__",
+)  # which a recording replaces in the classes that it watches
 IN_A_TABLE = r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]"  # which is written as an attribute
 Reader = Callable[[Any, Any, Any], Any]
 """From an owner, a key and a default, as `getattr` and `dict.get` take them."""
@@ -78,7 +83,7 @@ class Container(NamedTuple):
     def put_back(self) -> None:
         owner, before = self.owner, dict(zip(self.keys or (), self.items, strict=False))
         if isinstance(owner, type):
-            for key in {*vars(owner), *before}:
+            for key in {*vars(owner), *before} - {*ACCESSES}:
                 if vars(owner).get(key, MISSING) is not before.get(key, MISSING):
                     assign(owner, key, before.get(key, MISSING), as_item=False)
             return
@@ -98,6 +103,15 @@ class Array(NamedTuple):
 
     def is_unchanged(self) -> bool:
         return content(self.owner) == self.content
+
+    def span(self) -> tuple[int, int]:
+        """The addresses that it lies between."""
+        whole = np.asarray(self.owner)
+        start, reaches = (
+            whole.ctypes.data,
+            [(size - 1) * step for size, step in zip(whole.shape, whole.strides, strict=True)],
+        )
+        return start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches) + whole.itemsize
 
     def put_back(self) -> None:
         owner, data = self.owner, self.content[0]
@@ -131,9 +145,10 @@ def table_of(owner: Any) -> Any:
 
 
 def contents_of(container: Any) -> tuple[Collection[Any] | None, Collection[Any]]:
-    """Live views of its keys and its items, past whatever a subclass defines."""
+    """Its keys and its items, past whatever a subclass defines. Those of a dict or a list are live."""
     if isinstance(container, type):
-        return vars(container).keys(), vars(container).values()
+        members = {name: member for name, member in vars(container).items() if name not in ACCESSES}
+        return members.keys(), members.values()
     if isinstance(container, dict):
         kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict
         return kind.keys(container), kind.values(container)

@@ -1,15 +1,12 @@
 """Follows the Python of one call, line by line, and hands what each line names to a `Reach`."""
 
 import contextlib
-import dis
-import functools
 import importlib.util
 import signal
 import sys
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from threading import get_ident
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,11 +17,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..trace import Line, Problem
 from . import known
-from .reach import ACCESSES, UNSEEN, Reach
-from .values import Place
+from .bytecode import catches_errors, names_by_line
+from .reach import UNSEEN, Reach
+from .values import ACCESSES, Place
 
-SEEDING = {"manual_seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset", "graphsafe_set_state"}
 SEEDS = "seeds or sets a random generator, which a replay would not do again: draw such values once, during set-up"
+RECOMPUTES = "has checkpoint() set the random state: give it preserve_rng_state=False, if no dropout is inside"
 # These take the module's `__dict__` only to get at its three tables.
 MODULE_LOOKUPS = {id(method.__code__) for method in (nn.Module.__getattr__, nn.Module.__setattr__)}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -41,23 +39,6 @@ class Routine:
     variables: dict[str, Place] = field(default_factory=dict)
 
 
-@functools.lru_cache(4096)
-def names_by_line(code: CodeType, identity: int) -> dict[int | None, list[tuple[str, str]]]:
-    """Each name with its kind. Code that compares equal may still lie on other lines."""
-    names, steps = defaultdict(list), list(dis.get_instructions(code))
-    for index, step in enumerate(steps):
-        line = step.positions.lineno if step.positions else None
-        if step.opname == "IMPORT_NAME":
-            names[line].append(("import", "." * steps[index - 2].argval + step.argval))
-        elif step.opcode in dis.hasname:
-            is_global = step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))
-            names[line].append(("global" if is_global else "attribute", step.argval))
-        elif step.opcode in dis.hasfree or step.opcode in dis.haslocal:
-            both = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            names[line] += [("variable", name) for name in both if name in code.co_freevars]
-    return names
-
-
 class Watcher:
     """torch's and NumPy's lines are not followed, but what they read of an object that the call gave them is.
 
@@ -66,13 +47,14 @@ class Watcher:
 
     def __init__(self, function: Callable[[], Any], refuse: Callable[[Problem], None]) -> None:
         self.function, self.file, self.refuse = function, known.source_file(function), refuse
-        self.reach = Reach(refuse, self.on_access, self.on_function, self.on_generator)
+        self.reach = Reach(refuse, self.on_access, self.on_function, self.on_partly_pure)
         self.routines: dict[int, Routine] = {}
         self.accessed: set[tuple[int, str]] = set()
         self.generators: set[int] = set()
-        self.seeding: Place | None = None
+        self.partly_pure: set[type] = set()
+        self.methods: dict[str, Place] = {}
         self.paused = self.in_part = False
-        self.thread, self.follow = threading.get_ident(), self.on_line
+        self.thread, self.follow = get_ident(), self.on_line
         handlers = (signal.getsignal(number) for number in signal.valid_signals())
         self.handlers = {id(getattr(getattr(each, "func", each), "__code__", None)) for each in handlers}
         # Modes that were entered around the call look on. They are no part of it.
@@ -128,9 +110,11 @@ class Watcher:
             self.paused, frame.f_trace_lines = True, False
             return self.until_return
         if known.is_trusted(file):
-            if not known.may_call(file, code.co_name, directly):
-                seeds = file.endswith("random.py")
-                self.refuse(self.place(f"{code.co_name}()").problem(SEEDS if seeds else UNSEEN))
+            by_name = routine is not None or code.co_name in ("__init__", "__new__")  # and not as a finaliser
+            if not known.may_call(file, code.co_name, directly and by_name):
+                cause = SEEDS if file.endswith("random.py") else UNSEEN
+                recomputes = caller is not None and caller.f_globals.get("__name__") == "torch.utils.checkpoint"
+                self.refuse(self.place(f"{code.co_name}()").problem(RECOMPUTES if recomputes else cause))
             elif code.co_name in ("_call_impl", "wrapper") or routine:
                 self.start_trusted(frame, routine)
             return None
@@ -204,7 +188,10 @@ class Watcher:
         if kind == "global":
             reach.slot(dict.get, frame.f_globals, name, place)
             if name not in frame.f_globals:
-                reach.enter(frame.f_builtins.get(name), place)
+                reach.slot(dict.get, frame.f_builtins, name, place)
+            for value in list(frame.f_locals.values()) if name == "super" else ():  # which passes the class by
+                if id(value) in reach.objects:
+                    reach.all_slots(value, place)
         elif kind == "variable" and name not in routine.variables:
             routine.variables[name] = place
             for function, _ in list(routine.functions):
@@ -213,28 +200,49 @@ class Watcher:
             whole = importlib.util.resolve_name(name, frame.f_globals.get("__package__") or "__main__")
             for module in (whole, whole.partition(".")[0]):
                 reach.slot(dict.get, sys.modules, module, place._replace(name=module))
-        elif name in SEEDING:
-            self.seeding = place
-            self.on_generator(None)
+        elif name in known.NEVER_PURE:
+            self.refuse(place.problem(UNSEEN))
+        elif any(name in names for names in known.IMPURE_METHODS.values()) and (kind == "method" or "_" in name):
+            self.methods.setdefault(name, place)
+            self.check_methods()
         elif name in ACCESSES and routine.code.co_name not in ACCESSES:  # `object.__setattr__` passes the class by
             for value in list(frame.f_locals.values()):
                 if id(value) in reach.objects:
                     reach.attribute(value, "__dict__", place)
 
-    def on_generator(self, generator: torch.Generator | None) -> None:
-        self.generators |= {generator._cdata} if generator else set()  # type: ignore[attr-defined]
-        if self.generators and self.seeding:
-            self.refuse(self.seeding.problem(SEEDS))
+    def on_partly_pure(self, value: Any) -> None:
+        if isinstance(value, torch.Generator):
+            self.generators.add(value._cdata)  # type: ignore[attr-defined]
+        kind = value if isinstance(value, type) else type(value)
+        self.partly_pure.update(base for base in known.IMPURE_METHODS if issubclass(kind, base))
+        self.check_methods()
+
+    def check_methods(self) -> None:
+        """Nothing reports a method of a class in C. So it is enough that the call has such an object, and the name."""
+        for kind in self.partly_pure:
+            for name in known.IMPURE_METHODS[kind] & self.methods.keys():
+                self.refuse(self.methods[name].problem(SEEDS if kind is torch.Generator else UNSEEN))
+
+    def is_in_a_try(self) -> bool:
+        """Whether a user's line would catch an error that is raised now."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            code = frame.f_code
+            is_users = frame.f_trace is self.follow and not known.is_library(code.co_filename)
+            if is_users and code.co_exceptiontable and catches_errors(code, frame.f_lasti):
+                return True
+            frame = None if code.co_name == "record" and known.is_trusted(code.co_filename) else frame.f_back
+        return False
 
     def on_access(self, owner: Any, name: str) -> None:
-        if self.paused or (id(owner), name) in self.accessed or threading.get_ident() != self.thread:
+        if self.paused or (id(owner), name) in self.accessed or get_ident() != self.thread:
             return
         self.paused = True
         try:
             reader = sys._getframe(2)
             while reader.f_code is sys._getframe(1).f_code and reader.f_back:  # a base class may report as well
                 reader = reader.f_back
-            if isinstance(owner, ModuleType) and known.is_trusted(reader.f_code.co_filename):
+            if isinstance(owner, ModuleType) and reader.f_trace is not self.follow:
                 return
             names = MODULE_TABLES if name == "__dict__" and id(reader.f_code) in MODULE_LOOKUPS else (name,)
             for each in names:

@@ -28,7 +28,7 @@ class ParticleEnv(BatchedEnv):
         "render_mode": "batched environments open no window",
         "dynamic_rescaling": "it only changes how mpe2 draws",
         "benchmark_data": "per-agent diagnostics are not collected; compute them from env.state",
-        "curriculum": "its stages change by Python calls, which a captured graph would not see",
+        "curriculum": "its stages are not ported",
     }
 
     render_fps = 10
