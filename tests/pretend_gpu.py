@@ -284,6 +284,7 @@ def pretend_gpu():
     answers |= {"set_device": None, "_lazy_init": None, "graph_pool_handle": (0, 1)}
     cuda = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()} | {
         "synchronize": lambda *_: gpu.forbid_in_capture("synchronize"),
+        "is_current_stream_capturing": lambda: gpu.thread.graph is not None,
         "default_generators": (gpu.generator,),
         "get_rng_state": lambda *_: gpu.generator.get_state(),
         "set_rng_state": lambda state, *_: gpu.generator.set_state(state),

@@ -36,7 +36,6 @@ from .scale import StorageCheck
 from .signals import Signals
 from .simulator_faults import close_or_warn, refusal_of_exit
 from .sizes import SizeCheck, Sizes
-from .tf32 import tf32_products
 from .trackers import require_installed
 from .unsaved import UnsavedWatch
 from .updates import budget_warning, count_updates
@@ -208,6 +207,8 @@ class Run:
         if self.precision == "fp32" or self.device.type == "meta":
             return contextlib.nullcontext()
         if self.precision == "tf32":
+            from .tf32 import tf32_products  # its operators take a moment to define
+
             return tf32_products()
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..jit import is_recording
 from .adam import Adam
 from .execution import name_of
 
@@ -77,6 +78,7 @@ class UnsavedWatch(TorchDispatchMode):
         self.unsaved: dict[int, tuple[str, Tensor]] = {}
         self.filled: Counter[int] = Counter()
         self.read_first: set[int] = set()
+        self.was_recorded = False
 
     def wrap(self, function: Callable[[], Any], fast: Callable[[], T]) -> Callable[[], T]:
         """`fast` is the accelerated `function`. What the driver writes before its first call is the driver's to set."""
@@ -86,6 +88,7 @@ class UnsavedWatch(TorchDispatchMode):
 
         @contextlib.contextmanager
         def watching() -> Iterator[None]:
+            self.was_recorded = False
             self.filled.update({address(x): x.numel() for x, version in versions if x._version != version})
             with self if self._finds_unsaved(function) else contextlib.nullcontext():
                 yield
@@ -109,7 +112,9 @@ class UnsavedWatch(TorchDispatchMode):
         return call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(func, torch._ops.OpOverload):  # such as torch.cond
+        self.was_recorded |= (recording := is_recording())
+        # Checking a recording only does its work again. torch.cond and its like have no schema.
+        if (self.was_recorded and not recording) or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
         kwargs, declared = kwargs or {}, func._schema.arguments
         given = [*zip(declared, args, strict=False), *((x, kwargs[x.name]) for x in declared if x.name in kwargs)]

@@ -100,7 +100,6 @@ def test_torchs_fused_adam_needs_no_capturable(gpu):
     stream = SimpleNamespace(is_capturing=lambda: gpu.thread.graph is not None)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: CUDA)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", stream.is_capturing)
     with pytest.raises(RuntimeError, match="capturable is False"):
         graph_of_the_python(learner(fused=True))
     monkeypatch.undo()

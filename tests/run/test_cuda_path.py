@@ -230,12 +230,12 @@ def test_tf32_takes_over_products_and_keeps_their_maths(script, without_export, 
     train(script, f"{flags} --run-dir fp32")
 
     @contextlib.contextmanager
-    def products():
-        with tf32_on_the_cpu(), tf32.tf32_products():
+    def products(real=tf32.tf32_products):
+        with tf32_on_the_cpu(), real():
             yield
 
     monkeypatch.setattr(hardware, "capability", lambda device: (9, 0))
-    monkeypatch.setattr("gpu_buffers.run.run.tf32_products", products)
+    monkeypatch.setattr(tf32, "tf32_products", products)
     with mock.patch.object(tf32, "product", wraps=tf32.product) as product:
         train(script, f"{flags} --precision tf32 --run-dir tf32")
     assert product.called

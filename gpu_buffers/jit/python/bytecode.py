@@ -5,6 +5,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 # No operation raises these because of a tensor's values.
 NOT_FROM_VALUES = set(
@@ -33,15 +34,19 @@ def names_by_line(code: CodeType, identity: int) -> dict[int | None, list[tuple[
 
 
 @functools.lru_cache(4096)
-def catches_errors(code: CodeType, offset: int) -> bool:
-    """Whether an `except` around that instruction could take an operation's error."""
+def catching_ranges(code: CodeType) -> list[range]:
+    """The offsets at which an `except` could take an operation's error."""
     steps, entries = list(dis.get_instructions(code)), dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    while entry := next((each for each in entries if each.start <= offset < each.end), None):
-        offset = entry.target
-        first, *handler = (step for step in steps if step.offset >= offset)
+
+    def catches(entry: Any) -> bool:
+        first, *handler = (step for step in steps if step.offset >= entry.target)
         if first.opname == "PUSH_EXC_INFO" and any(caught - NOT_FROM_VALUES for caught in clauses(handler)):
             return True
-    return False
+        return any(
+            outer.start <= entry.target < outer.end and catches(outer) for outer in entries if outer is not entry
+        )
+
+    return [range(entry.start, entry.end) for entry in entries if catches(entry)]
 
 
 def clauses(handler: list[dis.Instruction]) -> Iterator[set[str]]:

@@ -49,7 +49,7 @@ def cell_contents(cell: types.CellType, key: str, default: Any) -> Any:
 
 
 class Reach:
-    """`on_access(owner, name)` is told before an attribute of an entered object is used, and should call `attribute`.
+    """Whoever traces the call should tell `attribute` of each call of a `REPORTER` with one of the `objects`.
 
     `on_function` is told of each function, and `on_partly_pure` of each object or class that has some impure methods.
     """
@@ -57,12 +57,10 @@ class Reach:
     def __init__(
         self,
         refuse: Callable[[Problem], None],
-        on_access: Callable[[Any, str], None],
         on_function: Callable[[types.FunctionType, Place], None],
         on_partly_pure: Callable[[Any], None],
     ) -> None:
-        self.refuse, self.on_access, self.on_function = refuse, on_access, on_function
-        self.on_partly_pure = on_partly_pure
+        self.refuse, self.on_function, self.on_partly_pure = refuse, on_function, on_partly_pure
         self.guards, self.undo = Guards(), contextlib.ExitStack()
         self.entered: dict[int, Any] = {}
         self.objects: dict[int, str] = {}
@@ -252,20 +250,22 @@ class Reach:
         self.reporting.add(kind)
         for method in ACCESSES:
             own = vars(kind).get(method)
-            type.__setattr__(kind, method, self.reporter(kind, method, own))
+            type.__setattr__(kind, method, reporter(kind, method, own))
             restore = (type.__delattr__, kind, method) if own is None else (type.__setattr__, kind, method, own)
             self.undo.callback(*restore)
 
-    def reporter(self, kind: type, method: str, own: Any) -> Callable[..., Any]:
-        objects, on_access = self.objects, self.on_access
 
-        def access(owner: Any, name: str, *value: Any) -> Any:
-            if id(owner) in objects:
-                on_access(owner, name)
-            inherited = super(kind, owner)  # type: ignore[arg-type]
-            return (getattr(inherited, method) if own is None else own.__get__(owner, kind))(name, *value)
+def reporter(kind: type, method: str, own: Any) -> Callable[..., Any]:
+    """It does what the class did. But it is Python, so a tracer sees its calls, and only in the tracer's own thread."""
 
-        return access
+    def access(owner: Any, name: str, *value: Any) -> Any:
+        inherited = super(kind, owner)  # type: ignore[arg-type]
+        return (getattr(inherited, method) if own is None else own.__get__(owner, kind))(name, *value)
+
+    return access
+
+
+REPORTER = reporter(object, "", None).__code__
 
 
 def own_dict(value: Any) -> dict[str, Any] | None:

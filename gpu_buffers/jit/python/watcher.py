@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from threading import get_ident
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,8 +16,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..trace import Line, Problem
 from . import known
-from .bytecode import catches_errors, names_by_line
-from .reach import UNSEEN, Reach
+from .bytecode import catching_ranges, names_by_line
+from .reach import REPORTER, UNSEEN, Reach
 from .values import ACCESSES, Place
 
 SEEDS = "seeds or sets a random generator, which a replay would not do again: draw such values once, during set-up"
@@ -47,14 +46,15 @@ class Watcher:
 
     def __init__(self, function: Callable[[], Any], refuse: Callable[[Problem], None]) -> None:
         self.function, self.file, self.refuse = function, known.source_file(function), refuse
-        self.reach = Reach(refuse, self.on_access, self.on_function, self.on_partly_pure)
+        self.reach = Reach(refuse, self.on_function, self.on_partly_pure)
         self.routines: dict[int, Routine] = {}
         self.accessed: set[tuple[int, str]] = set()
         self.generators: set[int] = set()
         self.partly_pure: set[type] = set()
         self.methods: dict[str, Place] = {}
         self.paused = self.in_part = False
-        self.thread, self.follow = get_ident(), self.on_line
+        self.catching: dict[int, list[range]] = {}
+        self.follow = self.on_line
         handlers = (signal.getsignal(number) for number in signal.valid_signals())
         self.handlers = {id(getattr(getattr(each, "func", each), "__code__", None)) for each in handlers}
         # Modes that were entered around the call look on. They are no part of it.
@@ -103,7 +103,9 @@ class Watcher:
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self.paused:
             return None
-        code, caller = frame.f_code, frame.f_back
+        if (code := frame.f_code) is REPORTER:
+            return self.on_access(frame)
+        caller = frame.f_back
         file, routine = code.co_filename, self.routines.get(id(code))
         directly = caller is not None and caller.f_trace is self.follow
         if id(code) in self.handlers or file.startswith("<frozen importlib"):
@@ -137,6 +139,8 @@ class Watcher:
     def start(self, routine: Routine) -> None:
         routine.ran = True
         with self.pausing():
+            if routine.code.co_exceptiontable and not known.is_library(routine.code.co_filename):
+                self.catching |= {id(routine.code): ranges} if (ranges := catching_ranges(routine.code)) else {}
             for constant in routine.code.co_consts:
                 if isinstance(constant, CodeType):  # such a function has only variables that this one gives it
                     self.routine(constant)
@@ -225,30 +229,27 @@ class Watcher:
 
     def is_in_a_try(self) -> bool:
         """Whether a user's line would catch an error that is raised now."""
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = sys._getframe(1) if self.catching else None
         while frame:
-            code = frame.f_code
-            is_users = frame.f_trace is self.follow and not known.is_library(code.co_filename)
-            if is_users and code.co_exceptiontable and catches_errors(code, frame.f_lasti):
+            if frame.f_trace is self.follow and any(
+                frame.f_lasti in x for x in self.catching.get(id(frame.f_code), ())
+            ):
                 return True
-            frame = None if code.co_name == "record" and known.is_trusted(code.co_filename) else frame.f_back
+            frame = frame.f_back
         return False
 
-    def on_access(self, owner: Any, name: str) -> None:
-        if self.paused or (id(owner), name) in self.accessed or get_ident() != self.thread:
+    def on_access(self, frame: FrameType) -> None:
+        """`frame` is that of a class's reporter."""
+        owner, name, reader = frame.f_locals["owner"], frame.f_locals["name"], frame
+        if id(owner) not in self.reach.objects or (id(owner), name) in self.accessed:
             return
-        self.paused = True
-        try:
-            reader = sys._getframe(2)
-            while reader.f_code is sys._getframe(1).f_code and reader.f_back:  # a base class may report as well
-                reader = reader.f_back
-            if isinstance(owner, ModuleType) and reader.f_trace is not self.follow:
-                return
-            names = MODULE_TABLES if name == "__dict__" and id(reader.f_code) in MODULE_LOOKUPS else (name,)
-            for each in names:
-                if (id(owner), each) not in self.accessed and each != "__class__":
-                    self.accessed.add((id(owner), each))
-                    shown = each[1:] if each == f"_{reader.f_code.co_name}" else each  # behind a property
+        while reader.f_code is frame.f_code and reader.f_back:  # a base class may report as well
+            reader = reader.f_back
+        if isinstance(owner, ModuleType) and reader.f_trace is not self.follow:
+            return
+        for each in MODULE_TABLES if name == "__dict__" and id(reader.f_code) in MODULE_LOOKUPS else (name,):
+            if (id(owner), each) not in self.accessed and each != "__class__":
+                self.accessed.add((id(owner), each))
+                shown = each[1:] if each == f"_{reader.f_code.co_name}" else each  # behind a property
+                with self.pausing():
                     self.reach.attribute(owner, each, self.place(f"{self.reach.objects[id(owner)]}.{shown}"))
-        finally:
-            self.paused = False
