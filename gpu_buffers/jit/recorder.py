@@ -31,7 +31,7 @@ _one_at_a_time = threading.RLock()  # a recording changes the classes that it wa
 
 def is_recording() -> bool:
     """Whether this thread is in a call that is being recorded."""
-    return getattr(_active, "recorder", None) is not None
+    return "recorder" in vars(_active)
 
 
 def on_host(function: Callable[..., Any], stand_in: Callable[..., Any] | None = None) -> Callable[..., Any]:

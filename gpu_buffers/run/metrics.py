@@ -86,8 +86,12 @@ class PendingMetrics:
             if isinstance(value, Tensor)
         }
         if tensors:
-            self._wait(PendingValues(tuple(tensors), [step], logged, torch.stack(list(tensors.values())).detach()))
-        if floats := {name: float(value) for name, value in values.items() if name not in tensors}:
+            numbers = torch.stack([*tensors.values()])
+            self._wait(
+                PendingValues(tuple(tensors), [step], logged, numbers.detach() if numbers.requires_grad else numbers)
+            )
+        if len(tensors) < len(values):
+            floats = {name: float(value) for name, value in values.items() if name not in tensors}
             self._wait(PendingValues(tuple(floats), [step], logged, list(floats.values())))
 
     def add_rollout(self, values: Mapping[str, Tensor], steps: Sequence[int]) -> None:

@@ -352,6 +352,16 @@ def sets_a_flag_that_the_driver_clears():
     return lambda: (setattr(own, "ran", True), X + 1)[1], driver
 
 
+def toggles_a_flag():
+    own = type("Own", (), {"on": False})()
+
+    def step():
+        own.on = not own.on
+        return X * own.on
+
+    return step
+
+
 def gets_a_hook_for_every_module():
     layer, hooks = nn.Tanh(), []
 
@@ -495,6 +505,7 @@ def under_autocast():
         (imports, "reads own_settings.LEVEL", "import LEVEL"),
         (keeps_an_activation, "changes seen['last']", "seen.update"),
         (sets_a_flag_that_the_driver_clears, "own.ran", "setattr"),
+        (toggles_a_flag, "changes own.on", "not own.on"),
         (gets_a_hook_for_every_module, "_global_forward_hooks", "layer(X)"),
         (has_a_method_replaced, "level", "own.level()"),
         (steps_a_scheduler, "changes scheduler.", "scheduler.step()"),

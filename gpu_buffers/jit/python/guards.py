@@ -29,6 +29,8 @@ class Guards:
         self.containers: list[Container] = []
         self.arrays: list[Array] = []
         self.tensors: list[Layout] = []
+        self.assigned_first: list[tuple[Reader, int, Any]] = []
+        """The slots whose earlier value the call never saw."""
         self.gradients: list[tuple[Tensor, Tensor]] = []
         """Weights to which each call gives a new `.grad`, and the tensor in which a replay leaves its values."""
 
@@ -75,7 +77,10 @@ class Guards:
         return [guard for guard in self.all() if not guard.is_unchanged()]
 
     def finish(self) -> None:
-        """Nothing more will be noted."""
+        """Nothing more will be noted. A flag that the call only sets is as the next call would leave it."""
+        for slot in filter(None, map(self.slots.get, self.assigned_first)):
+            if type(now := slot.owner.get(slot.key)) is bool:
+                self.slots[slot.read, id(slot.owner), slot.key] = slot._replace(value=now)
         self.sieve = Sieve(self.all())
 
     def changed(self) -> Place | None:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ..trace import Line, Problem
 from . import known
 from .bytecode import catching_ranges, names_by_line
-from .reach import REPORTER, UNSEEN, Reach
+from .reach import REPORTER, UNSEEN, Reach, own_dict
 from .values import ACCESSES, Place
 
 SEEDS = "seeds or sets a random generator, which a replay would not do again: draw such values once, during set-up"
@@ -253,3 +253,5 @@ class Watcher:
                 shown = each[1:] if each == f"_{reader.f_code.co_name}" else each  # behind a property
                 with self.pausing():
                     self.reach.attribute(owner, each, self.place(f"{self.reach.objects[id(owner)]}.{shown}"))
+                if frame.f_locals["method"] == "__setattr__":
+                    self.reach.guards.assigned_first.append((dict.get, id(own_dict(owner)), each))
