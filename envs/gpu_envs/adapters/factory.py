@@ -16,6 +16,7 @@ SET_BY_MAKE = ("num_envs", "device", "dtype")
 FAILURE_OPTIONS = ("step_timeout", "max_failures")
 WORKER_OPTIONS = ("worker_processes", *FAILURE_OPTIONS)  # they change no episode
 CHUNK_OPTIONS = ("action_chunk", "chunk_gamma")
+SECRET_NAME = re.compile(r"(key|token|secret|passw(or)?d|passphrase|pwd|credentials?|auth|\bpin)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Factory:
     """Whether `build` is an adapter's, and takes `reading`."""
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that an evaluation gives it unless the user has, such as a held-out split."""
+    is_ours: bool = False
+    """Whether this package wrote its signature."""
 
     @property
     def adapter_options(self) -> set[str]:
@@ -46,10 +49,12 @@ class Factory:
         return any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
 
     def defaults(self) -> dict[str, Any]:
-        """The defaults that read the same in every process."""
-        plain = bool | int | float | str | None
+        """Those that a run folder may hold. Another author's text may be a secret, such as `os.environ["KEY"]`."""
+        plain = (bool, int, float, type(None), *[str] * self.is_ours)
         return {
-            n: p.default for n, p in self.parameters.items() if n not in SET_BY_MAKE and isinstance(p.default, plain)
+            name: p.default
+            for name, p in self.parameters.items()
+            if name not in SET_BY_MAKE and isinstance(p.default, plain) and not may_name_a_secret(name)
         }
 
     def split(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -103,6 +108,10 @@ class Factory:
         return EnvError(f"{self.env_id} has no argument {name!r}. {suggest(name, known)}")
 
 
+def may_name_a_secret(name: str) -> bool:
+    return bool(SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).lower()))
+
+
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     # A generic class, as Gymnasium's are, may report the signature of Generic.__new__.
     if inspect.isclass(function):
@@ -120,4 +129,5 @@ def factory_from(env_id: str, build: Callable[..., Any], source_file: str | None
     """For a class or function whose signature says what it takes."""
     is_batched = isinstance(build, type) and issubclass(build, Env)
     refused, held_out = getattr(build, "refused_arguments", {}), getattr(build, "evaluation_kwargs", {})
-    return Factory(env_id, build, parameters_of(build), source_file, is_batched, refused, evaluation_kwargs=held_out)
+    factory = Factory(env_id, build, parameters_of(build), source_file, is_batched, refused, evaluation_kwargs=held_out)
+    return replace(factory, is_ours=str(getattr(build, "__module__", "")).startswith("gpu_envs."))
