@@ -14,9 +14,9 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_pairs, parse_value
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
-from gpu_envs.evaluation import EVALUATION_SEED
+from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
-from gpu_envs.registry import BUILT_IN, argument_names
+from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
 
 from .controllers import describe, is_controller
 from .hub import is_remote
@@ -106,6 +106,11 @@ def evaluate(
         note(scores, task.record, task.kwargs, about, place)
 
     def note(scores: Any, task: dict[str, Any], kwargs: Any, about: dict[str, Any], place: Path | None) -> None:
+        if count := int((~scores.returns.isfinite()).reshape(len(scores.lengths), -1).any(1).sum()):
+            raise RunError(
+                f"{count:,} of {len(scores.lengths):,} episodes of {task['env_id']} have a return that is not finite, "
+                "so there is no score. `gatherrl check-env` looks for a fault in the simulator."
+            )
         records.append({"format": folder.FORMAT, **about, **task, "seed": seed, "scores": scores.summary()})
         if place:
             store(place, records[-1])
@@ -127,7 +132,10 @@ def evaluate(
         if is_language_run(config):
             if controllers or video or against:
                 raise RunError(f"{run} is a language policy, which takes no controller, --video or --against.")
-            each = [(config["env_kwargs"] if where == config["args"]["env_id"] else {}) | point for point in points]
+            carried = without_training_defaults(
+                where, config["env_kwargs"] if where == config["args"]["env_id"] else {}
+            )
+            each = [for_evaluation(where, carried | point) for point in points]
             described, policy = [describe_task(where, x, count) for x in each], language_policy(run, trust, checkpoint)
             for kwargs, record in zip(each, described, strict=True):
                 scores = gpu_envs.evaluate_text(policy, where, count, kwargs, seed)
@@ -182,7 +190,8 @@ def print_scores(scores: gpu_envs.Evaluation, env_id: str) -> None:
     for name, values in scores.defined_scores().items():
         if len(values):
             share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
-            print(f"{name}: {mean_with_interval(values.tolist())}{share * (len(values) < episodes)}")
+            mean = mean_with_interval(values.tolist(), is_share=name.startswith("success"))
+            print(f"{name}: {mean}{share * (len(values) < episodes)}")
         else:
             print(f"{name}: no episode has it")
     teams = scores.teams or ()
@@ -196,7 +205,7 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     trained_on, used = config["args"]["env_id"], config["env_kwargs"]
     defaults = gpu_envs.default_kwargs(trained_on)
     if env_id == trained_on:
-        return stored_env_kwargs(config)
+        return without_training_defaults(env_id, stored_env_kwargs(config))
     chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
     chosen.pop("worker_processes", None)
     known = argument_names(env_id)
@@ -205,7 +214,7 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     if left_out := [f"{name}={value}" for name, value in chosen.items() if name not in known]:
         notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
     layout = {} if config.get("privileged") else SAME_FOR_CRITICS
-    return {name: value for name, value in chosen.items() if name in known} | layout
+    return without_training_defaults(env_id, {name: x for name, x in chosen.items() if name in known}) | layout
 
 
 def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:

@@ -19,10 +19,15 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     return mean - reach / math.sqrt(len(values)), mean + reach / math.sqrt(len(values))
 
 
-def mean_with_interval(values: Sequence[float]) -> str:
+def mean_with_interval(values: Sequence[float], is_share: bool = False) -> str:
+    """That of zeros and ones stays within 0 and 1, and so does that of any share."""
     if len(values) < 2:
         return f"{values[0]:.2f} (one value gives no interval)"
     low, high = interval(values)
+    if {*values} <= {0, 1} and (is_share or len({*values}) == 2):
+        low, high = share_interval(int(sum(values)), len(values))
+    elif is_share and 0 <= min(values) <= max(values) <= 1:
+        low, high = max(low, 0.0), min(high, 1.0)
     return f"{statistics.fmean(values):.2f} (95% interval {low:.2f} to {high:.2f})"
 
 

@@ -10,14 +10,17 @@ from typing import Any
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint
+from gpu_buffers.run.entries import columns_by_name
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.kept import find_checkpoint
 from gpu_buffers.run.team_size import is_resized
 from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
+from gpu_envs.registry import for_evaluation
 
 from .controllers import Controller, is_controller
 from .hub import local_run
+from .reordered import matched_by_name
 from .trained import load_program, rebuild
 
 
@@ -25,7 +28,7 @@ class Task:
     """An environment that can be made."""
 
     def __init__(self, env_id: str, kwargs: dict[str, Any], episodes: int) -> None:
-        self.env_id, self.kwargs, self.episodes = env_id, kwargs, episodes
+        self.env_id, self.kwargs, self.episodes = env_id, (kwargs := for_evaluation(env_id, kwargs)), episodes
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
             digest = env.source_file and hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
         self.outline, self.interface = env.outline(), env.interface()
@@ -67,6 +70,10 @@ class Policies:
                 env.reset()
                 return rebuild(self.whole(), self.checkpoint, env).program.module()
         require_spaces(self.config, task)
+        digest = task.record["simulator_sha256"]
+        is_other = changed or task.env_id != self.config["args"]["env_id"] or digest != self.config["simulator_sha256"]
+        if is_other and columns_by_name(task.interface) and self.interface:
+            return matched_by_name(self.exported, self.interface, task.interface, task.env_id)
         return self.exported
 
 

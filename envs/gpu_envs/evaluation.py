@@ -1,24 +1,27 @@
 """Score a policy without touching training's environments or random stream."""
 
+import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import registry
 from .errors import EnvError, closing, require_count, warn
 from .interface import Env
+from .interface.own_state import KEPT, LOST
 from .interface.reading import UNLISTED_SUCCESS
 from .interface.statistics import score_name, summarise_returns, summarise_scores
 from .memory import STATISTICS_BYTES, require_memory
 from .player import Player
 from .randomness import draw_seeds, separate_randomness
+from .scenarios import moves_on
 
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
@@ -73,8 +76,46 @@ def evaluate(
     """
     kwargs = registry.for_evaluation(env_id, env_kwargs or {})
     count = copies_for(env_id, episodes, kwargs)
-    with separate_randomness(), closing(make(env_id, num_envs=count, device=device, **kwargs)) as env:
-        return Episodes(policy, env, env_id, seed).play(episodes)
+    with separate_randomness():
+        make_some = lambda count: make(env_id, num_envs=count, device=device, **kwargs)  # noqa: E731
+        return play_once(policy, make_some(count), make_some, env_id, seed, episodes)
+
+
+def play_once(
+    policy: Callable[..., Any], env: Env, make: Callable[[int], Env], env_id: str, seed: int, episodes: int
+) -> Evaluation:
+    """Closes the environment. A simulator that goes through scenarios plays them in their order, in one new copy."""
+    with closing(env):
+        if episodes == 1 or not moves_on(env, seed):
+            return Episodes(policy, env, env_id, seed).play(episodes)
+    with closing(make(1)) as one:
+        return Episodes(policy, one, env_id, seed).play(episodes, in_a_row=True)
+
+
+def without_training_defaults(env_id: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's arguments for its evaluations. To repeat a default, such as the training split, is not to choose it."""
+    with contextlib.suppress(EnvError):
+        factory = registry.factory_of(env_id)
+        defaults = {
+            name: each.default for name, each in factory.parameters.items() if name in factory.evaluation_kwargs
+        }
+        return {name: value for name, value in kwargs.items() if name not in defaults or value != defaults[name]}
+    return dict(kwargs)
+
+
+@contextlib.contextmanager
+def evaluation_mode(policy: Callable[..., Any]) -> Iterator[None]:
+    """As it ships: no dropout, and batch norm's running statistics. An exported program has that built in."""
+    is_module = isinstance(policy, nn.Module) and not isinstance(policy, torch.fx.GraphModule)
+    modes = [(module, module.training) for module in policy.modules()] if is_module else []
+    if any(training for _, training in modes):
+        policy.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
 
 
 def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
@@ -97,23 +138,32 @@ def evaluator(
 ) -> Callable[[], Evaluation]:
     """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
     kept: list[Episodes] = []
-    kwargs = registry.for_evaluation(env_id, env_kwargs or {})
+    kwargs = registry.for_evaluation(env_id, without_training_defaults(env_id, env_kwargs or {}))
     # Now, rather than after training.
     count = copies_for(env_id, episodes, kwargs)
     factory = registry.try_copies_early(env_id, episodes, kwargs)
     registry.require_room(env_id, episodes, kwargs)
 
+    def make_some(count: int) -> Env:
+        return registry.make_from(factory, count, device, kwargs)
+
     def evaluate_again() -> Evaluation:
         with separate_randomness():
             if not kept:
-                env = registry.make_from(factory, count, device, kwargs)
-                if not env.capturable:
-                    with closing(env):
-                        return Episodes(policy, env, env_id, EVALUATION_SEED).play(episodes)
+                if not (env := make_some(count)).capturable:
+                    return play_once(policy, env, make_some, env_id, EVALUATION_SEED, episodes)
                 kept.append(Episodes(policy, env, env_id, EVALUATION_SEED, accelerate))
-            return kept[0].play(episodes)
+            played = kept[0].play(episodes)
+            if has_moved(kept[0].env):  # every evaluation plays the same episodes, as `gatherrl eval` does
+                kept.pop().env.close()
+            return played
 
     return evaluate_again
+
+
+def has_moved(env: Env) -> bool:
+    """Whether a batched simulator has changed anything on `self`."""
+    return any(f".{KEPT}" in f".{key}" or f".{LOST}" in f".{key}" for key in getattr(env, "state_dict", dict)())
 
 
 class Episodes:
@@ -147,6 +197,8 @@ class Episodes:
             self.scores = {name: torch.zeros_like(self.returns[:, 0]) for name in self.env._scores_in(info)}
             self.player.start(obs)
         self.see(obs, info)
+
+    def clear(self) -> None:
         self.player.forget()
         self.playing.fill_(True)
         for total in (self.returns, self.lengths, self.losses, *self.scores.values()):
@@ -179,8 +231,11 @@ class Episodes:
         self.see(obs, info)
 
     @torch.no_grad()
-    def play(self, episodes: int = 0) -> Evaluation:
-        """If they outnumber the copies, these play in rounds. Each episode has the seed that its own copy would get."""
+    def play(self, episodes: int = 0, in_a_row: bool = False) -> Evaluation:
+        """If they outnumber the copies, these play in rounds. Each episode has the seed that its own copy would get.
+
+        `in_a_row`, a single copy is reset only once, and each episode follows the one before.
+        """
         count, episodes = self.env.num_envs, episodes or self.env.num_envs
         progress = Progress(self.env_id, episodes, self.playing, self.env.max_episode_steps)
         seeds = draw_seeds(np.random.default_rng(self.seed), episodes, 1) if episodes > count else []
@@ -189,7 +244,10 @@ class Episodes:
             self.env._next_seeds = (
                 [seeds[(progress.before + row) % episodes] for row in range(count)] if seeds else None
             )
-            rounds.append(self.play_round(min(count, episodes - progress.before), progress))
+            if not (in_a_row and rounds) or rounds[-1].cut_episodes:
+                self.start()
+            with evaluation_mode(self.player.policy):
+                rounds.append(self.play_round(min(count, episodes - progress.before), progress))
         returns, lengths = torch.cat([x.returns for x in rounds]), torch.cat([x.lengths for x in rounds])
         scores = {name: torch.cat([x.scores[name] for x in rounds]) for name in rounds[0].scores}
         if UNLISTED_SUCCESS in self.scores and scores["success"].isnan().all():
@@ -197,7 +255,7 @@ class Episodes:
         return Evaluation(returns, lengths, rounds[0].teams, scores, sum(x.cut_episodes for x in rounds))
 
     def play_round(self, count: int, progress: "Progress") -> Evaluation:
-        self.start()
+        self.clear()
         self.playing[count:], steps, cut = False, 0, 0
         while (steps % self.ask_every and steps != self.env.max_episode_steps) or self.playing.any():
             if (steps := steps + 1) > LONGEST_UNLIMITED_EPISODE and self.env.max_episode_steps is None:

@@ -17,6 +17,7 @@ from .errors import RunError, first_line
 from .folder import ADAPTER, CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
 from .metrics import Diverged
 from .migration import migrated
+from .parts import flattened, require_loadable, unnamed_optimisers
 from .randomness import derive_seed, keeping_random_state, random_state, seed_everything, set_random_state  # noqa: F401
 from .rank_group import RankGroup
 
@@ -34,10 +35,22 @@ class Checkpointer:
         self.named: list[Any] = []
 
     def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
+        parts = dict(flattened(parts))
+        require_loadable(parts)
+        for name in dict.fromkeys(unnamed_optimisers(list(parts.values()))):
+            self.group.notify(
+                f"The script has {name}, which no checkpoint holds, so a resumed run would start it again. "
+                f"Add {name}={name} to run.restore()."
+            )
         self.env, self.obs, self.info, self.parts = env, obs, info or {}, name_parts(env, obs, info, episode, parts)
         self.named = [*parts.values(), obs, *self.info.values(), *(episode or {}).values()]
         """Also what follows episodes that restart, and so is not saved."""
         self.modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+
+    def require_whole(self) -> None:
+        """After the first steps, which show what the simulator changes."""
+        if "env" in self.parts and hasattr(self.env, "_require_saved"):
+            self.env._require_saved()
 
     def path(self, step: Any) -> Path:
         return self.folder / CHECKPOINT if self.ranks.first else rank_file(self.folder, self.ranks.rank, step)

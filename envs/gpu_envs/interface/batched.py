@@ -1,25 +1,40 @@
 """The base class of environments written in torch."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import EnvError
 from ..randomness import separate_randomness
 from .action_layout import WITHOUT_MASKS, ActionLayout
 from .attributes import owner_of
 from .env import Agents, Env, Start, Step
+from .own_state import KEPT, LOST, OwnState
 from .parts import Space
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
 from .tensor_reader import TensorObservations, in_words, joined, privileged_in, require_scores, scores_in
 
 State = dict[str, Tensor]
 SCORES = "statistics.scores"
+# What this class and `make` set after the constructor.
+SET_LATER = (
+    "_state",
+    "_elapsed",
+    "_with_training_rewards",
+    "_own",
+    "_differentiates",
+    "evaluating",
+    "least_bytes_each",
+    "max_failures",
+    "critics_see_state",
+)
+SEED_BYTES = 8  # with which the state of torch's generator begins
 
 
 def batched_layout(space: Space, agents: Agents | None, device: torch.device) -> ActionLayout | None:
@@ -37,6 +52,13 @@ def batched_layout(space: Space, agents: Agents | None, device: torch.device) ->
     return None
 
 
+def flip_seed() -> None:
+    """Changes only the number that `torch.initial_seed` reports. Twice leaves it as it was."""
+    state = torch.get_rng_state()
+    state[:SEED_BYTES].bitwise_not_()
+    torch.set_rng_state(state)
+
+
 class BatchedEnv(Env):
     """Write `initial_state`, `transition` and `observe` as pure functions of all environments at once.
 
@@ -45,7 +67,10 @@ class BatchedEnv(Env):
     """
 
     capturable = takes_groups = True
+    unsaved_attributes: tuple[str, ...] = ()
+    """Names on `self` that checkpoints leave out. They hold whatever else changes there."""
     _state: State | None = None
+    _differentiates = False
     _original_terminates_at_limit = False  # of a port, which truncates there
 
     def __init__(
@@ -69,6 +94,8 @@ class BatchedEnv(Env):
         self._mask_layout = None
         if layout and isinstance(layout.space, spaces.MultiDiscrete):
             self._mask_layout = [torch.tensor(x, device=place) for x in (layout.mask_columns, layout.all_allowed)]
+        is_ours = type(self).__module__.startswith("gpu_envs.")
+        self._own = None if is_ours else OwnState(self, {*vars(self), *SET_LATER, *self.unsaved_attributes})
 
     @abstractmethod
     def initial_state(self) -> State:
@@ -112,7 +139,8 @@ class BatchedEnv(Env):
         stagger, size = self._wants_stagger(options), self._group_size(options)
         if seed is not None:
             torch.manual_seed(seed)
-        state = self.initial_state()
+        first = self._state is None
+        state = self._first_state(self._own) if first and self._own else self._as_written(self.initial_state)
         if self._state is None:
             for name, value in state.items():
                 if not isinstance(value, Tensor) or value.shape[:1] != (self.num_envs,):
@@ -136,14 +164,42 @@ class BatchedEnv(Env):
         obs = seen.pop("obs").clone()
         info = {name: value.clone() for name, value in {**self._outcome(state), **seen}.items()}
         self._note_info(info)
+        if first and self._own:
+            self._own.begin()
         return obs, info
+
+    def _first_state(self, own: OwnState) -> State:
+        """A marked seed shows whether the simulator seeds torch, even with the run's own number. No draw changes."""
+        own.count_reads()
+        held = (leaf.value for leaf in own.leaves().values())
+        self._differentiates = not any(isinstance(value, Tensor) and value.requires_grad for value in held)
+        flip_seed()
+        marked = torch.initial_seed()
+        state = self._as_written(self.initial_state)
+        if torch.initial_seed() != marked:
+            raise EnvError(
+                f"{type(self).__name__} seeds torch at each episode, which would repeat the learner's exploration too. "
+                "Put the seeding and its draws inside `with torch.random.fork_rng():`."
+            )
+        flip_seed()
+        return state
+
+    def _as_written(self, method: Callable[..., Any], *args: Any) -> Any:
+        """With autograd on, as in plain Python. Not if it holds weights, whose graph could then grow without end."""
+        if not self._differentiates:
+            return method(*args)
+        with torch.enable_grad():
+            return tree_map_only(Tensor, lambda x: x.detach() if x.requires_grad else x, method(*args))
 
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
         action = self._as_declared(action)
         # Copies, so that an observation or reward that is a view of its input outlives the writes below.
-        state, reward, terminated = self.transition({name: value.clone() for name, value in self.state.items()}, action)
+        copies = {name: value.clone() for name, value in self.state.items()}
+        state, reward, terminated = self._as_written(
+            self.transition, copies, action.detach() if isinstance(action, Tensor) else action
+        )
         self._check_transition(state, reward, terminated)
         reward = reward if reward.is_floating_point() else reward.float()  # it may be whole in some steps only
         outcome = self._outcome(state)
@@ -177,7 +233,7 @@ class BatchedEnv(Env):
         self._elapsed.sub_(self._elapsed % steps)
 
     def _checked_start(self, state: State) -> State:
-        if (fresh := self.next_episode(state)).keys() != state.keys():
+        if (fresh := self._as_written(self.next_episode, state)).keys() != state.keys():
             raise EnvError(f"next_episode() must return a state with the keys {list(state)}, not {list(fresh)}.")
         return fresh
 
@@ -187,10 +243,12 @@ class BatchedEnv(Env):
         return [None] if verb == "set" else super()._each(verb, name, *given)
 
     def set_attr(self, name: str, value: Any) -> None:
-        """The attribute must be a tensor. It is overwritten in place, so replays see it, and checkpoints hold it."""
-        if not isinstance(own := getattr(owner_of(self, name), name), Tensor):
+        """A tensor is overwritten in place, so that the step stays fast. Checkpoints hold what was set."""
+        if not isinstance(own := getattr(owner := owner_of(self, name), name), Tensor):
+            if self._own and name not in self._own.left_out:
+                return setattr(owner, name, value)
             raise EnvError(
-                f"{name} is {in_words(own)}, which no checkpoint would hold. Keep it in a tensor, or "
+                f"{name} is {in_words(own)}, from which other values were derived. Keep it in a tensor, or "
                 f"for a classic task give it in --env-kwargs."
             )
         new = torch.as_tensor(value, dtype=torch.float64 if not isinstance(value, Tensor) else None)
@@ -207,7 +265,7 @@ class BatchedEnv(Env):
 
     def _see(self, state: State) -> dict[str, Tensor]:
         """The observation as `obs`, and the entries of `info` that have a `final_` twin."""
-        given, info = self.observe(state), self.info(state)
+        given, info = self._as_written(self.observe, state), self._as_written(self.info, state)
         if not (info or self._observations.nested):
             return {"obs": given}
         seen = {"obs": self._observations(given), **{name: x for name, x in info.items() if name not in MASK_NAMES}}
@@ -282,23 +340,27 @@ class BatchedEnv(Env):
         return self._state
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live tensors that decide what happens next, apart from torch's random state."""
+        """The live tensors that decide what happens next, and as bytes what has changed on `self`."""
         state = {f"state.{name}": value for name, value in self.state.items()}
         statistics = {f"statistics.{name}": value for name, value in self._statistics.tensors().items()}
         assigned = {f"attribute.{name}": value for name, value in self._assigned.items()}
-        return {**state, **statistics, **assigned, "elapsed": self._elapsed}
+        own = self._own.state_dict(self.device) if self._own else {}
+        return {**state, **statistics, **assigned, **own, "elapsed": self._elapsed}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         if self._state is None:
             with separate_randomness():
                 self.reset()
+        if self._own:
+            self._own.load_state_dict(saved, self.device)
+        saved = {name: value for name, value in saved.items() if not name.startswith((KEPT, LOST))}
         for name in saved:
             if name.startswith("attribute."):
                 self.set_attr(name.partition(".")[2], saved[name])
         own = {
             name: value
             for name, value in self.state_dict().items()
-            if name in saved or not name.startswith("attribute.")
+            if not name.startswith((KEPT, LOST)) and (name in saved or not name.startswith("attribute."))
         }
         # Version 0.1 did not keep these, and they only add to the next row of metrics.
         if (scores := own.pop(SCORES, None)) is not None:

@@ -16,6 +16,7 @@ from ..memory import STATISTICS_BYTES, require_memory
 from .actions import has_bounds
 from .attributes import apply
 from .on_host import on_host_if_needed
+from .own_state import require_saved
 from .parts import Part
 from .reading import Reading
 from .spaces import outline_actions, pack_parts, pack_space
@@ -171,6 +172,10 @@ class Env(ABC):
     def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
         return [apply(self, verb, name, *given)]
 
+    def _require_saved(self) -> None:
+        """Refuse a simulator that has changed something which its `state_dict` cannot hold."""
+        require_saved(self.state_dict() if hasattr(self, "state_dict") else {}, type(self).__name__)
+
     def close(self) -> None:  # noqa: B027 (tensors need no closing)
         """Release what an outside simulator holds."""
 
@@ -192,6 +197,7 @@ class Env(ABC):
             "observation_space": pack_space(self.single_observation_space),
             "action_space": pack_space(self.single_action_space),
             "observation_parts": pack_parts(self.observation_parts),
+            "action_parts": [(part.name, part.columns.start, part.columns.stop) for part in self.action_parts],
             "critics_see_state": self.critics_see_state,
             "max_episode_steps": self.max_episode_steps,
             "info_shapes": self.info_shapes,
