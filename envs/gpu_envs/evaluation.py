@@ -106,9 +106,9 @@ def without_training_defaults(env_id: str, kwargs: Mapping[str, Any]) -> dict[st
 @contextlib.contextmanager
 def evaluation_mode(policy: Callable[..., Any]) -> Iterator[None]:
     """As it ships: no dropout, and batch norm's running statistics. An exported program has that built in."""
-    is_module = isinstance(policy, nn.Module) and not isinstance(policy, torch.fx.GraphModule)
-    modes = [(module, module.training) for module in policy.modules()] if is_module else []
-    if any(training for _, training in modes):
+    modes: list[tuple[nn.Module, bool]] = []
+    if isinstance(policy, nn.Module) and not isinstance(policy, torch.fx.GraphModule):
+        modes = [(module, module.training) for module in policy.modules()]
         policy.eval()
     try:
         yield
@@ -239,7 +239,7 @@ class Episodes:
         count, episodes = self.env.num_envs, episodes or self.env.num_envs
         progress = Progress(self.env_id, episodes, self.playing, self.env.max_episode_steps)
         seeds = draw_seeds(np.random.default_rng(self.seed), episodes, 1) if episodes > count else []
-        rounds = []
+        rounds: list[Evaluation] = []
         for progress.before in range(0, episodes, count):
             self.env._next_seeds = (
                 [seeds[(progress.before + row) % episodes] for row in range(count)] if seeds else None

@@ -19,7 +19,7 @@ TRIAL_STEPS = 8
 def moves_on(env: Env, seed: int) -> bool:
     """Two resets with one seed leave any other simulator in one state."""
     inner = getattr(env, "env", env)  # behind action chunks
-    if copies_in(inner):
+    if isinstance(inner, HostEnv) and copies_in(inner):
         return state_after_reset(inner, seed) != state_after_reset(inner, seed)
     if isinstance(inner, HostEnv) and isinstance(inner.simulators, WorkerSimulators):
         return not all(map(np.array_equal, first_steps(inner, seed), first_steps(inner, seed)))

@@ -222,7 +222,7 @@ def put(leaf: Leaf, value: Any) -> None:
     if isinstance(old, Tensor | np.ndarray) and isinstance(value, type(old) if isinstance(old, np.ndarray) else Tensor):
         if (old.shape, old.dtype) == (value.shape, value.dtype):
             with contextlib.suppress(RuntimeError, ValueError):  # if its elements share memory, or it is read-only
-                old.detach().copy_(value) if isinstance(old, Tensor) else np.copyto(old, value)
+                old.detach().copy_(torch.as_tensor(value)) if isinstance(old, Tensor) else np.copyto(old, value)
                 return None
     elif type(old) is type(value) and isinstance(old, list | deque | dict | set):
         old.clear()
