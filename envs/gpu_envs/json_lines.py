@@ -2,14 +2,12 @@
 
 import difflib
 import json
-import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import charset_normalizer
-
 from .errors import EnvError
+from .text_files import read_text
 
 T = TypeVar("T")
 MOST_BYTES = 50_000_000
@@ -19,18 +17,11 @@ def read_json_lines(
     path: Path, required: Collection[str], optional: Collection[str], parse: Callable[[int, dict[str, Any]], T]
 ) -> list[T]:
     """`parse` gets each line's number and its object, whose keys are in lower case. Its `EnvError` gains the line."""
-    try:
-        if (size := path.stat().st_size) > MOST_BYTES:
-            raise EnvError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {MOST_BYTES / 1e6:,.0f}: split it.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise EnvError(f"Cannot read {path}: {error.strerror}.") from None
-    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None:
-        raise EnvError(f"{path} is no text file.")
+    if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
+        raise EnvError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {MOST_BYTES / 1e6:,.0f}: split it.")
     entries = []
     # Not splitlines(), which also splits at characters that a JSON string may hold. Pasted text has hard spaces.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", str(text).replace("\xa0", " ")), 1):
+    for number, line in enumerate(read_text(path).replace("\xa0", " ").split("\n"), 1):
         try:
             if line := line.strip().strip("\ufeff\x1a"):
                 entries.append(parse(number, object_in(line, required, optional)))

@@ -53,7 +53,7 @@ def test_scores_by_hand():
     assert "A. 1\nB. 2" in seen[3][0].text and seen[3][0].images[0].shape == (2, 3, 3)
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_file_as_editors_save_it(encoding, end):
     other = {
         " Question": STEP["question"].replace(" ", "\xa0"),

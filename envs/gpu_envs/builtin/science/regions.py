@@ -5,15 +5,15 @@ import difflib
 import io
 import re
 import unicodedata
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
 
 from ...errors import EnvError
+from ...text_files import read_text
+from .totals import PLAIN_TOTAL, SUMMARY, sum_among
 
 
 class Column(NamedTuple):
@@ -34,6 +34,7 @@ COLUMNS = {
 }
 SHARES = ("fatality", "infected", "job_loss", "vaccination")
 DEFAULT_COUNT = 51
+MARK = "(region)"
 Row = tuple[int, list[str]]
 
 
@@ -58,21 +59,18 @@ def illustrative_regions() -> Regions:
 def read_regions(path: object) -> Regions:
     if not isinstance(path, str | Path):
         raise EnvError(f"regions must be the name of a CSV file, not {path!r}.")
+    if not (file := Path(path).expanduser()).exists():
+        raise EnvError(f"Cannot read the regions in {path}: there is no such file.")
+    text = read_text(file, 'Save the sheet as CSV in UTF-8, which Excel calls "CSV UTF-8"')
     try:
-        data = Path(path).expanduser().read_bytes()
-        text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-        if text is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise EnvError("it is no text file. Save the sheet as CSV")
-        return parse_regions(str(text))
-    except OSError as error:
-        raise EnvError(f"Cannot read the regions in {path}: {error.strerror}.") from None
+        return parse_regions(text)
     except (EnvError, csv.Error) as error:
         raise EnvError(f"Cannot read the regions in {path}: {error}.") from None
 
 
 def parse_regions(text: str) -> Regions:
     header, rows = find_table(text)
-    places = find_columns(header)
+    places = find_columns(header, rows)
     records: dict[str, tuple[int, dict[str, str]]] = {}
     for line, cells in rows:
         if any(cells[len(header) :]):
@@ -80,17 +78,26 @@ def parse_regions(text: str) -> Regions:
         record = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
         if not (name := record.pop("name")):
             raise EnvError(f"line {line} has no name")
-        if re.fullmatch(r"(grand |sub)?(totals?|sum)\W*", name, re.IGNORECASE):
-            warnings.warn(f"Line {line}, {name!r}, is taken for a total and is no region.", stacklevel=2)
-        elif records.setdefault(name.casefold(), (line, record | {"name": name}))[0] != line:
+        if PLAIN_TOTAL.fullmatch(name):
+            continue
+        if SUMMARY.search(name) and not name.endswith(MARK):
+            raise no_region(line, name, "is named like a summary of other rows")
+        if records.setdefault(name.casefold(), (line, record | {"name": name}))[0] != line:
             raise EnvError(f"{name!r} is on line {records[name.casefold()][0]} and again on line {line}")
     if not records:
         raise EnvError("there is no region under the header")
     cells_in_order = [(line, n, cell) for line, record in records.values() for n, cell in record.items() if n != "name"]
     numbers = np.reshape(read_numbers(cells_in_order), (len(records), -1))
     given = dict(zip((name for name in places if name != "name"), numbers.T, strict=True))
+    named = [(line, record["name"]) for line, record in records.values()]
+    if (row := sum_among(given["population"].tolist())) is not None and not named[row][1].endswith(MARK):
+        raise no_region(*named[row], "has the population of other rows together")
     defaults = {name: np.full(len(records), np.mean(column.illustrative)) for name, column in COLUMNS.items()}
     return Regions(tuple(record["name"] for _, record in records.values()), defaults | given)
+
+
+def no_region(line: int, name: str, reason: str) -> EnvError:
+    return EnvError(f"line {line}, {name!r}, {reason}. Delete the row, or if it is a region, end its name with {MARK}")
 
 
 def find_table(text: str) -> tuple[list[str], list[Row]]:
@@ -105,7 +112,8 @@ def find_table(text: str) -> tuple[list[str], list[Row]]:
     raise EnvError("no row has the headings `name` and `population`")
 
 
-def find_columns(header: list[str]) -> dict[str, int]:
+def find_columns(header: list[str], rows: list[Row]) -> dict[str, int]:
+    """Any other column is refused if it may hold the numbers for one that would get its default."""
     places: dict[str, int] = {}
     for place, heading in enumerate(header):
         if heading in places:
@@ -113,11 +121,19 @@ def find_columns(header: list[str]) -> dict[str, int]:
         if heading in ("name", *COLUMNS):
             places[heading] = place
     missing = [name for name in COLUMNS if name not in places]
-    for heading in filter(None, (heading for heading in header if heading not in places)):
-        # A misspelt heading would otherwise leave its column at the default.
+    for place, heading in enumerate(header):
+        if heading in places or heading.startswith("#") or not missing:
+            continue
         if near := difflib.get_close_matches(heading, missing, n=1, cutoff=0.7) or [n for n in missing if n in heading]:
             raise EnvError(f"there is no column `{heading}`. Name it `{near[0]}`, or remove it")
-        warnings.warn(f"The column `{heading}` is not used. The known ones: name, {', '.join(COLUMNS)}.", stacklevel=2)
+        cells = [cells[place] for _, cells in rows if place < len(cells)]
+        counts_rows = not place and any(cells == [str(n + first) for n in range(len(cells))] for first in (0, 1))
+        if re.search(r"\d", "".join(cells)) and not counts_rows:
+            called = f"`{heading}`" if heading else "with no heading"
+            raise EnvError(
+                f"column {place + 1}, {called}, has numbers that would not be used. "
+                f"Name it as one of {', '.join(missing)}, or begin its heading with # to leave it out"
+            )
     return places
 
 
