@@ -26,6 +26,8 @@ def check_web_tasks(env_id: str, kwargs: Mapping[str, Any], keep: Path | None) -
             print(f"{world.file}, line {task.line}: dropped, as {fault}.")
     kept = {task.line for task, fault in judged if not fault}
     print(f"{len(kept):,} of {len(judged):,} tasks give 0 at the start, 1 after their solution, and 0 after a reset.")
+    if kept and all(task.split == "train" for task, fault in judged if not fault):
+        print('None of them has "split": "test", so evaluations will play the training split.')
     if keep and kept and world.file:
         entries = read_json_lines(world.file, (), (), lambda line, entry: entry if line in kept else None)
         with folder.replacing(keep) as file:

@@ -4,7 +4,6 @@ import importlib.util
 import io
 import json
 import secrets
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from gymnasium import spaces
 from ..errors import EnvError, import_extra, require_count, suggest
 from .browser import INSTALL, Browser
 from .host import Arrays, Description, Simulators
-from .page_features import FEATURES, encode
+from .page_features import FEATURES, encode, require_rows
 
 OPEN = """
 const [name, url, count] = arguments;
@@ -142,7 +141,7 @@ class WebTasks(Simulators):
 
     def _arrays(self, pages: Sequence[dict[str, Any]], prefix: str = "") -> Arrays:
         counts = np.array([len(page["elements"]) for page in pages])
-        if counts.max() > self.rows:
-            warnings.warn(f"A page has over max_elements={self.rows} elements, and the rest are unseen.", stacklevel=1)
+        if not prefix:  # nothing is chosen on a final page
+            require_rows(counts.max(), self.rows, "elements")
         obs = np.stack([encode(page["instruction"], page["elements"], self.rows) for page in pages])
         return {f"{prefix}obs": obs, f"{prefix}action_mask": np.arange(self.rows) < counts.clip(min=1)[:, None]}

@@ -8,10 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import EnvError
+
 KINDS = ("BUTTON", "A", "INPUT_checkbox", "INPUT_radio", "INPUT", "TEXTAREA", "SELECT", "LABEL", "SPAN", "DIV", "LI")
 WORD_BUCKETS = 32
 PAGE = np.array([160, 210, 160, 210])
 FEATURES = len(KINDS) + 1 + 4 + 3 + 6 + 4 + 2 * WORD_BUCKETS
+
+
+def require_rows(count: int, rows: int, what: str) -> None:
+    """The advice leaves room, since later pages may have more."""
+    if count > rows:
+        raise EnvError(
+            f"A page has {count} {what}, and a policy would see only {rows}: "
+            f"train with --env-kwargs max_elements={2 * count}."
+        )
 
 
 def words_of(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..adapters.web.tasks import WebTask
-from ..adapters.web.worlds import World
+from ..adapters.web.worlds import Outcome, World
 
 AT_ONCE = 16
 
@@ -22,7 +22,7 @@ def faults_of(world: World, tasks: Sequence[WebTask]) -> dict[int, str]:
     faults |= {
         row: f"its solution is over max_episode_steps={limit}" for row, x in enumerate(tasks) if x.solution[limit:]
     }
-    faults |= {row: "its check gives 1 at the start" for row, x in enumerate(world.begin_tasks(starts)) if x.reward}
+    faults |= scored(world.begin_tasks(starts), "at the start")
     for step in range(max(len(task.solution) for task in tasks)):
         actions = {row: x.solution[step] for row, x in enumerate(tasks) if x.solution[step:] and row not in faults}
         for (row, action), outcome in zip(actions.items(), world.act(actions), strict=True):
@@ -31,9 +31,11 @@ def faults_of(world: World, tasks: Sequence[WebTask]) -> dict[int, str]:
                 faults[row] = f"no element in view fits its solution's {action}"
             elif outcome.ended and not is_last:
                 faults[row] = f"its episode ends at {action}, before its solution does"
-            elif is_last and not outcome.reward:
-                faults[row] = "its check gives 0 after its solution" + f" ({outcome.check_error})" * bool(
-                    outcome.check_error
-                )
-    again = {row: "its check gives 1 after a reset" for row, x in enumerate(world.begin_tasks(starts)) if x.reward}
-    return again | faults
+            elif is_last and outcome.score < 1:
+                error = f" ({outcome.check_error})" if outcome.check_error else ""
+                faults[row] = f"its check gives {outcome.score:g} after its solution{error}"
+    return scored(world.begin_tasks(starts), "after a reset") | faults
+
+
+def scored(starts: Sequence[Outcome], when: str) -> dict[int, str]:
+    return {row: f"its check gives {start.score:g} {when}" for row, start in enumerate(starts) if start.score}

@@ -1,15 +1,28 @@
 """The ids `web:` and `miniwob:`, and their arguments."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...errors import EnvError
+from ...errors import EnvError, closing
 from ..factory import Factory, factory_from
 from ..host import Simulators
 from ..miniwob import WebTasks, task_page
-from .rows import WebRows
-from .tasks import TASKS, find_folder
-from .worlds import open_world
+from ..page_features import require_rows
+from .rows import WebRows, most_actions
+from .tasks import TASKS, find_folder, read_tasks
+from .worlds import open_world, tasks_file
+
+
+class WebFactory(Factory):
+    def for_evaluation(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Where no task is held out, a score is recorded as one of the training split."""
+        chosen = super().for_evaluation(kwargs)
+        if chosen.get("split") == "test" and kwargs.get("split") != "test":
+            folder = find_folder(self.env_id.partition(":")[2])
+            if all(task.split == "train" for task in read_tasks(folder, tasks_file(folder, kwargs.get("tasks")))):
+                return chosen | {"split": "train"}
+        return chosen
 
 
 def miniwob_factory(env_id: str, task: str) -> Factory:
@@ -46,8 +59,17 @@ def web_factory(env_id: str, name: str) -> Factory:
     ) -> Simulators:
         settings: dict[str, Any] = {"tasks": tasks, "split": split, "observation": observation, "settle_ms": settle_ms}
         settings |= {"max_elements": max_elements, "max_episode_steps": max_episode_steps}
-        return WebRows(open_world(env_id, num_envs, settings | {"width": width, "height": height}))
+        settings |= {"width": width, "height": height}
+        simulators = WebRows(open_world(env_id, num_envs, settings))
+        try:
+            if split != "test":  # now, and not when an episode or the last evaluation comes to a crowded page
+                with closing(open_world(env_id, 1, settings | {"split": "all"})) as world:
+                    require_rows(most_actions(world), max_elements, "actions")
+        except BaseException:
+            simulators.close()
+            raise
+        return simulators
 
     file = find_folder(name) / TASKS
     factory = factory_from(env_id, build, str(file) if file.exists() else None)
-    return replace(factory, evaluation_kwargs={"split": "test"})
+    return WebFactory(**vars(replace(factory, evaluation_kwargs={"split": "test"})))

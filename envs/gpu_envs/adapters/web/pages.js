@@ -94,15 +94,29 @@ window.gatherrl ??= (() => {
     }
   }
 
+  // JavaScript takes all of these for true, whatever they say.
+  function misleading(verdict) {
+    if (typeof verdict === 'function' || verdict?.then) return 'a function or a promise, not a value';
+    const remedy = 'make it give true, false or a number from -1 to 1';
+    if (typeof verdict === 'number') return Math.abs(verdict) > 1 + 1e-9 && `${verdict}: ${remedy}`;
+    const saysLess = typeof verdict === 'string' ? /^(false|null|undefined|-?0?\.\d+|-?0|-1)$/i.test(verdict.trim())
+      : Array.isArray(verdict) ? verdict.some(x => ['boolean', 'number'].includes(typeof x))
+      : verdict && !verdict.nodeType && ['reward', 'score', 'success', 'done', 'passed', 'ok'].some(key => Object.hasOwn(verdict, key));
+    return saysLess && `${JSON.stringify(verdict).slice(0, 60)}: ${remedy}`;
+  }
+
   function judge(frame, answer) {
     const page = frame.contentWindow;
-    if (frame.miniwob) return {ended: page.WOB_DONE_GLOBAL, reward: page.WOB_DONE_GLOBAL ? page.WOB_RAW_REWARD_GLOBAL : 0};
+    if (frame.miniwob) return {ended: page.WOB_DONE_GLOBAL, score: page.WOB_DONE_GLOBAL ? page.WOB_RAW_REWARD_GLOBAL : 0};
     try {
-      const verdict = page.Function('answer', `return (${frame.check}\n)`)(answer);
-      if (typeof verdict === 'function' || verdict?.then) return {ended: false, reward: 0, fault: 'it gives a function or a promise, not a value'};
-      return {ended: !!verdict, reward: +!!verdict};
+      const verdict = page.Function('answer', `return (${frame.check}\n)`)(answer), fault = misleading(verdict);
+      if (fault) return {ended: false, score: 0, fault: `it gives ${fault}`};
+      const isEmpty = verdict?.length === 0 && !verdict.nodeType;
+      // Rounded, since ten tenths add up to less than 1.
+      const score = typeof verdict === 'number' ? +verdict.toFixed(9) || 0 : +(!!verdict && !isEmpty);
+      return {ended: score === 1, score};
     } catch (error) {  // as on a page that lacks what it asks for
-      return {ended: false, reward: 0, error: String(error)};
+      return {ended: false, score: 0, error: String(error)};
     }
   }
 

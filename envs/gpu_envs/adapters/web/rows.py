@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from ...errors import EnvError, require_count, warn_once
+from ...errors import EnvError, require_count
 from ..host import Arrays, Description, Simulators
-from ..page_features import FEATURES, WORD_BUCKETS, bag_of_words, encode, mentions, words_of
+from ..page_features import FEATURES, WORD_BUCKETS, bag_of_words, encode, mentions, require_rows, words_of
 from .actions import VERBS, Action, Page, admissible, index_of
 from .worlds import Outcome, World
 
 WIDTH = FEATURES + len(VERBS) + 8 + WORD_BUCKETS
 WORDS_BEFORE = 2
+TASKS_TRIED, AT_ONCE = 64, 16
 
 
 def encode_actions(page: Page, actions: Sequence[Action], size: tuple[int, int], rows: int) -> np.ndarray:
@@ -38,6 +39,22 @@ def encode_actions(page: Page, actions: Sequence[Action], size: tuple[int, int],
             *bag_of_words(" ".join(before)),
         ]
     return table
+
+
+def most_actions(world: World) -> int:
+    """On the start pages of some of its tasks, as many different ones as can be, and along their solutions."""
+    on_own_pages = {task.url: task for task in world.shuffled}.values()
+    tasks, most = list(dict.fromkeys([*on_own_pages, *world.shuffled]))[:TASKS_TRIED], 0
+    for first in range(0, len(tasks), AT_ONCE):
+        batch = dict(enumerate(tasks[first : first + AT_ONCE]))
+        rows, outcomes = list(batch), world.begin_tasks({row: (task, task.line) for row, task in batch.items()})
+        for step in range(world.settings["max_episode_steps"]):
+            pages = {row: x.page for row, x in zip(rows, outcomes, strict=True) if not x.ended}
+            most = max([most, *(len(admissible(page)) for page in pages.values())])
+            if not (rows := [row for row in pages if batch[row].solution[step + 1 :]]):
+                break
+            outcomes = world.act({row: batch[row].solution[step] for row in rows})
+    return most
 
 
 class WebRows(Simulators):
@@ -76,7 +93,8 @@ class WebRows(Simulators):
             self.steps[rows] = 0
             for name, value in self._begin(rows).items():
                 seen[name][rows] = value
-        ends = {"terminated": terminated, "truncated": truncated, "score_success": (reward >= 1).astype(np.float32)}
+        success = np.array([outcome.score >= 1 for outcome in outcomes], dtype=np.float32)
+        ends = {"terminated": terminated, "truncated": truncated, "score_success": success}
         return {**seen, **final, "reward": reward, **ends}
 
     def originals(self) -> list["WebRows"]:
@@ -95,8 +113,9 @@ class WebRows(Simulators):
         pages = {row: outcome.page for row, outcome in zip(rows, outcomes, strict=True)}
         self.actions |= {row: admissible(page) for row, page in pages.items()}
         counts = np.array([len(self.actions[row]) for row in rows])
-        if counts.max() > self.rows:
-            warn_once(f"A page has over max_elements={self.rows} actions, and the rest are unseen.")
+        require_rows(
+            max(count * (not x.ended) for count, x in zip(counts, outcomes, strict=True)), self.rows, "actions"
+        )
         obs = [
             encode_actions(page, self.actions[row], self.world.size, self.rows)
             if self.as_rows

@@ -1,19 +1,23 @@
 """A folder of local pages, and its tasks.jsonl."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
 
-from ...errors import EnvError, warn_once
+from ...errors import EnvError
 from ...json_lines import read_json_lines, text_in, texts_in
 from .actions import FORMS, parse
 
 TASKS = "tasks.jsonl"
 SHIPPED = Path(__file__).parents[2] / "builtin" / "web"
 SPLITS = ("train", "test")
+LINKING = (".html", ".htm", ".xhtml", ".js", ".mjs", ".css")
+FILE_NAME = re.compile(rb"""["'`(=]([^"'`()<>=?#\x00-\x1f]{1,200}?\.\w{1,5})(?=["'`)?#>\s])""")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,28 @@ def read_tasks(folder: Path, file: Path) -> list[WebTask]:
         check = text_in(entry, "check").rstrip("; ")
         return WebTask(page.as_uri() + rest, text_in(entry, "instruction"), check, tuple(solution), split, line)
 
-    return read_json_lines(file, ("instruction", "page", "check"), ("solution", "split"), task)
+    tasks = read_json_lines(file, ("instruction", "page", "check"), ("solution", "split"), task)
+    trained = {(each.url, each.instruction, each.check): each.line for each in tasks if each.split == "train"}
+    for each in tasks:
+        if each.split == "test" and (line := trained.get((each.url, each.instruction, each.check))):
+            raise EnvError(
+                f"{file}, line {each.line}: this test task is trained on in line {line}. Delete one of them."
+            )
+    return tasks
+
+
+def open_pages(folder: Path, tasks: Sequence[WebTask]) -> None:
+    """And every file in the folder that they name. A run records what Python opens, but not the browser."""
+    found = {Path(url2pathname(urlsplit(task.url).path)) for task in tasks}
+    waiting = sorted(found)
+    while waiting:
+        with (page := waiting.pop()).open("rb") as file:
+            names = FILE_NAME.findall(file.read()) if page.suffix.lower() in LINKING else []
+        for name in sorted(set(names)):
+            linked = Path(os.path.normpath(page.parent / unquote(name.decode(errors="replace"))))
+            if linked not in found and linked.is_relative_to(folder) and os.path.isfile(linked):
+                found.add(linked)
+                waiting.append(linked)
 
 
 def of_split(tasks: Sequence[WebTask], split: str | None, file: Path) -> list[WebTask]:
@@ -66,5 +91,4 @@ def of_split(tasks: Sequence[WebTask], split: str | None, file: Path) -> list[We
         return chosen
     if split != "test":
         raise EnvError(f"{file} has no task for training: all are in the test split.")
-    warn_once(f'{file} has no task with "split": "test", so scores are of the tasks that training plays.')
-    return list(tasks)
+    raise EnvError(f'{file} has no task with "split": "test". Give some that, or score the others with split=train.')

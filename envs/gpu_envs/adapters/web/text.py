@@ -29,7 +29,7 @@ class WebText(TextEnv):
         text += f"\n{outcome.problem}" if outcome.problem else ""
         images = () if self.as_text or outcome.ended else (self.world.screenshot(row),)
         actions = tuple(dict.fromkeys(map(str, admissible(outcome.page)))) or ("scroll down",)
-        return Turn(text, images, actions, None, outcome.reward, outcome.ended, success=float(outcome.reward >= 1))
+        return Turn(text, images, actions, None, outcome.reward, outcome.ended, success=float(outcome.score >= 1))
 
     def close(self) -> None:
         self.world.close()

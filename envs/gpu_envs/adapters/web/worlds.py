@@ -14,7 +14,7 @@ from ...errors import EnvError, import_extra, require_count, require_number
 from ..browser import Browser
 from ..miniwob import BEGIN, task_page
 from .actions import FORMS, Page, index_of, parse
-from .tasks import TASKS, WebTask, find_folder, of_split, read_tasks
+from .tasks import TASKS, WebTask, find_folder, of_split, open_pages, read_tasks
 
 MINIWOB_SIZE, LONGEST_SIDE = (160, 210), 4096
 SET = "gatherrl.sets[arguments[0]]"
@@ -23,7 +23,10 @@ SET = "gatherrl.sets[arguments[0]]"
 class Outcome(NamedTuple):
     page: Page
     """Its `instruction`, `elements`, the directions in which it `scrolls`, and whether it `asks` for an answer."""
+    score: float
+    """The page's verdict, where 1 is success."""
     reward: float
+    """The change of the score, so that an episode's return is its last score."""
     ended: bool
     problem: str | None = None
     """Why the action did nothing."""
@@ -46,6 +49,9 @@ class World:
         self.playing: dict[int, WebTask] = {}
         self.steps: dict[int, int] = {}
         self.pages: dict[int, Page] = {}
+        self.paid: dict[int, float] = {}
+        # Files are often sorted by kind of task, and an evaluation may have fewer episodes than there are tasks.
+        self.shuffled = [tasks[index] for index in np.random.default_rng(0).permutation(len(tasks))]
         self.browser, self.is_open = Browser.acquire(), True
         try:
             self._prepare()
@@ -54,8 +60,8 @@ class World:
             raise
 
     def begin(self, seeds: Mapping[int, int]) -> list[Outcome]:
-        """By row. Neighbouring seeds give neighbouring tasks, so an evaluation's cover them evenly."""
-        outcomes = self.begin_tasks({row: (self.tasks[seed % len(self.tasks)], seed) for row, seed in seeds.items()})
+        """By row. Consecutive seeds give each task once before any twice, so an evaluation's cover them evenly."""
+        outcomes = self.begin_tasks({row: (self.shuffled[seed % len(self.tasks)], seed) for row, seed in seeds.items()})
         for row, outcome in zip(seeds, outcomes, strict=True):
             if outcome.ended and self.file:
                 place = f"{self.file}, line {self.playing[row].line}"
@@ -65,6 +71,7 @@ class World:
     def begin_tasks(self, tasks: Mapping[int, tuple[WebTask, int]]) -> list[Outcome]:
         self.playing |= {row: task for row, (task, _) in tasks.items()}
         self.steps |= dict.fromkeys(tasks, 0)
+        self.paid |= dict.fromkeys(tasks, 0.0)
         starts = {row: {"url": x.url, "check": x.check, "seed": seed % 2**32} for row, (x, seed) in tasks.items()}
         return self._play([{"row": row, "start": start} for row, start in starts.items()])
 
@@ -133,8 +140,11 @@ class World:
             ended = bool(seen["ended"]) or "answer" in order
             out_of_time = self.steps[order["row"]] >= self.settings["max_episode_steps"]
             if not (self.file or seen["ended"]) and (ended or out_of_time):  # as MiniWoB++ judges it
-                ended, seen["reward"] = True, -1
-            outcomes.append(Outcome(page, float(seen["reward"]), ended, order.get("problem"), seen.get("error")))
+                ended, seen["score"] = True, -1
+            score = float(seen["score"])
+            paid = 0.0 if "start" in order else score
+            reward, self.paid[order["row"]] = paid - self.paid[order["row"]], paid
+            outcomes.append(Outcome(page, score, reward, ended, order.get("problem"), seen.get("error")))
         return outcomes
 
 
@@ -153,7 +163,8 @@ def open_world(env_id: str, count: int, settings: Mapping[str, Any]) -> World:
         require_count(side, settings[side])
         require_number(side, settings[side], 1, LONGEST_SIDE)
     file = tasks_file(folder := find_folder(name), settings["tasks"])
-    tasks = of_split(read_tasks(folder, file), settings["split"], file)
+    open_pages(folder, tasks := read_tasks(folder, file))
+    tasks = of_split(tasks, settings["split"], file)
     return World(tasks, count, (settings["width"], settings["height"]), settings, file)
 
 
