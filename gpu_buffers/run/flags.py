@@ -21,6 +21,9 @@ ArgsT = TypeVar("ArgsT")
 Presets = Mapping[str, Mapping[str, Any]]
 SHARED = {field.name for field in dataclasses.fields(RunArgs)}
 BOOLEANS = {"true": True, "false": False}
+# Where commas may belong to one number: 1,500 or 1.000,5, and in any place 1,000 or 0,05.
+COMMA_IN_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+(\.\d*)?|\d{1,3}(\.\d{3})+,\d+)")
+LEADING_ZERO = re.compile(r"[-+\d.,\[\]() ]*\d,0\d[-+\d.,\[\]() ]*")
 WIDEST_LOG_STD = 87  # beyond it, the deviation is 0 or infinite in float32
 
 
@@ -54,7 +57,7 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
     flags = field_values(tyro.cli(flags_class, args=tokens, default=default, description=description))
 
     del flags["preset"]
-    args: Any = args_class(**{**flags, "env_kwargs": {**defaults.env_kwargs, **parse_pairs(pairs)}})
+    args: Any = args_class(**{**flags, "env_kwargs": {**defaults.env_kwargs, **parse_env_kwargs(pairs)}})
     args.preset = preset  # for the record: a field would let Args(preset=...) look as if it applied one
     return args
 
@@ -78,8 +81,14 @@ def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str],
     preset, pairs = None, []
     for flag, *values in groups:
         name = flag.removeprefix("--").replace("-", "_")
+        kinds = (hints.get(name), *typing.get_args(hints.get(name)))
         if flag in ("-h", "--help"):
             tokens.append(flag)
+        elif name.startswith("env_kwargs."):
+            if len(values) != 1:
+                raise RunError(f"{flag} takes one value, as in {flag}=6.")
+            text = repr(values[0]) if "=" in values[0] and parse_value(values[0]) == values[0] else values[0]
+            pairs.append(f"{flag.partition('.')[2]}={text}")
         elif name == "env_kwargs":
             pairs += values
         elif name == "preset":
@@ -93,8 +102,15 @@ def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str],
             if name not in hints:
                 name, on = name.removeprefix("no_"), not on
             tokens.append(spell(name if on else f"no_{name}"))
+        elif bool in kinds:  # such a switch may also be None
+            on = {"true": True, "1": True, "false": False, "0": False}.get(values[0].lower()) if values else True
+            tokens += [spell(name), *(values if on is None else [str(on), *values[1:]])]
+        elif name.startswith("no_") and not values and bool in typing.get_args(hints.get(name[3:])):
+            tokens += [spell(name[3:]), "False"]
         elif name in hints:
-            if int in (hints[name], *typing.get_args(hints[name])):
+            tuples = [kind for kind in kinds if typing.get_origin(kind) in (tuple, list)]
+            values = items_of(values) if tuples else values
+            if int in (*kinds, *(item for kind in tuples for item in typing.get_args(kind))):
                 values = [as_integer(value) for value in values]
             tokens += [spell(name), *values]
         else:
@@ -102,6 +118,14 @@ def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str],
             remedy = f"Did you mean {' or '.join(map(spell, near))}?" if near else "--help lists them."
             raise RunError(f"There is no flag {flag}. {remedy}")
     return tokens, preset, pairs
+
+
+def items_of(values: list[str]) -> list[str]:
+    """A list as a wandb agent writes it, '[32, 32]', as a word for each item. A shell may have split it."""
+    text = " ".join(values)
+    if text.startswith(("[", "(")) and isinstance(items := parse_value(text), list | tuple):
+        return [str(item) for item in items]
+    return values
 
 
 def settle_switch(tokens: Sequence[str], name: str, default: bool) -> list[str]:
@@ -137,18 +161,38 @@ def with_integers(argv: Sequence[str], hints: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def parse_pairs(words: Sequence[str]) -> dict[str, Any]:
-    """KEY=VALUE words as a dict. A wandb agent passes them all in one word, or as a dict's text."""
+def parse_env_kwargs(words: Sequence[str]) -> dict[str, Any]:
+    """As `parse_pairs`, where each key takes one value, so that 1,500 could be either a number or a pair."""
+    return parse_pairs(words, ambiguous=COMMA_IN_NUMBER)
+
+
+def parse_pairs(words: Sequence[str], ambiguous: re.Pattern[str] = LEADING_ZERO) -> dict[str, Any]:
+    """KEY=VALUE words as a dict. A wandb agent passes them all in one word, or as a dict's text.
+
+    A key with dots, as in config.prize=5, is an entry of a nested dict.
+    """
     kwargs: dict[str, Any] = {}
     for word in words:
         if word.lstrip().startswith("{") and isinstance(mapping := parse_value(word.strip()), dict):
             kwargs.update({str(key): value for key, value in mapping.items()})
             continue
-        for pair in re.split(r"\s+(?=[A-Za-z_][\w-]*=)", word.strip()) if word.strip() else []:
+        is_one = re.fullmatch(r"""[\w.-]+=('[^']*'|"[^"]*")""", word)  # a quoted text may hold what looks like a pair
+        for pair in [word] if is_one else filter(None, re.split(r"\s+(?=[A-Za-z_][\w.-]*=)", word.strip())):
             key, equals, value = pair.partition("=")
-            if not equals or not key.replace("-", "_").isidentifier():
+            first, *inner = key.split(".")
+            if not (equals and first.replace("-", "_").isidentifier() and all(inner)):
                 raise RunError(f"--env-kwargs takes KEY=VALUE pairs such as N=6, not {pair!r}.")
-            kwargs[key.replace("-", "_")] = parse_value(value)
+            if ambiguous.fullmatch(value) or LEADING_ZERO.fullmatch(value):
+                raise RunError(
+                    f"{pair} is ambiguous. Write a number without commas, as in {key}=1000 or {key}=0.5, a list in "
+                    f"brackets, as in '{key}=[1, 0]', and a text in quotes, as in \"{key}='{value}'\"."
+                )
+            *path, last = first.replace("-", "_"), *inner
+            entries = kwargs
+            for name in path:
+                if not isinstance(entries := entries.setdefault(name, {}), dict):
+                    raise RunError(f"{pair} sets an entry of {name}, which is given as {entries!r} and not as a dict.")
+            entries[last] = parse_value(value)
     if reserved := sorted(kwargs.keys() & {"num_envs", "device", "env_id"}):
         raise RunError(f"Set {reserved[0]} with {spell(reserved[0])}, not in --env-kwargs.")
     return kwargs

@@ -52,6 +52,8 @@ class Supports:
             return f"has {space}, and a Box of actions must be floating-point: make it a MultiDiscrete."
         needs = f"has {space}, and this script needs {self.actions_in_words()} actions"
         if not isinstance(space, self.actions):
+            if teams and ("continuous_actions" in env.kwargs or type(env).__name__ == "Vmas"):
+                return f"{needs}: add --env-kwargs continuous_actions={not numbers}, or use {other}."
             return f"{needs}: use {other}."
         if teams and not numbers and len(env.single_action_space.shape) > 1 and not self.several_choices:
             return "has several choices for each agent, and this script needs one: use mappo_gpu."
