@@ -333,6 +333,9 @@ def main(args: Args) -> dict[str, Any]:
                     run.step += args.num_envs
                 else:
                     rollout.add(**padding)
+            if not rollout.replace_lost_episodes(args.group_size):  # a crashed worker's episodes have no outcome
+                run.end_iteration(evaluate)
+                continue
             # Rolled, so that a fault is reported at the step that produced it.
             run.watch({"observation": rollout["obs"].roll(-1, 0), "reward": rollout["reward"]}, steps=num_steps)
             # Outside `prepare`, since a loop over a whole episode takes longer to compile than it could ever save.

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .lost import StepStore
 from .memory import BufferSizeError, require_memory
 from .rows import RowLayout
 
 
-class FrameReplayBuffer:
+class FrameReplayBuffer(StepStore):
     """`obs` and `next_obs` are [environments, frames, ...], oldest first; an episode's first repeats one frame.
 
     Each environment has a ring of slots. A slot holds one frame, and the other fields of the step that led to it. An
@@ -41,6 +42,7 @@ class FrameReplayBuffer:
         # Steps are numbered as they come. Each is at a slot, counted past the ring's end, and they go stale in order.
         self._slot_of, self._steps = torch.zeros_like(self._age), self._envs.new_zeros(1)
         self._oldest = torch.zeros_like(self._envs)
+        super().__init__()
 
     def add(self, **fields: Tensor) -> None:
         """One step of every environment. `obs` must be the last `next_obs`, unless that step was `done`."""
@@ -107,6 +109,19 @@ class FrameReplayBuffer:
         self._slot_of.copy_(torch.where(whole, slots, -1).sort(0).values)
         self._steps.fill_(self._length)
         self._oldest.copy_(self._length - whole.sum(0))
+
+    def _position(self) -> Tensor:
+        return self._steps
+
+    def _forget(self, since: int, lost: Tensor) -> bool:
+        """A lost step's slot becomes one that no step led to, and the last real step is drawn in its place."""
+        envs = lost.nonzero()[:, 0].to(self.device)
+        for step in range(since, int(self._steps)):
+            self._age[self._slot_of[step % self._length, envs] % self._length, envs] = 0
+            self._slot_of[step % self._length, envs] = self._slot_of[(step - 1) % self._length, envs]
+        self._oldest[envs] = torch.where(self._oldest[envs] < since, self._oldest[envs], self._steps)
+        self._fresh[envs] = True
+        return bool((self._oldest == self._steps).all())
 
     def _is_whole(self, slots: Tensor) -> Tensor:
         """Whether the steps at these slots, [count, environments], still have all their frames."""

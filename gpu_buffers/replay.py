@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .lost import StepStore
 from .memory import BufferSizeError, require_memory
 from .rows import Batch, RowLayout
 from .successors import SLOTS_PER_TRANSITION, SharedValues
 
 
-class ReplayBuffer:
+class ReplayBuffer(StepStore):
     """Holds the latest `capacity` transitions, with the fields, shapes and dtypes of `example`.
 
     The first axis of every field is the environments. Batches arrive on `device`. The rows are kept there too,
@@ -60,6 +61,7 @@ class ReplayBuffer:
         self._added = torch.zeros((), dtype=torch.int64, device=self.storage_device)
         self._oldest = torch.zeros_like(self._added)
         self._empty, self._whole_steps = True, True
+        super().__init__()
 
     def __len__(self) -> int:
         """How many transitions are held. It reads from the device, so keep it out of hot paths."""
@@ -168,6 +170,28 @@ class ReplayBuffer:
             block[: state["added"]] = state["blocks"][str(dtype)]
         for name, shared in self._shared.items():
             shared.load_state_dict(state["shared"][name])
+
+    def _position(self) -> Tensor:
+        return self._added
+
+    def _forget(self, since: int, lost: Tensor) -> bool:
+        """The last real transition ends its episode, and a copy of it takes the lost one's place."""
+        if len(lost) != self._num_envs or int(self._added) - since != len(lost) or since - len(lost) < self._oldest:
+            self._oldest.clamp_(max=self._added.fill_(since))
+            if len(self):
+                self.end_episodes()
+            return True
+        new = since + lost.nonzero()[:, 0].to(self.storage_device)
+        rows, last = new % self.capacity, (new - self._num_envs) % self.capacity
+        stored = self._layout.unpack(self._blocks)
+        if "done" in stored:
+            stored["done"][last] = True
+        for block in self._blocks.values():
+            block[rows] = block[last]
+        for name, shared in self._shared.items():
+            slots = stored[name][rows].flatten()
+            shared.needed_until[slots] = shared.needed_until[slots].clamp(min=self._added)
+        return False
 
     def _as_stored(self, fields: Mapping[str, Tensor], slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What goes into a row: rounded fields, and slots in place of a shared pair."""

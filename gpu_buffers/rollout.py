@@ -1,16 +1,18 @@
 """On-policy storage: the latest steps of every environment, handed out in shuffled minibatches."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .lost import StepStore
 from .memory import BufferSizeError, require_memory
 from .rows import RowLayout
 
 
-class RolloutBuffer:
+class RolloutBuffer(StepStore):
     """Holds `num_steps` steps as [steps, environments, ...], with the fields, shapes and dtypes of `example`.
 
     Both `add` and `minibatch` go round: after the last step or minibatch comes the first again.
@@ -55,6 +57,8 @@ class RolloutBuffer:
         # Tensors, because a captured graph would freeze Python integers.
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
         self._minibatch = torch.zeros_like(self._step)
+        self._broken: set[int] = set()  # environments whose whole episode was cut short by a crash
+        super().__init__()
 
     def __getitem__(self, name: str) -> Tensor:
         """A field's live storage, [steps, environments, ...]. The next rollout overwrites it."""
@@ -72,6 +76,42 @@ class RolloutBuffer:
         for name, value in fields.items():
             self._fields[name].index_copy_(0, self._step, value.detach()[None].to(self.device))
         self._step.add_(1).remainder_(self.num_steps)
+
+    def replace_lost_episodes(self, group_size: int = 1) -> bool:
+        """For a rollout of whole episodes, whose field `playing` is False on padding. Call it once that is full.
+
+        A group that has lost an episode with its worker becomes a copy of one that has not. False if there is none.
+        """
+        broken, self._broken = {env // group_size for env in self._broken}, set()
+        intact = [group for group in range(self.num_envs // group_size) if group not in broken] if broken else []
+        for group, source in zip(sorted(broken), itertools.cycle(intact)):
+            for field in self._fields.values():
+                groups = field.unflatten(1, (-1, group_size))
+                groups[:, group] = groups[:, source]
+        return bool(intact or not broken)
+
+    def _position(self) -> Tensor:
+        return self._step
+
+    def _forget(self, since: int, lost: Tensor) -> bool:
+        """The last real step ends its episode as a time limit would, and a copy of it takes the lost one's place."""
+        fields, lost = self._fields, lost.to(self.device)
+        is_one_step = len(lost) == self.num_envs and int(self._step) == (since + 1) % self.num_steps
+        if is_one_step and "playing" in fields:
+            self._broken.update((lost & fields["playing"][since]).nonzero()[:, 0].tolist())
+            fields["playing"][since, lost] = False
+            return False
+        if not (is_one_step and since):
+            self._step.fill_(since)
+            return True
+        if {"final_value", "value", "done"} <= fields.keys():  # such a value is only worked out at an episode's end
+            running = lost & ~fields["done"][since - 1]
+            fields["final_value"][since - 1, running] = fields["value"][since, running]
+        for name, field in fields.items():
+            if name in ("done", "truncated"):
+                field[since - 1, lost] = True
+            field[since, lost] = field[since - 1, lost]
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         """For steps that are kept from one iteration to the next. The order of the minibatches is not saved."""

@@ -39,7 +39,7 @@ def test_a_lost_step_is_marked_and_joins_no_two_episodes(trouble, caplog):
         assert env.count_finished_episodes() == 4
         assert env.pop_episode_statistics() == {"episodic_return": 3, "episodic_length": 3}
     assert {"exit": "exit code 7", "hang": "no answer in time", "raise": "the solver failed"}[trouble] in caplog.text
-    assert "truncation without reward" in caplog.text
+    assert "its episodes are lost" in caplog.text
 
 
 def test_a_lost_step_of_several_agents_ends_nobody():

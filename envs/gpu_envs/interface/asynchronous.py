@@ -56,6 +56,7 @@ class AsyncEnv(Env):
         super().__init__(num_envs, "cpu", *description)
         self._owed = np.zeros(num_envs, dtype=bool)  # sent, and not yet received
         self._arrived: dict[int, float] = {}  # when each result came, oldest first
+        self._lost_in_step = np.zeros(num_envs, dtype=bool)
         self._random, self._statistics_lock = np.random.default_rng(), threading.Lock()
 
     @abstractmethod
@@ -112,7 +113,14 @@ class AsyncEnv(Env):
         self.send(torch.arange(self.num_envs), action)
         results = self.receive()
         obs, reward, terminated, truncated = (results[name] for name in OUTCOME)
+        self._lost_in_step |= results["restarted"].numpy()
+        truncated = truncated | results["restarted"]  # or the lost episode would be joined to the new one
         return obs, reward, terminated, truncated, {name: results[name] for name in self.info_shapes}
+
+    def pop_lost(self) -> np.ndarray:
+        """The environments for which `step` has made up a result since the last call."""
+        lost, self._lost_in_step = self._lost_in_step, np.zeros(self.num_envs, dtype=bool)
+        return lost
 
     def pop_episode_statistics_by_group(self, groups: int) -> list[dict[str, float]]:
         with self._statistics_lock:

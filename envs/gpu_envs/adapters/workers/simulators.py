@@ -14,7 +14,7 @@ from ...randomness import draw_seeds
 from ..host import WITH_FINAL_TWIN, Arrays, Simulators
 from .supervisor import Failure, FailureLimits, Supervisor, Worker, values_of
 
-LOST_STEP = 'its lost step shows as a truncation without reward, marked by info["restarted"]'
+LOST_STEP = 'its episodes are lost, as info["restarted"] marks'
 
 
 class WorkerSimulators(Simulators):
@@ -29,6 +29,7 @@ class WorkerSimulators(Simulators):
         self.description, self.count = self.supervisor.descriptions[0], count
         self._random = np.random.default_rng()
         self._latest: dict[Worker, Arrays] = {}
+        self._lost, self._moved_unseen = np.zeros((2, count), dtype=bool)
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         self._random = np.random.default_rng(seeds) if seeds else self._random
@@ -36,6 +37,7 @@ class WorkerSimulators(Simulators):
             worker.order("reset", seeds and seeds[group])
         for worker, group, reply in self._replies():
             self._latest[worker] = self._recover(worker, reply, seeds and seeds[group], "resets again")
+        self._lost[:] = self._moved_unseen[:] = False
         return self._joined(restarted=np.zeros(self.count, dtype=bool))
 
     def step(self, actions: np.ndarray, cut: np.ndarray, waiting: np.ndarray | None = None) -> Arrays:
@@ -46,7 +48,15 @@ class WorkerSimulators(Simulators):
             if isinstance(reply, Failure):
                 reply, restarted[group] = self._lose_step(worker, reply), True
             self._latest[worker] = reply
+        # One that was restarted while it waited is no longer where it was last seen, so its next step is the lost one.
+        lost, waits = restarted | self._moved_unseen, np.False_ if waiting is None else waiting
+        self._lost, self._moved_unseen = self._lost | (lost & ~waits), lost & waits
         return self._joined(restarted)
+
+    def pop_lost(self) -> np.ndarray:
+        """The simulators with a made-up step since the last call, which a run then takes out of its buffers."""
+        lost, self._lost = self._lost, np.zeros(self.count, dtype=bool)
+        return lost
 
     def each(self, verb: str, name: str, *given: Any) -> list[Any]:
         for worker in self.groups:
