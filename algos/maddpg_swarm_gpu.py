@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, half_if_it_fits, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, half_if_it_fits, launch
 from gpu_buffers.run.networks import OutputLinear, clip_gradients, gumbel_noise, soft_update
 
 
@@ -57,8 +57,8 @@ class Args(RunArgs):
     """joint transitions in each update; each holds a row for every agent"""
     buffer_size: int = 100_000
     """joint transitions in the replay buffer"""
-    buffer_in_half: bool = True
-    """store observations as float16, if its precision (three digits) and range (65,504) are enough"""
+    buffer_in_half: bool | None = None
+    """store observations as float16; by default only simple_spread's, for which its three digits are known to do"""
     learning_starts: int = 3_200
     """environment steps before the first update"""
     steps_per_update: float = 32
@@ -77,6 +77,8 @@ class Args(RunArgs):
     """n of the n-step returns"""
     geometry: bool = True
     """add features of the neighbours' and landmarks' layout, where the environment describes its surroundings"""
+    agent_ids: bool | None = None
+    """give each agent a bias of its own; by default, if agents of a kind see the same or have different roles"""
 
     eval_interval: int = 128_000
     """environment steps between evaluations; 0 evaluates only at the end"""
@@ -159,12 +161,13 @@ def geometry(obs: Tensor, where: gpu_envs.Surroundings, radii: Tensor) -> Tensor
 
 
 class KindLinear(nn.Module):
-    """A linear layer on [batch, agents, inputs], with a bias for each kind: that tells an agent which it is."""
+    """A linear layer on [batch, agents, inputs]. A bias for each kind, or with `ids` each agent, tells which it is."""
 
-    def __init__(self, kinds: Tensor, inputs: int, outputs: int) -> None:
+    def __init__(self, kinds: Tensor, inputs: int, outputs: int, ids: bool | None = False) -> None:
         super().__init__()
+        kinds = torch.eye(len(kinds)) if ids else kinds
         self.kinds, self.linear = nn.Buffer(kinds), nn.Linear(inputs, outputs, bias=False)
-        self.bias = nn.Parameter(torch.zeros(kinds.shape[1], outputs))
+        self.bias = nn.Parameter((torch.randn if ids else torch.zeros)(kinds.shape[1], outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.linear(x) + self.kinds @ self.bias
@@ -183,7 +186,8 @@ class Policy(nn.Module):
         radii = torch.tensor([1 / 3, 2 / 3, 1, 1.2, 1.5]) * (self.where.contact if self.where else 0)
         self.radii = nn.Buffer(radii, persistent=False)
         self.inputs = self.describe(torch.zeros(1, 1, max(env.agents.obs_sizes))).shape[2]
-        self.obs_moments, first = RunningMoments(self.inputs), KindLinear(kinds_of(env.agents), self.inputs, hidden)
+        self.obs_moments = RunningMoments(self.inputs)
+        first = KindLinear(kinds_of(env.agents), self.inputs, hidden, args.agent_ids)
         last = OutputLinear(hidden, self.real.shape[1])
         self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
 
@@ -215,10 +219,13 @@ class Policy(nn.Module):
 class Critic(nn.Module):
     """An agent's value, from its own embedding, the mean embedding of each kind of agent, and any state."""
 
-    def __init__(self, kinds: Tensor, obs_size: int, action_size: int, hidden: int, state_size: int = 0) -> None:
+    def __init__(
+        self, kinds: Tensor, obs_size: int, action_size: int, hidden: int, state_size: int = 0, ids: bool = False
+    ) -> None:
         super().__init__()
         self.shares = nn.Buffer(kinds / kinds.sum(0))
-        self.of_obs, self.of_action = KindLinear(kinds, obs_size, hidden), nn.Linear(action_size, hidden, bias=False)
+        self.of_obs = KindLinear(kinds, obs_size, hidden, ids)
+        self.of_action = nn.Linear(action_size, hidden, bias=False)
         self.of_own, self.of_pool = nn.Linear(hidden, hidden), nn.Linear(kinds.shape[1] * hidden, hidden, bias=False)
         self.head = nn.Sequential(nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), OutputLinear(hidden, 1))
         self.of_state = nn.Linear(state_size, hidden, bias=False) if state_size else None
@@ -261,7 +268,7 @@ def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, distributed=True)
+    run = Run(args := copy.copy(args), __file__, distributed=True)  # the run stores what is resolved in its copy
     if run.began_in_release:
         args.geometry, args.n_step = False, 1
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
@@ -273,6 +280,10 @@ def main(args: Args) -> dict[str, Any]:
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
     obs, info = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})
     SUPPORTS.check(env, args.env_id)
+    if args.agent_ids is None:
+        args.agent_ids = TeamCheck(
+            run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **env_kwargs)
+        ).needs_ids()
     assert env.agents is not None
     obs, agents, action_size = obs.float(), len(env.agents), max(env.agents.action_sizes)
     state_size = gpu_envs.state_size(env)
@@ -289,12 +300,14 @@ def main(args: Args) -> dict[str, Any]:
         **{prefix + name: value for name, value in carried.items() for prefix in ("", "final_")},
     }
     storage = "cpu" if args.buffer_on_cpu else None
-    half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
+    in_half = args.env_id == "simple_spread" if args.buffer_in_half is None else args.buffer_in_half
+    half = half_if_it_fits(obs, env.single_observation_space) if in_half else {}
     successors = {"obs": "next_obs"} | ({"state": "final_state"} if state_size else {})
     replay = ReplayBuffer(buffer_size, example, run.device, storage, successors=successors, storage_dtypes=half)
 
     policy = Policy(env, args).to(run.device)
-    critic = Critic(kinds_of(env.agents), policy.inputs, action_size, args.hidden_size, state_size).to(run.device)
+    sizes = policy.inputs, action_size, args.hidden_size, state_size
+    critic = Critic(kinds_of(env.agents), *sizes, args.agent_ids).to(run.device)
     reward_moments = RunningMoments(1).to(run.device)
     state_moments = RunningMoments(state_size).to(run.device) if state_size else None
     target_policy = copy.deepcopy(policy).requires_grad_(False)

@@ -10,6 +10,7 @@ is linear in the agents.
     python mappo_gpu.py --preset foraging
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch, warn_if_unscaled
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
@@ -82,8 +83,8 @@ class Args(RunArgs):
     """train each agent on its team's mean reward, as in the paper; scores stay the environment's"""
     final_ent_coef: float | None = None
     """anneal --ent-coef linearly to this; below 0 it makes the policy deterministic, as the exported one is"""
-    agent_ids: bool = False
-    """add each agent's one-hot index to its observation"""
+    agent_ids: bool | None = None
+    """add each agent's one-hot index to its observation; by default, if agents see the same or have different roles"""
 
     eval_episodes: int = 500
     """episodes in each evaluation"""
@@ -107,6 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "update_epochs": 2,
         "gamma": 0.97,
         "eval_episodes": 16,
+        "agent_ids": False,
     },
     "epidemic": {
         "env_id": "epidemic_economy",
@@ -118,6 +120,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.995,
         "gae_lambda": 0.9,
         "eval_episodes": 32,
+        "agent_ids": False,
     },
     "spread": {
         "total_timesteps": 20_480_000,
@@ -191,7 +194,7 @@ class Policy(nn.Module):
         assert env.agents is not None
         agents, self.actions = env.agents, gpu_envs.ActionMap(env.single_action_space)
         size, self.ids = self.actions.size // len(agents), nn.Buffer(torch.eye(len(agents))) if args.agent_ids else None
-        self.inputs = max(agents.obs_sizes) + args.agent_ids * len(agents)
+        self.inputs = max(agents.obs_sizes) + bool(args.agent_ids) * len(agents)
         kinds = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
         self.teams = nn.Buffer(torch.tensor([[float(own == kind) for kind in dict.fromkeys(kinds)] for own in kinds]))
         self.order = nn.Buffer(self.teams.argmax(1).argsort(stable=True))
@@ -291,11 +294,16 @@ def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: flo
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, distributed=True)
+    run = Run(args := copy.copy(args), __file__, distributed=True)  # the run stores what is resolved in its copy
     ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
     env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
     obs, info = env.reset(seed=ranks.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
+    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
+    if args.share_reward:
+        team_check.require_common_goal("add --no-share-reward")
+    if args.agent_ids is None:
+        args.agent_ids = team_check.needs_ids()
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
     warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
 

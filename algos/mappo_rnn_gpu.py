@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch, warn_if_unscaled
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
 
 
@@ -246,6 +246,9 @@ def main(args: Args) -> dict[str, Any]:
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     obs, info = env.reset(seed=args.seed, options={"stagger": True})
     SUPPORTS.check(env, args.env_id)
+    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
+    if args.share_reward:
+        team_check.require_common_goal("add --no-share-reward")
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
     warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
 

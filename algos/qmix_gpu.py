@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch, warn_if_unscaled
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
 from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
 
 
@@ -261,6 +261,8 @@ def main(args: Args) -> dict[str, Any]:
     env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
     obs, info = env.reset(seed=args.seed)
     SUPPORTS.check(env, args.env_id)
+    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
+    team_check.require_common_goal("use mappo_gpu, which trains each agent on its own")
     carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
     warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
     length = (env.max_episode_steps or 0) if args.whole_episodes else args.sequence_length

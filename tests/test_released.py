@@ -20,6 +20,8 @@ NAMES = [
 SCRIPTS, COMMANDS = ([(v, name) for v, each in RELEASES.items() for name in each[x]] for x in ("scripts", "commands"))
 # No page of the manual showed these, and their jobs have gone.
 REMOVED_ATTRIBUTES = {"unguarded"}
+# These now follow from the task, since their fixed defaults gave wrong results on some.
+BY_THE_TASK = {"mappo_gpu": {"agent_ids": "None"}, "maddpg_swarm_gpu": {"buffer_in_half": "None"}}
 REMOVED_MODULES = {"gpu_buffers.run.product_fusion"}
 
 
@@ -77,7 +79,8 @@ def test_a_released_script_keeps_its_names_flags_and_presets(version, script):
         "methods": {k: v for k, v in policy["methods"].items() if k == "forward"},
     }
     assert not [*breaks(policy, module.Policy), *breaks(old["names"]["main"], module.main)]
-    assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"]
+    changed = {name: x for name, x in BY_THE_TASK.get(script, {}).items() if name in old["defaults"]}
+    assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"] | changed
     for preset, flags in old["presets"].items():
         wanted, now = old["defaults"] | flags, new["defaults"] | new["presets"][preset]
         assert {name: now[name] for name in wanted} == wanted
@@ -91,6 +94,7 @@ def test_positional_args_mean_what_they_did(version, script):
         RELEASES[version]["scripts"][script]["names"]["Args"],
     )
     own = dict(itertools.takewhile(lambda parameter: parameter[0] != "device", old["signature"].items()))
+    own |= {name: f"POSITIONAL_OR_KEYWORD = {x}" for name, x in BY_THE_TASK.get(script, {}).items() if name in own}
     assert not list(signature_breaks(own, describe(args)["signature"]))
 
 

@@ -15,6 +15,7 @@ from .run import Run
 from .scale import half_if_it_fits, warn_if_unscaled
 from .supports import Supports
 from .tanh import FastTanh
+from .teams import TeamCheck
 
 __all__ = [
     "Adam",
@@ -30,6 +31,7 @@ __all__ = [
     "RunError",
     "StackCheck",
     "Supports",
+    "TeamCheck",
     "accelerate",
     "check_flags",
     "half_if_it_fits",

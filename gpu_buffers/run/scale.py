@@ -42,7 +42,7 @@ def half_if_it_fits(obs: Tensor, space: Any) -> dict[str, torch.dtype]:
     declared = [torch.where(size_of(*declared) < 1e9, bound, 0) for bound in declared]  # more stands for no bound
     causes = [find(low, high, torch.float16) for low, high in (seen, declared) for find in (overflow, lost_changes)]
     size = size_of(*seen)
-    if (still := (seen[0] == seen[1]) & (size > 0) & ((size > 1) | (size < 1e-4))).any():
+    if (still := (seen[0] == seen[1]) & (size > 0)).any():
         causes.append(f"it would miss small changes to a reading of {seen[0][still][0]:.7g}")
     if cause := next(filter(None, causes), None):
         notify(f"Replay keeps observations as float32 rather than float16: {cause}.")
@@ -62,15 +62,14 @@ class StorageCheck:
 
     def __init__(self, parts: Mapping[str, Any], args: Any, step: int) -> None:
         self.fields = [each for part in parts.values() for each in getattr(part, "rounded", {}).items()]
-        self.judge_from: float = step + STEPS_BEFORE_JUDGING * args.num_envs
+        self.judge_from = step + STEPS_BEFORE_JUDGING * args.num_envs
         self.remedy = "add --no-buffer-in-half" if hasattr(args, "buffer_in_half") else "take it out of storage_dtypes"
 
     def __call__(self, step: int) -> None:
-        """An overflow stops the run. Lost changes get one warning, since the task may not depend on that reading."""
+        """An overflow stops the run, and so does a reading whose changes are rounded away."""
         for name, (dtype, low, high) in self.fields:
             stored = f"Replay stores {name!r} as {str(dtype).removeprefix('torch.')}"
-            if cause := overflow(low, high, dtype):
+            # A network's own memory is no reading: a unit of it may well saturate.
+            judged = step >= self.judge_from and name != "hidden"
+            if cause := overflow(low, high, dtype) or (lost_changes(low, high, dtype) if judged else None):
                 raise RunError(f"{stored}, and {cause}: {self.remedy}.") from None
-            if step >= self.judge_from and (cause := lost_changes(low, high, dtype)):
-                notify(f"{stored}, and {cause}. If that reading matters, {self.remedy}.")
-                self.judge_from = torch.inf

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-SHARED_WEIGHTS_ONLY = "Only a policy whose agents share everything, as maddpg_swarm_gpu's do, takes another team size."
+SHARED_WEIGHTS_ONLY = (
+    "Only a policy whose agents share everything, as maddpg_swarm_gpu's do with --no-agent-ids, takes another "
+    "team size."
+)
 
 
 def kinds(interface: Mapping[str, Any]) -> list[tuple[Any, ...]]:

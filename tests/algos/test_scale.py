@@ -51,7 +51,7 @@ def gauges(**kwargs):
 def test_the_swarm_learns_as_well_from_readings_that_float16_cannot_hold(capsys):
     """Ignoring the reading scores 0.5."""
     flags = "--total-timesteps 1280 --eval-episodes 200 --num-envs 64 --hidden-size 64 --batch-size 64 --seed 2"
-    flags += " --buffer-size 2000 --logit-penalty 0.01"
+    flags += " --buffer-size 2000 --logit-penalty 0.01 --buffer-in-half"
     for offset, change in READINGS:
         assert train("maddpg_swarm_gpu", f"{gauges(offset=offset, change=change)} {flags}")["eval_return"] > 0.7
         assert "as float32 rather than float16" in capsys.readouterr().err
@@ -62,7 +62,7 @@ def test_the_swarm_learns_as_well_from_readings_that_float16_cannot_hold(capsys)
     [
         ([-3.0, 2.0], -np.inf, np.inf, True),
         ([0.0, 0.0], -3e38, 3e38, True),
-        ([1.0, 1.0], 0, 1, True),
+        ([1.0, 1.0], 0, 1, False),
         ([0.0, 0.0], 0, 3e5, False),
         ([0.0, 0.0], 0, 1e-8, False),
         ([0.5, 0.5], 0.5, 0.501, False),
@@ -94,10 +94,12 @@ def test_a_later_overflow_stops_the_run_and_the_remedy_resumes_it(script, capsys
     assert capsys.readouterr().err.count("from step 40") == 2
 
 
-@pytest.mark.parametrize(("change", "warnings"), [(1e-9, 1), (0.01, 0)])
-def test_readings_that_later_vanish_get_one_warning(change, warnings, capsys):
-    train("maddpg_swarm_gpu", f"{gauges(change=change, since=3)} --total-timesteps 400 --steps-per-update 400")
-    assert capsys.readouterr().err.count("If that reading matters, add --no-buffer-in-half") == warnings
+def test_readings_that_later_vanish_stop_the_run():
+    flags = "--total-timesteps 400 --steps-per-update 400 --buffer-in-half"
+    assert train("maddpg_swarm_gpu", f"{gauges(change=0.01, since=3)} {flags}")
+    with pytest.raises(RunError, match=r"cannot follow a reading .*: add --no-buffer-in-half"):
+        train("maddpg_swarm_gpu", f"{gauges(change=1e-9, since=3)} {flags} --run-dir run")
+    assert train("maddpg_swarm_gpu", f"{gauges(change=1e-9, since=3)} {flags} --run-dir run --no-buffer-in-half")
 
 
 @pytest.mark.parametrize(("wage", "wanted"), [(1.0, 1), (-250.0, -1), (0.0, 0)])
