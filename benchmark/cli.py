@@ -46,6 +46,15 @@ def quiet_if_the_reader_leaves() -> Iterator[None]:
         raise SystemExit(141) from None
 
 
+def watching(command: str) -> contextlib.AbstractContextManager[None]:
+    """A stored score says which files its simulator read."""
+    if command != "eval":
+        return contextlib.nullcontext()
+    from .commands.stored_scores import noting_inputs
+
+    return noting_inputs()
+
+
 def with_question_last(words: Sequence[str]) -> list[str]:
     """Any flag but `ask`'s own is part of the question."""
     own, question, rest = list[str](), list[str](), iter(words)
@@ -77,9 +86,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         from gpu_buffers.run.flags import with_integers
         from gpu_buffers.run.process import refusals_as_messages
+        from gpu_buffers.run.redaction import note_typed, scrubbing_output
         from gpu_buffers.run.simulator_faults import noticing_hangs
         from gpu_buffers.run.sizes import checking_flags
-    with quiet_if_the_reader_leaves(), refusals_as_messages(), noticing_hangs():
+    with scrubbing_output(), quiet_if_the_reader_leaves(), refusals_as_messages(), noticing_hangs(), watching(name):
+        note_typed(rest)
         if name == "check" and rest and not rest[0].startswith("-"):
             rest.insert(1, "--")  # what follows the script's name is for the script
         tyro.cli(checking_flags(command), args=with_integers(rest, get_type_hints(command)), prog=f"gatherrl {name}")

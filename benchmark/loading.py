@@ -48,9 +48,13 @@ def load_runs(*folders: str | os.PathLike[str], superseded: bool = False) -> Tab
     return tables
 
 
-def load_policy(run: str | os.PathLike[str], checkpoint: str | int = "last") -> Any:
-    """A run's deterministic policy, on the CPU. `checkpoint` is `last`, `best` or a step. This can run its code."""
-    folder.require_one_policy(path := local_run(os.fspath(run), trust=False), config := folder.read_config(path))
+def load_policy(run: str | os.PathLike[str], checkpoint: str | int = "last", trust: bool = False) -> Any:
+    """A run's deterministic policy, on the CPU. `checkpoint` is `last`, `best` or a step.
+
+    Someone else's run needs `trust`, since its code is run.
+    """
+    path = local_run(os.fspath(run), trust, str(checkpoint), simulator=False)
+    folder.require_one_policy(path, config := folder.read_config(path))
     if is_language_run(config):
-        return language_policy(os.fspath(run), False, str(checkpoint))
+        return language_policy(os.fspath(run), trust, str(checkpoint))
     return load_program(path, checkpoint=str(checkpoint)).module()

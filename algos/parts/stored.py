@@ -14,10 +14,13 @@ from gpu_buffers.run.errors import notify
 from gpu_buffers.run.kept import find_checkpoint
 from gpu_buffers.run.migration import migrated, stored_env_kwargs
 from gpu_buffers.run.origin import misfit
+from gpu_buffers.run.settings import with_secrets
 from gpu_buffers.run.simulator_faults import close_or_warn
 from gpu_buffers.run.team_size import SHARED_WEIGHTS_ONLY, resized
 from gpu_envs.interface.spaces import unpack_parts, unpack_space
 from gpu_envs.sources import allow_imports_from, execute_file
+
+from .trust import is_shipped, require_own
 
 
 def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = None) -> tuple[Any, dict[str, Any]]:
@@ -27,6 +30,7 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
     """
     config, path, script = folder.read_config(run), find_checkpoint(run, checkpoint), run / folder.SCRIPT
     folder.require_one_policy(run, config)
+    require_own(run, simulator=False)
     for needed in (path, script):
         if not needed.exists():
             raise RunError(f"{run} has no {needed.name}, so its policy cannot be rebuilt.")
@@ -35,7 +39,8 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
         if digest and code.exists() and hashlib.sha256(code.read_bytes()).hexdigest() != digest:
             notify(f"{code} has changed since it ran, so this may not be the policy that was trained.")
     saved = load_checkpoint(path)
-    allow_imports_from(Path())  # an edited script may import its neighbours
+    if not is_shipped(script.read_bytes()):
+        allow_imports_from(Path())  # an edited script may import its neighbours
     module = execute_file(script, f"gatherrl_script_{secrets.token_hex(4)}")
     if not (hasattr(module, "Policy") and hasattr(module, "Args")):
         raise RunError(f"{script} has no class Policy(env, args), so its policy cannot be rebuilt.")
@@ -46,7 +51,9 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
     try:
         policy = module.Policy(team or stand_in(saved["interface"]), args)
     except AttributeError:  # an edited Policy wants more than the spaces
-        env = gpu_envs.make(args.env_id, **stored_env_kwargs(config))
+        require_own(run)
+        kwargs = with_secrets(stored_env_kwargs(config))
+        env = gpu_envs.make(args.env_id, **kwargs)
         env.reset()
         policy = module.Policy(env, args)
         close_or_warn(env)

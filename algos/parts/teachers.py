@@ -14,16 +14,18 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.migration import stored_env_kwargs
 from gpu_buffers.run.networks import Categorical, Normal
+from gpu_buffers.run.settings import with_secrets
 from gpu_envs.interface.spaces import unpack_parts
 
 from .stored import stored_policy
+from .trust import require_own
 
 # What stands in for the distribution of a teacher that only gives its best action.
 DEVIATION, LOGIT = 0.1, 5.0
 
 
 class Teacher(nn.Module):
-    """Opening one runs its script's code. Call `fit` before calling it."""
+    """Opening one runs its script, which must be the user's own. Call `fit` before calling it."""
 
     def __init__(self, run: str | Path) -> None:
         super().__init__()
@@ -50,7 +52,9 @@ class Teacher(nn.Module):
             else {}
         )
         hidden = {name: x for name, x in own.items() if (name, x) != ("privileged_keys", None)}
-        return env_id or trained_on, hidden | dict(kwargs)
+        if not env_id:
+            require_own(Path(self.run))
+        return env_id or trained_on, with_secrets(hidden | dict(kwargs))
 
     def fit(self, env: gpu_envs.Env, env_id: str) -> None:
         """Find the teacher's inputs among the observations and the state of this environment, which has been reset."""

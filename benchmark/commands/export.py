@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError, folder, ledger
 from gpu_buffers.run.export import save_policy
 from gpu_buffers.run.kept import file_of
 from gpu_envs.errors import import_extra
@@ -29,17 +29,17 @@ def export(
     """Rebuild a run's policy.pt2 from a checkpoint, or a language model's adapter, for a killed run or a newer torch.
 
     Args:
-        run: a run folder, or hf://user/repo; opening one runs its script.py
+        run: a run folder, or hf://user/repo
         onnx: also write the policy to this .onnx file, after checking it in onnxruntime
         to: the .pt2 file to write; by default the run's own, or for a run from the Hub policy.pt2 in this folder
-        trust: allow a run from the Hub, and whatever code it brings
+        trust: run the code of someone else's run, now and from now on
         checkpoint: last, best, or the step of a policy that --keep-checkpoints kept; best goes to policy-best.pt2
     """
     name = folder.POLICY if checkpoint == "last" else f"policy-{Path(file_of(checkpoint)).stem}.pt2"
     target = to or Path("" if is_remote(run) else run, name)
     if is_remote(run) and not to and target.exists():
         raise RunError(f"{target} exists, and was left as it is: name the file to write with --to.")
-    if is_language_run(folder.read_config(local_run(run, trust, checkpoint=False))):
+    if is_language_run(folder.read_config(local_run(run, trust, checkpoint=False, simulator=False))):
         return export_adapter(run, onnx, to, trust, checkpoint)
     if to and to.suffix != ".pt2":
         raise RunError(f"--to must name a .pt2 file, not {to}.")
@@ -48,12 +48,17 @@ def export(
             raise RunError(f"--onnx must name a .onnx file, not {onnx}.")
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx onnxscript onnxruntime", "--onnx")
-    rebuilt = rebuild(local_run(run, trust, checkpoint), checkpoint)
+    for flag, path in (("--to", to), ("--onnx", onnx)):
+        is_own = path and not is_remote(run) and path.resolve() == Path(run, name).resolve()
+        if path and path.is_file() and not (is_own or ledger.is_known(path.read_bytes())):
+            raise RunError(f"{path} is no earlier export, and was left as it is: give {flag} another name.")
+    rebuilt = rebuild(local_run(run, trust, checkpoint, simulator=False), checkpoint)
     if onnx:  # first, so that it works on a run folder that cannot be written to
         model = to_onnx(rebuilt.program)
         difference = require_same_actions(model, rebuilt.program, rebuilt.obs)
         with folder.replacing(onnx) as file:
             file.write(model)
+        ledger.remember(model)
         print(f"Wrote {onnx}. In onnxruntime its actions are within {difference:.1g} of torch's.")
     save_policy(target, rebuilt.program)
     print(f"Wrote {target}, from step {rebuilt.step:,}.")

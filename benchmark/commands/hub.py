@@ -1,8 +1,9 @@
-"""Run folders on the Hugging Face Hub."""
+"""Open a run folder, here or on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
 
+from gpu_algos.parts.trust import require_own
 from gpu_buffers.run import RunError, folder, part_files
 from gpu_buffers.run.kept import file_of
 from gpu_envs.errors import import_extra
@@ -14,12 +15,14 @@ def is_remote(run: str) -> bool:
     return run.startswith("hf:/")
 
 
-def local_run(run: str, trust: bool, checkpoint: bool | str = True) -> Path:
-    """A path as it is. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache, if trusted.
+def local_run(run: str, trust: bool, checkpoint: bool | str = True, simulator: bool = True) -> Path:
+    """A folder whose code may be run. `hf://user/repo[@revision][/folder]` is fetched into the Hub client's cache.
 
-    The `checkpoint` may hold gigabytes of replay. It is the last, or the one named.
+    The `checkpoint` may hold gigabytes of replay. It is the last, or the one named. `simulator` is whether the one
+    that the run names will be made.
     """
     if not is_remote(run):
+        require_own(Path(run), trust, simulator)
         return Path(run)
     address = ADDRESS.fullmatch(run)
     if not address or {"..", ""} & set(parts := (address["inside"] or ".").rstrip("/").split("/")):
@@ -45,4 +48,5 @@ def local_run(run: str, trust: bool, checkpoint: bool | str = True) -> Path:
         raise RunError(f"Cannot fetch {run}: {reason}\nA private repository needs `hf auth login`.") from None
     if not Path(cached, files[0]).exists():
         raise RunError(f"{run} is no run folder: it has no {folder.CONFIG}.")
+    require_own(Path(cached, *parts), trust)
     return Path(cached, *parts)

@@ -9,6 +9,7 @@ from typing import Any
 import gpu_envs
 from gpu_algos.parts.stored import stored_policy
 from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.redaction import redacted
 from gpu_envs.errors import closing
 from gpu_envs.registry import for_evaluation
 
@@ -22,7 +23,8 @@ def is_language_run(config: Mapping[str, Any]) -> bool:
 
 def language_policy(run: str, trust: bool, checkpoint: str) -> Any:
     """`base` is the pretrained model with no adapter, under the run's own prompts and flags."""
-    policy, _ = stored_policy(local_run(run, trust, kept := "last" if checkpoint == "base" else checkpoint), kept)
+    kept = "last" if checkpoint == "base" else checkpoint
+    policy, _ = stored_policy(local_run(run, trust, kept, simulator=False), kept)
     for weights in policy.parameters() if checkpoint == "base" else ():
         weights.detach().zero_()
     return policy
@@ -32,13 +34,13 @@ def describe_task(env_id: str, kwargs: Mapping[str, Any], episodes: int) -> dict
     with closing(gpu_envs.make_text(env_id, **for_evaluation(env_id, kwargs))) as env:
         digest = env.source_file and hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
     record = {"env_id": env_id, "env_kwargs": env.kwargs, "simulator_sha256": digest, "episodes": episodes}
-    return loads(dumps(record, default=str))
+    return redacted(loads(dumps(record, default=str)))
 
 
 def score_recorded(runs: list[str], file: Path, trust: bool, checkpoint: str) -> list[dict[str, Any]]:
     questions, records = read_questions(file), []
     for run in runs:
-        if not is_language_run(config := folder.read_config(local_run(run, trust, checkpoint=False))):
+        if not is_language_run(config := folder.read_config(local_run(run, trust, False, simulator=False))):
             raise RunError(f"--recorded asks questions in words, and {run} is no run of a language model.")
         policy = language_policy(run, trust, checkpoint)
         for question in questions:

@@ -1,20 +1,40 @@
 """What `gatherrl eval` stores, and a report reads: one file for each policy and task."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
+from gpu_buffers.run.inputs import KEY, Inputs, files_of
+from gpu_buffers.run.redaction import redacted
 
 EVALUATIONS = "evaluations"
 TASK = ("env_id", "env_kwargs", "simulator_sha256", "episodes", "seed")
+_inputs: list[Inputs] = []
+
+
+@contextlib.contextmanager
+def noting_inputs() -> Iterator[None]:
+    """Scores that are stored inside it name the modules and data files that simulators have read so far."""
+    _inputs.append(Inputs())
+    try:
+        yield
+    finally:
+        _inputs.pop().close()
 
 
 def store(place: Path, record: Mapping[str, Any]) -> None:
     """It replaces an earlier one of the same policy on the same episodes."""
+    record = {**record, **redacted({name: record[name] for name in ("env_id", "env_kwargs")})}
+    for inputs in _inputs:
+        inputs.follow_simulator(record["env_id"], record["env_kwargs"], None)
+        # Those of this command's other tasks are among them, so only what two scores share can be compared.
+        read = files_of({KEY: inputs.gathered()}, "simulator")
+        record[KEY] = {name: entry | {"at_start": False} for name, entry in read.items()}
     identity = [record.get(name) for name in (*TASK, "checkpoint", "controller")]
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
     try:

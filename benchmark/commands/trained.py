@@ -1,6 +1,7 @@
 """The policy of a run folder."""
 
 import dataclasses
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor
 
 import gpu_envs
 from gpu_algos.parts.stored import stand_in, stored_policy  # noqa: F401 (stand_in was released here)
-from gpu_buffers.run import folder
+from gpu_algos.parts.trust import refusal
+from gpu_buffers.run import folder, ledger
 from gpu_buffers.run.errors import first_line, notify
 from gpu_buffers.run.export import export_policy
 
@@ -32,18 +34,22 @@ def rebuild(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = Non
 
 
 def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None, checkpoint: str = "last") -> Any:
-    """policy.pt2 where there is one that this torch opens, and else the policy of the last checkpoint.
+    """policy.pt2 where it is the user's own and this torch opens it, and else the policy of the last checkpoint.
 
     `with_checkpoint` gives the whole folder, if `run` has only what was fetched of it.
     """
     path = run / folder.POLICY
     if path.exists() and checkpoint == "last":
         try:
-            with path.open("rb") as file:
-                folder.require_intact_archive(file)
+            folder.require_intact_archive(file := io.BytesIO(content := path.read_bytes()))
+            if ledger.is_known(content):
                 return torch.export.load(file)
         except Exception as error:
             notify(f"{path} is damaged or from another torch ({first_line(error)}). It was left as it is.")
+        else:  # loading it would unpickle it, while a checkpoint holds only numbers
+            if not (run / folder.CHECKPOINT).exists():
+                raise refusal(run, f"its {folder.POLICY}")
+            return rebuild(run).program
     rebuilt = rebuild(with_checkpoint() if with_checkpoint else run, checkpoint)
     notify(f"Using the checkpoint from step {rebuilt.step:,}.")
     return rebuilt.program

@@ -24,7 +24,7 @@ class RunArgs:
     checkpoint_seconds: float = 300.0
     """time between checkpoints; 0 saves only on a signal and at the end"""
     allow_changed_code: bool = False
-    """resume although the script or the simulator's file has changed"""
+    """resume although the script, the simulator or a file that they read has changed"""
     log_interval: int = 10_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 1_000_000

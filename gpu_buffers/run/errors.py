@@ -5,6 +5,8 @@ import sys
 
 from tqdm import tqdm
 
+from .redaction import scrubbed
+
 
 class RunError(RuntimeError):
     """A run cannot start or go on, for a reason that its message explains in full."""
@@ -14,7 +16,7 @@ class RunError(RuntimeError):
 
 def notify(message: str) -> None:
     with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(scrubbed(message), file=sys.stderr)
 
 
 def first_line(error: Exception) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import folder
+from . import folder, ledger
 from .checkpoint import save_checkpoint
 from .clock import Clock
 from .language import LanguageModel
@@ -58,20 +58,22 @@ class Exporter:
             print(f"{returns} after {steps} and {result['wall_seconds']:.1f} s, in {self.run}")
         return result
 
-    def write_members(self, members: Members, policy: Any, header: Mapping[str, Any]) -> None:
-        """`policy.member(number)` is one member's policy."""
-        config, rows, program = folder.read_config(self.run), read_rows(self.run / folder.METRICS), None
+    def write_member_configs(self, members: Members) -> None:
+        config = folder.read_config(self.run)
         del config["members"]
         for number, (name, flags) in enumerate(zip(members.names, members.flags, strict=True)):
+            own = {"args": {**config["args"], **flags}, "member": number, "run_id": f"{config['run_id']}-{number}"}
+            (self.run / name).mkdir(parents=True, exist_ok=True)
+            folder.write_json(self.run / name / folder.CONFIG, config | own)
+
+    def write_members(self, members: Members, policy: Any, header: Mapping[str, Any]) -> None:
+        """`policy.member(number)` is one member's policy."""
+        rows, program = read_rows(self.run / folder.METRICS), None
+        for name in members.names:
+            (self.run / name / folder.RESULT).unlink(missing_ok=True)
+        self.write_member_configs(members)
+        for number, name in enumerate(members.names):
             path, own = self.run / name, policy.member(number).cpu()
-            path.mkdir(parents=True, exist_ok=True)
-            (path / folder.RESULT).unlink(missing_ok=True)
-            differences = {
-                "args": {**config["args"], **flags},
-                "member": number,
-                "run_id": f"{config['run_id']}-{number}",
-            }
-            folder.write_json(path / folder.CONFIG, {**config, **differences})
             with folder.replacing(path / folder.SCRIPT) as file:
                 file.write((self.run / folder.SCRIPT).read_bytes())
             write_rows(path / folder.METRICS, [own_columns(row, f"{name}/") for row in rows])
@@ -105,3 +107,4 @@ def export_policy(policy: nn.Module, obs: Tensor) -> Any:
 def save_policy(path: Path, program: Any) -> None:
     with folder.replacing(path) as file:
         torch.export.save(program, file)
+    ledger.remember(path.read_bytes())

@@ -14,29 +14,37 @@ from typing import IO, Any
 import filelock
 
 from .errors import RunError, notify
+from .redaction import redacted
 
 FORMAT = 1
 CONFIG, SCRIPT, METRICS = "config.json", "script.py", "metrics.jsonl"
 RESULT, POLICY, CHECKPOINT = "result.json", "policy.pt2", "checkpoint.pt"
-ADAPTER = "adapter"
+ADAPTER, BEST, KEPT, LOCK = "adapter", "best.pt", "policies", ".lock"
+WRITTEN = (
+    *(SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT, BEST, ADAPTER, f"{ADAPTER}.partial", LOCK, f"{KEPT}/[0-9]*.pt"),
+    *("rank-*.*.pt", "bonus_part.py", "augmentation_part.py", "encoder_part.py"),
+)
 
 
 def new_folder_name(script: str, env_id: str, seed: int) -> Path:
-    env_name = "".join(c if c.isalnum() or c in "-_" else "_" for c in env_id)[-60:]
+    env_name = "".join(c if c.isalnum() or c in "-_" else "_" for c in redacted(env_id))[-60:]
     return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
 
-def require_no_stray_files(folder: Path, flag: str) -> None:
-    if not (folder / CONFIG).exists():
-        for name in (SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT):
-            if (folder / name).exists():
-                raise RunError(f"{folder} holds a {name} but no {CONFIG}, so it is no run folder: use another {flag}.")
+def require_no_stray_files(folder: Path, flag: str, with_config: bool = False) -> None:
+    """Refuse a folder that is not yet a run's, and has files under names that a run replaces or deletes."""
+    for pattern in (*WRITTEN, CONFIG) if with_config else () if (folder / CONFIG).exists() else WRITTEN:
+        for path in folder.glob(pattern):
+            if path.name != LOCK or path.stat().st_size:
+                name = path.relative_to(folder).as_posix()
+                cause = ", which the run would replace" if with_config else f" but no {CONFIG}, so it is no run folder"
+                raise RunError(f"{folder} holds a {name}{cause}: use another {flag}.")
 
 
 def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
     """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
     require_no_stray_files(folder, flag)
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0.1)  # `is_live` holds it for a moment
@@ -56,7 +64,7 @@ def is_live(folder: Path) -> bool:
     import fcntl
 
     try:
-        with (folder / ".lock").open("rb") as file:
+        with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -68,6 +76,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is complete and on disk."""
     partial = path.with_name(path.name + ".partial")
     try:
+        partial.unlink(missing_ok=True)  # in someone else's folder it may be a link to a file of the user's
         with partial.open("wb") as file:
             yield file
             file.flush()
@@ -101,6 +110,8 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise RunError(f"{path} is damaged (it is not UTF-8 text). If you edited it, save it as UTF-8.") from None
     except ValueError as error:
         raise RunError(f"{path} is damaged ({error}). It was left as it is.") from None
     if missing := [key for key in required if not isinstance(value, dict) or key not in value]:

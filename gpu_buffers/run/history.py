@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from .part_files import code_hashes
+from .settings import changed_inputs
 
 Event = dict[str, Any]
-"""`changed` is script, simulator, a part's flag or total_timesteps, `was` its value until then, and `step` when."""
+"""`changed` is script, simulator, a part's flag, a file or total_timesteps; `was` its value until `step`."""
 
 
 def history_of(folder: Path, config: Mapping[str, Any]) -> list[Event]:
@@ -23,6 +24,7 @@ def continued(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], step
     """The history of a run that goes on from `step` with the `new` configuration. From step 0 it starts over."""
     pairs = code_hashes(old, new)
     changes: dict[str, Any] = {name: (was or "")[:8] for name, (was, now) in pairs.items() if was != now}
+    changes |= {Path(name).name: entry["sha256"][:8] for name, entry in changed_inputs(old, new).items()}
     if (total := old["args"]["total_timesteps"]) != new["args"]["total_timesteps"]:
         changes["total_timesteps"] = total
     events = [{"changed": name, "was": was, "step": step} for name, was in changes.items()]

@@ -11,10 +11,8 @@ from typing import Any
 
 from .checkpoint import load_checkpoint, save_checkpoint
 from .errors import RunError
-from .folder import CHECKPOINT
+from .folder import BEST, CHECKPOINT, KEPT
 from .members import Members
-
-BEST, KEPT = "best.pt", "policies"
 
 
 class KeptPolicies:
@@ -24,14 +22,13 @@ class KeptPolicies:
 
     def open(self, step: int) -> None:
         """Steps after the one that a run goes on from are taken again, and give other policies."""
-        for folder in self.folders:
-            for path in (folder / KEPT).glob("*.pt"):
-                if path.stem.isdecimal() and int(path.stem) > step:
-                    path.unlink()
-            if not step:
-                (folder / BEST).unlink(missing_ok=True)
-            with contextlib.suppress(RunError):  # none yet, or a damaged one, which the next replaces
-                self.best[folder] = load_checkpoint(folder / BEST)["eval_return"]
+        kept = [path for folder in self.folders for path in (folder / KEPT).glob("*.pt") if path.stem.isdecimal()]
+        later, best = [path for path in kept if int(path.stem) > step], [folder / BEST for folder in self.folders]
+        for path in later + best:
+            require_ours(path, "eval_return")
+        for path in later + ([] if step else best):
+            path.unlink(missing_ok=True)
+        self.best = {path.parent: load_checkpoint(path)["eval_return"] for path in best if path.exists()}
 
     def note(self, policy: Any, header: Mapping[str, Any], scores: Sequence[Mapping[str, float]] = ()) -> None:
         """After an evaluation, which gave these scores, or a checkpoint."""
@@ -48,6 +45,14 @@ class KeptPolicies:
         if score is not None and score >= self.best.get(folder, -math.inf):
             self.best[folder] = score
             yield folder / BEST
+
+
+def require_ours(path: Path, key: str) -> None:
+    """Refuse to replace or delete a file other than one of our checkpoints with that key."""
+    with contextlib.suppress(RunError):
+        if not path.exists() or key in load_checkpoint(path):
+            return
+    raise RunError(f"{path} is no file of this run's, or is damaged. It was left as it is: move it away.")
 
 
 def file_of(checkpoint: str) -> str:

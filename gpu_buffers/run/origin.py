@@ -12,8 +12,10 @@ from .checkpoint import load_checkpoint, save_checkpoint, scatter_state
 from .errors import RunError, notify
 from .folder import CHECKPOINT, read_config
 from .history import history_of
+from .inputs import files_of
+from .kept import require_ours
 from .migration import migrated
-from .settings import FREE_FLAGS
+from .settings import FREE_FLAGS, text_defaults, without_secrets
 from .team_size import SHARED_WEIGHTS_ONLY, is_resized, resized
 
 INITIAL = "initial.pt"
@@ -56,8 +58,9 @@ def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]
 def method_of(run: Path, config: Mapping[str, Any], step: int) -> str:
     """The same for runs that differ only in their seeds, and in their parents' seeds."""
     ignored = {*FREE_FLAGS, "seed", "init_from", "env_kwargs"}
+    config, unused = without_secrets(config), {"worker_processes", *text_defaults(config)}
     flags = {name: value for name, value in config["args"].items() if name not in ignored}
-    kwargs = {name: value for name, value in config["env_kwargs"].items() if name != "worker_processes"}
+    kwargs = {name: value for name, value in config["env_kwargs"].items() if name not in unused}
     past = [config.get("origin", {}).get("method"), [(x["changed"], x["was"]) for x in history_of(run, config)]]
     traits = [
         config["script_sha256"],
@@ -67,6 +70,7 @@ def method_of(run: Path, config: Mapping[str, Any], step: int) -> str:
         past,
         min(step, flags["total_timesteps"]),
         *config.get("parts_sha256", {}).values(),
+        *sorted(entry["sha256"] for entry in files_of(config).values() if entry["at_start"] and entry["sha256"]),
     ]
     return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:8]
 
@@ -90,6 +94,7 @@ def start_from_parent(folder: Path, args: Any, env: Any, parts: Mapping[str, Any
     if restarts and path.exists():
         start = load_checkpoint(path)
     else:
+        require_ours(path, "origin")
         save_checkpoint(path, start := read_parent(args, env, parts))
     loaded = {name: part for name, part in learned(parts).items() if name in start["state"]}
     scatter_state(loaded, start["state"], path)

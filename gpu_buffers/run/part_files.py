@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import ledger
 from .folder import replacing
 
 FLAGS = ("bonus", "augmentation", "encoder")
@@ -39,6 +40,7 @@ def write_copies(folder: Path, sources: Mapping[str, bytes]) -> None:
             path.replace(path.with_suffix(f".{hashlib.sha256(earlier).hexdigest()[:8]}.py"))
         with replacing(path) as file:
             file.write(source)
+        ledger.remember(source)
 
 
 def from_copies(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:

@@ -14,6 +14,7 @@ import torch
 
 from ..jit.heap import keep_freed_memory
 from .flags import ArgsT, Presets, parse_args
+from .redaction import note_typed, redacted, scrubbing_output
 from .simulator_faults import noticing_hangs, refusal_of_exit
 from .sizes import Sizes, explaining_sizes
 
@@ -25,9 +26,11 @@ def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Pr
     global _started
     _started = time.perf_counter() - process_age()
     tune_process()
-    with refusals_as_messages(), noticing_hangs():
+    with scrubbing_output(), refusals_as_messages(), noticing_hangs():
         prepare_signals()
+        note_typed(sys.argv[1:])
         args = parse_args(args_class, presets)
+        redacted(vars(args))
         with explaining_sizes(Sizes.of(args)):
             main(args)
 

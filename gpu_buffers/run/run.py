@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import folder, hardware, history, part_files, settings
+from . import folder, hardware, history, inputs, ledger, part_files, settings
 from .args import RunArgs
 from .checkpoint import Checkpointer, require_host_memory
 from .chunks import ChunkDiscount
@@ -32,6 +32,7 @@ from .process import start_time, was_launched
 from .randomness import keeping_random_state, seed_everything
 from .rank_group import RankGroup
 from .ranks import Ranks
+from .redaction import redacted, without_literals
 from .scale import StorageCheck
 from .signals import Signals
 from .simulator_faults import close_or_warn, refusal_of_exit
@@ -83,6 +84,7 @@ class Run:
         members: Sequence[Mapping[str, Any]] = (),
         distributed: bool = False,
     ) -> None:
+        redacted(vars(args))
         check_common_flags(args)
         self._chunks = ChunkDiscount(args)
         self.ranks = Ranks(args)
@@ -101,10 +103,13 @@ class Run:
         self._choose_products = functools.partial(hardware.choose_products, self.device, product_size)
         self._choose_products()
         self._args, self._script = args, Path(script)
-        self._source = self._script.read_bytes()
+        self._source = without_literals(self._script.read_bytes(), vars(args))
         self._part_sources = {flag: path.read_bytes() for flag, path in part_files.files_of(args).items()}
         name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
         self.folder = Path(group.gather(name)[0])
+        self._inputs = inputs.Inputs(self.folder)
+        for file in (self._script, *part_files.files_of(args).values()):
+            self._inputs.follow(file, "script", apart=True)
         if kept := group.on_first_rank(lambda: kwargs_to_resume(self.folder)):
             args.env_kwargs = {**getattr(args, "env_kwargs", {}), **kept}
         self.began_in_release = bool(kept)
@@ -123,6 +128,7 @@ class Run:
         self._step = self._iteration_began = 0
         self._env: Any = None
         self._owns_folder = False
+        self._earlier_inputs: inputs.Files = {}
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
         seed_everything(self.ranks.seed)
@@ -159,6 +165,7 @@ class Run:
         parts |= {"members": self._members} if self._members else {}
         checkpointer.register(env, obs, info, episode, parts)
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._inputs.close)
             cleanup.callback(close_or_warn, env)
             self._sizes.finish(env, obs)
             if self.device.type != "cpu":
@@ -312,18 +319,30 @@ class Run:
     def _fall_back_to_capture(self) -> None:
         self.execution = "capture"
         if self._owns_folder:
-            config = folder.read_config(self.folder)
-            config["resolved"]["execution"] = self.execution
-            folder.write_json(self.folder / folder.CONFIG, config)
+            self._config["resolved"]["execution"] = self.execution
+            folder.write_json(self.folder / folder.CONFIG, self._config)
+
+    def _record_inputs(self) -> None:
+        """A simulator may open a file at any step, or only to be evaluated."""
+        files = inputs.merged(self._earlier_inputs, self._inputs.gathered())
+        if self._owns_folder and files != self._config[inputs.KEY]:
+            self._config[inputs.KEY] = files
+            folder.write_json(self.folder / folder.CONFIG, self._config)
 
     def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
         """Returns what all ranks must agree on: any result, the checkpoint's step, the execution and the precision."""
         cleanup.callback(folder.claim(self.folder).release)
         config = settings.make_config(self._args, self._env, self._script, self._source)
         config |= part_files.describe(self._part_sources)
+        self._inputs.follow_simulator(self._args.env_id, self._env.kwargs, self._env.source_file)
+        config[inputs.KEY] = self._inputs.gathered()
         config |= {"members": self._members.names} if self._members else {}
         config |= {} if self._group.alone else {"ranks": self.ranks.count}
-        old = folder.read_config(self.folder) if (self.folder / folder.CONFIG).exists() else None
+        old = None
+        if (self.folder / folder.CONFIG).exists():
+            old = settings.without_secrets(folder.read_config(self.folder))
+        for name in self._members.names if self._members and not old else ():
+            folder.require_no_stray_files(self.folder / name, "--run-dir", with_config=True)
         if old:
             settings.require_same_run(self.folder, old, config)
             self._result = folder.finished_result(self.folder, self._args.total_timesteps)
@@ -335,9 +354,14 @@ class Run:
             self._kept.open(self.step)
             config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
             config["history"] = history.continued(self.folder, old, config, self.step) if old else []
+            if old and self.step:  # those that it opened late, and may not open again
+                changed = settings.changed_inputs(old, config)
+                self._earlier_inputs = {name: x for name, x in inputs.files_of(old).items() if name not in changed}
+                config[inputs.KEY] = inputs.merged(self._earlier_inputs, config[inputs.KEY])
             settings.write_config(self.folder, config, old, self._source)
+            ledger.remember(*self._inputs.code())
             part_files.write_copies(self.folder, self._part_sources)
-            self._owns_folder = True
+            self._owns_folder, self._config = True, config
             self._logger.open(self.folder, config, self.step, metrics_bytes)
             cleanup.callback(lambda: self._logger.close(self._result))
         return self._result, self._checkpointer.saved_step, self.execution, self.precision
@@ -370,6 +394,7 @@ class Run:
 
     def _save(self) -> None:
         self._check_storage(self.step)
+        self._record_inputs()
         rows = self._logger.sync()
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, **self._accelerator.state_dict()}
         with self._signals.writing():
@@ -417,4 +442,7 @@ class Run:
         except (Exception, SystemExit):
             notify(f"The final evaluation failed. The policy is in {self.folder}, and the same command scores it.")
             raise
+        self._record_inputs()
+        if self._members:
+            self._exporter.write_member_configs(self._members)
         return self._exporter.write_result(self.step, count_updates(parts), scores) if scores else None

@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+import os
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import ledger
 from .errors import RunError
-from .flags import spell
+from .flags import parse_value, spell
 from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
 from .hardware import describe_hardware, describe_versions
+from .inputs import KEY, Files, disagreements, edited_since, files_of
 from .part_files import code_hashes
+from .redaction import PLACEHOLDER, redacted
 
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
@@ -35,7 +40,49 @@ def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, A
         "script_sha256": hashlib.sha256(source).hexdigest(),
         "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
     }
-    return json.loads(json.dumps(config, default=str))  # as it will read back, so that the two compare
+    return without_secrets(json.loads(json.dumps(config, default=str)))  # as it will read back, so that two compare
+
+
+def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 0.2 wrote them."""
+    return {**config, **{name: redacted(config[name]) for name in ("args", "env_kwargs") if name in config}}
+
+
+def with_secrets(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored arguments, with each secret that the user has not given again taken from its variable."""
+    variables = {name: f"GATHERRL_{name.upper()}" for name, x in kwargs.items() if PLACEHOLDER.search(repr(x))}
+    if missing := [name for name, variable in variables.items() if variable not in os.environ]:
+        pairs, exports = (
+            " ".join(f"{name}=VALUE" for name in missing),
+            " and ".join(map(variables.__getitem__, missing)),
+        )
+        raise RunError(
+            f"A run does not store its secrets, and this one needs {' and '.join(missing)}. Set {exports}, "
+            f"or where the command takes it add --env-kwargs {pairs}."
+        )
+    given = {name: os.environ[variable] for name, variable in variables.items()}
+    whole = {
+        **kwargs,
+        **{n: parse_value(text) if text.startswith(("(", "[", "{")) else text for n, text in given.items()},
+    }
+    redacted(whole)
+    return whole
+
+
+def text_defaults(config: Mapping[str, Any]) -> dict[str, str]:
+    """Those of an outside simulator's constructor, which version 0.2 recorded, and which may have been secrets."""
+    kwargs = config["env_kwargs"] if ":" in config["args"]["env_id"] else {}
+    return {name: x for name, x in kwargs.items() if isinstance(x, str) and name not in config["args"]["env_kwargs"]}
+
+
+def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Files:
+    """The modules and data files that differ, as they were."""
+    names = {*edited_since(old), *disagreements(as_last_read(files_of(old)), files_of(new))}
+    return {name: old[KEY][name] for name in sorted(names)}
+
+
+def as_last_read(files: Files) -> Files:
+    return {name: x | {"sha256": x["sha256"] and x["sha256"].rpartition("+")[2]} for name, x in files.items()}
 
 
 def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | None, source: bytes) -> None:
@@ -56,6 +103,7 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
     config["versions"] = describe_versions()
     config["hardware"] = describe_hardware(torch.device(config["resolved"]["device"]))
     write_json(folder / CONFIG, config)
+    ledger.remember(source, ledger.task_of(config), ledger.run_at(folder, config))
     with replacing(script) as file:
         file.write(source)
 
@@ -63,11 +111,9 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
 def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuse to go on under other settings or, unless allowed, other code."""
     changed = [name for name, (was, now) in code_hashes(old, new).items() if was != now]
+    edited = f"changed since the run in {folder} began. Use another --run-dir, or go on with "
     if changed and not new["args"]["allow_changed_code"]:
-        raise RunError(
-            f"The {' and the '.join(changed)} changed since the run in {folder} began. "
-            "Use another --run-dir, or go on with the new code by adding --allow-changed-code."
-        )
+        raise RunError(f"The {' and the '.join(changed)} {edited}the new code by adding --allow-changed-code.")
 
     # A flag that only one version of an edited script has cannot be compared.
     shared = (old["args"].keys() & new["args"].keys()) - FREE_FLAGS - {"env_kwargs"}
@@ -84,8 +130,13 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     }
     for name in sorted((old["env_kwargs"] | new["env_kwargs"]).keys() - free):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
-        if name in old["env_kwargs"] or name in new["args"]["env_kwargs"]:
+        is_dropped = name in text_defaults(old) and name not in new["env_kwargs"]
+        if (name in old["env_kwargs"] and not is_dropped) or name in new["args"]["env_kwargs"]:
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
         remedy = "Repeat those settings to resume it, or use another --run-dir."
+        remedy += " A secret is not stored, and must be given again." * bool(PLACEHOLDER.search("".join(lines)))
         raise RunError("\n".join([f"The run in {folder} began with other settings:", *lines, remedy]))
+    if (files := list(changed_inputs(old, new))) and not new["args"]["allow_changed_code"]:
+        names = ", ".join(files[:5]) + f" and {len(files) - 5} more" * (len(files) > 5)
+        raise RunError(f"{names} {edited}what is there now by adding --allow-changed-code.")

@@ -1,14 +1,17 @@
 """Copies of the metrics for wandb and TensorBoard. metrics.jsonl is the record, so their failures stop no run."""
 
+import contextlib
 import importlib.util
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .errors import RunError, first_line, notify
 from .folder import SCRIPT
 from .part_files import FLAGS, copy_of
+from .redaction import has_secrets, redacted, scrubbed
 
 WAIT_SECONDS = 30
 
@@ -19,11 +22,23 @@ def require_installed(args: Any) -> None:
             raise RunError(f"--{flag} needs {package}, which is not installed: pip install {package}")
 
 
+@contextlib.contextmanager
+def command_line_scrubbed() -> Iterator[None]:
+    """wandb records it."""
+    typed, sys.argv = sys.argv, list(map(scrubbed, redacted(sys.argv)))
+    try:
+        yield
+    finally:
+        sys.argv = typed
+
+
 class Wandb:
     def __init__(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
         import wandb
 
         args, folder = config["args"], folder.resolve()  # wandb's service may have started in another folder
+        # wandb copies the terminal below Python's streams, and the script that was started as it is.
+        discreet: dict[str, Any] = {"console": "off", "save_code": False, "disable_code": True} if has_secrets() else {}
         options: dict[str, Any] = {
             "project": args["wandb_project_name"],
             "entity": args["wandb_entity"],
@@ -35,7 +50,7 @@ class Wandb:
             "allow_val_change": True,
             "resume": "allow",  # offline too, or syncing a resumed run's part would replace the earlier ones
             "reinit": "create_new",
-            "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS),
+            "settings": wandb.Settings(init_timeout=WAIT_SECONDS, finish_timeout=10 * WAIT_SECONDS, **discreet),
         }
         mode = wandb.setup().settings.mode
         self.run: Any = None
@@ -99,7 +114,8 @@ class Trackers:
         self.active: list[Wandb | TensorBoard] = []
         for flag, kind in (("track", Wandb), ("tensorboard", TensorBoard)):
             try:
-                self.active += [kind(folder, config, step)] if config["args"][flag] else []
+                with command_line_scrubbed():
+                    self.active += [kind(folder, config, step)] if config["args"][flag] else []
             except Exception as error:
                 self._report(kind, error)
 

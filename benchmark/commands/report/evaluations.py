@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.inputs import disagreements, files_of, versions_among
+from gpu_buffers.run.redaction import redacted
+from gpu_buffers.run.settings import text_defaults
 from gpu_envs.interface.reading import READING_OPTIONS
 
 from ..stored_scores import TASK
@@ -43,6 +46,7 @@ def traits_of(record: dict[str, Any]) -> dict[str, Any]:
         **defaults_of(record["env_id"]),
         **record["env_kwargs"],
         "simulator": (record["simulator_sha256"] or "")[:8],
+        "reads": record.get("reads", ""),
     }
 
 
@@ -61,6 +65,7 @@ def read_evaluations(files: Sequence[Path], groups: Groups, score: str) -> Evalu
     for file in files:
         try:
             record = folder.read_json(file, (*TASK, "scores"))
+            record |= redacted({name: record[name] for name in ("env_id", "env_kwargs")})
             value, _ = record["scores"].get(column_of(score)), task_of(record)
             if "controller" in record:
                 record["who"] = {"name": str(record["controller"]), "version": (record["controller_sha256"] or "")[:8]}
@@ -83,6 +88,9 @@ def read_evaluations(files: Sequence[Path], groups: Groups, score: str) -> Evalu
             records.append(record | {"value": value})
         elif "/" not in score or score.startswith("return/"):
             found.left_out.append(LeftOut(str(file), "no score", f"It has no {score}."))
+    for same_task in grouped(records, lambda record: [record["env_id"], task_of(record)]).values():
+        for record, version in zip(same_task, versions_among(list(map(files_of, same_task))), strict=True):
+            record["reads"] = version
     for same_id in grouped(records, lambda record: record["env_id"]).values():
         add_environment(found, same_id, groups)
     return found
@@ -108,7 +116,9 @@ def add_environment(found: Evaluations, records: list[dict[str, Any]], groups: G
             for environment, methods in groups.items():
                 run = next(iter(methods.values()))[0]
                 traits = {name: x for name, x in environment_traits(run).items() if name not in READING_OPTIONS}
-                if (run.config["args"]["env_id"], traits) == (env_id, traits_of(record)):
+                played = {name: x for name, x in traits_of(record).items() if name not in text_defaults(run.config)}
+                is_same = (run.config["args"]["env_id"], traits | {"reads": ""}) == (env_id, played | {"reads": ""})
+                if is_same and not disagreements(files_of(run.config), files_of(record)):
                     found.baselines.setdefault(environment, {})[label] = record["value"]
         else:
             label += f", trained on {who['trained_on']}" * (

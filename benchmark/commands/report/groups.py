@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpu_buffers.run.history import Event
-from gpu_buffers.run.settings import FREE_FLAGS
+from gpu_buffers.run.inputs import Files, files_of, versions_among
+from gpu_buffers.run.settings import FREE_FLAGS, text_defaults
 from gpu_envs import default_kwargs
 
 from .runs import LeftOut, Record
@@ -30,8 +31,30 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[str, list[T]]:
 def environment_traits(record: Record) -> Traits:
     # A run from before a built-in environment gained an argument had its default.
     kwargs = {**defaults_of(record.config["args"]["env_id"]), **record.config["env_kwargs"]}
-    kwargs.pop("worker_processes", None)
-    return {**kwargs, "simulator": (record.config["simulator_sha256"] or "")[:8]}
+    for name in ("worker_processes", *text_defaults(record.config)):
+        kwargs.pop(name, None)
+    version = (record.config["simulator_sha256"] or "")[:8]
+    return {**kwargs, "simulator": version, "reads": record.inputs.get("simulator", "")}
+
+
+def simulator_inputs(record: Record) -> Files:
+    """Version 0.2 recorded defaults too, which a constructor may take from outside its file."""
+    entry = {"owner": "simulator", "at_start": False}
+    defaults = {name: entry | {"sha256": text} for name, text in text_defaults(record.config).items()}
+    return files_of(record.config, "simulator") | defaults
+
+
+def note_inputs(records: Sequence[Record]) -> None:
+    """Among runs that would otherwise be on one task, and then among those of one script."""
+    for record in records:
+        record.inputs = {}
+    for owner, key, files in (
+        ("simulator", lambda run: [run.config["args"]["env_id"], environment_traits(run)], simulator_inputs),
+        ("script", method_traits, lambda run: files_of(run.config, "script")),
+    ):
+        for runs in grouped(records, key).values():
+            for run, version in zip(runs, versions_among(list(map(files, runs))), strict=True):
+                run.inputs[owner] = version
 
 
 def method_traits(record: Record) -> Traits:
@@ -46,6 +69,7 @@ def method_traits(record: Record) -> Traits:
         "preset": config["args"].get("preset"),
         "version": config["script_sha256"][:8],
         **{name: value for name, value in config["args"].items() if name not in ignored},
+        "reads": record.inputs.get("script", ""),
         **{f"{flag}_version": digest[:8] for flag, digest in config.get("parts_sha256", {}).items()},
         "precision": config["resolved"]["precision"],
     }
@@ -68,7 +92,7 @@ def telling_apart(traits: Sequence[Traits]) -> list[str]:
 
 
 def describe(traits: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    forms = {"setting": "{}", "preset": "preset={}", "origin": "from {}", "history": "({})"}  # these may be empty
+    forms = {"setting": "{}", "preset": "preset={}", "origin": "from {}", "history": "({})", "reads": "with {}"}
     shown = [name for name in traits if name in names and (name not in forms or traits[name])]
     return [forms[name].format(traits[name]) if name in forms else f"{name}={traits[name]}" for name in shown]
 
@@ -76,6 +100,7 @@ def describe(traits: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 def group_runs(records: Sequence[Record]) -> tuple[Groups, list[LeftOut]]:
     """Also returns the runs that repeat a seed, which would pass for more evidence than there is."""
     environments: dict[str, list[Record]] = {}
+    note_inputs(records)
     for same_id in grouped(records, lambda record: record.config["args"]["env_id"]).values():
         differing = telling_apart([environment_traits(record) for record in same_id])
         for runs in grouped(same_id, environment_traits).values():

@@ -14,6 +14,8 @@ import numpy as np
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.history import Event, history_of
 from gpu_buffers.run.metrics import read_rows
+from gpu_buffers.run.redaction import redacted
+from gpu_buffers.run.settings import without_secrets
 
 from ..stored_scores import EVALUATIONS
 from ..sweep.plan import MANIFEST, SEARCH
@@ -46,6 +48,8 @@ class Record:
     setting: str = ""
     recorded: bool = False
     history: list[Event] = field(default_factory=list)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """For the script and the simulator, the version of their modules and data, if another run had other ones."""
 
     def settings(self) -> dict[str, Any]:
         flags = {name: value for name, value in self.config["args"].items() if name != "env_kwargs"}
@@ -87,7 +91,7 @@ def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "")
             try:
                 for run in folder.read_json(manifest, ("runs",))["runs"]:
                     path = manifest.parent / run["folder"]
-                    places[path.resolve()], settings[path.resolve()] = path, run["setting"]
+                    places[path.resolve()], settings[path.resolve()] = path, redacted(run["setting"])
                 sweeps.add(manifest.parent.resolve())
             except (RunError, OSError, KeyError, TypeError):
                 found.left_out.append(LeftOut(str(manifest), "damaged", "Its runs that never started are not listed."))
@@ -127,6 +131,7 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
     result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else None
     if config:
         require_fields(folder.CONFIG, config)
+        config = without_secrets(config)
     if config and result and result["env_steps"] >= config["args"]["total_timesteps"]:
         if "members" in config:
             missing = [name for name in config["members"] if not (path / name / folder.CONFIG).exists()]
@@ -141,7 +146,7 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
     if folder.is_live(path):
         return LeftOut(str(path), "running", "It is still running.")
     if (failure := path.parent / f"{path.name}.failed").exists():
-        return LeftOut(str(path), "failed", failure.read_text(encoding="utf-8", errors="replace"))
+        return LeftOut(str(path), "failed", redacted(failure.read_text(encoding="utf-8", errors="replace")))
     if not config:
         return LeftOut(str(path), "not started", "")
     whole_lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1] if (path / folder.METRICS).exists() else []

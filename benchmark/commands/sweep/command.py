@@ -16,7 +16,7 @@ from gpu_envs.errors import import_extra
 from ...speed.machine import usable_cores
 from .job import Job, WholeSweep
 from .local import gpu_names, run_here
-from .plan import SEARCH, Plan, make_plan, slug
+from .plan import MANIFEST, SEARCH, Plan, make_plan, slug
 from .rehearsal import rehearse
 from .slurm import not_in_queue, submit
 
@@ -45,6 +45,7 @@ def sweep(
     if any(count is not None and count < 1 for count in (workers, threads)):
         raise RunError("--workers and --threads must be 1 or more.")
     plan = make_plan(file, out or Path("runs", file.stem), track)
+    require_own_manifest(plan.out / MANIFEST)
     if plan.searches:
         import_extra("optuna", "optuna", "A sweep with ranges")
     if slurm:
@@ -87,6 +88,14 @@ def sweep(
     finally:
         lock.release()
     print(f"For the figures: gatherrl report {shlex.quote(str(out or Path('runs', file.stem)))}")
+
+
+def require_own_manifest(path: Path) -> None:
+    try:
+        if path.exists():
+            folder.read_json(path, ("format", "runs"))
+    except (RunError, OSError):
+        raise RunError(f"{path} is no sweep's list of runs. Move it away, or use another --out.") from None
 
 
 def require_usable(out: Path) -> None:

@@ -1,6 +1,5 @@
 """A sweep file, read and checked. Nothing here knows a script's flags."""
 
-import codecs
 import itertools
 import json
 import math
@@ -13,8 +12,10 @@ from typing import Any
 
 from gpu_buffers.run import RunError
 from gpu_buffers.run.flags import parse_pairs, parse_value
+from gpu_buffers.run.redaction import redacted
 from gpu_buffers.run.run import MAX_SEED
 from gpu_envs.errors import suggest
+from gpu_envs.text_files import read_text
 
 KEYS = ("scripts", "env_ids", "seeds", "flags", "grid", "settings", "slurm", "ranges", "search")
 SET_BY_SWEEP = {"seed": "give `seeds` at the top", "run_dir": "give the sweep --out", "help": "remove it"}
@@ -54,14 +55,11 @@ class Sweep:
 
 
 def read_sweep(path: Path) -> Sweep:
+    text = read_text(path)
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        return interpret(tomllib.loads(text, parse_float=number))
-    except OSError as error:
-        raise RunError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise RunError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+        document = tomllib.loads(text, parse_float=number)
+        redacted(document)
+        return interpret(document)
     except (tomllib.TOMLDecodeError, RunError) as error:
         raise RunError(f"{path}: {error}") from None
 
@@ -186,7 +184,7 @@ def grid_axes(value: Any) -> list[list[tuple[str, dict[str, Any]]]]:
             flags_of({"env_kwargs": {name: each}} if of_environment else {name: each}, "[grid]") for each in values
         ]
         # Another argument makes another environment, and is no way to train, so it is no part of the label.
-        labels = ["" if of_environment or name == "env_id" else f"{name}={each}" for each in values]
+        labels = ["" if of_environment or name == "env_id" else f"{name}={redacted(each, name)}" for each in values]
         choices.append(list(zip(labels, flags, strict=True)))
     return choices
 
@@ -209,6 +207,8 @@ def ranges_of(value: Any) -> dict[str, Any]:
             )
         if name in ("env_id", "env_kwargs"):
             raise RunError(f"{name} changes the task, so a search cannot compare its values: put it under [grid].")
+        if isinstance(given, list) and redacted(given, name) != given:
+            raise RunError(f"{name} is a secret, and a search records the values that it tries: put it under [flags].")
         flags_of({name: 0}, "ranges")
     return ranges
 

@@ -1,6 +1,7 @@
 """One run of a sweep as a process. It needs only the standard library, since a cluster's node unpickles it."""
 
 import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from ..processes import THREAD_COUNTS
 
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM)
+SECRET_FLAGS = "GATHERRL_FLAGS_"
 
 
 def digest(path: Path) -> str | None:
@@ -32,6 +34,8 @@ class Job:
     variables: dict[str, str]
     watched: dict[Path, str | None]
     """The hashes of the user's other files that it reads."""
+    secret_flags: str = ""
+    """If `flags` has placeholders, the environment variable with the true ones. A job is written to disk for Slurm."""
 
     @property
     def title(self) -> str:
@@ -41,6 +45,12 @@ class Job:
     @property
     def argv(self) -> list[str]:
         return [sys.executable, str(self.script), *self.flags, f"--seed={self.seed}", f"--run-dir={self.folder}"]
+
+    @property
+    def true_argv(self) -> list[str]:
+        if not self.secret_flags:
+            return self.argv
+        return [*self.argv[:2], *json.loads(os.environ[self.secret_flags]), *self.argv[-2:]]
 
     @property
     def log(self) -> Path:
@@ -62,13 +72,20 @@ class Job:
         if edited := [path for path, known in self.watched.items() if digest(path) != known]:
             self.failure.write_text(f"{edited[0]} was edited while this run waited. Run the sweep again.", "utf-8")
             return None
-        variables = {**os.environ, **dict.fromkeys(THREAD_COUNTS, str(threads)), **self.variables, **variables}
+        if self.secret_flags and self.secret_flags not in os.environ:
+            reason = "Its secrets did not reach this node. Run the sweep again with SBATCH_EXPORT=ALL set."
+            self.failure.write_text(reason, "utf-8")
+            return None
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(SECRET_FLAGS)}
+        variables = {**inherited, **dict.fromkeys(THREAD_COUNTS, str(threads)), **self.variables, **variables}
         variables["WANDB_NAME"] = self.title
         try:
             with self.log.open("ab") as log:
                 # In a process group of its own, so that Ctrl-C reaches it once, through the sweep.
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                return subprocess.Popen(self.argv, cwd=self.directory, env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
+                return subprocess.Popen(
+                    self.true_argv, cwd=self.directory, env=variables, start_new_session=True, **streams
+                )  # type: ignore[call-overload]
         except (OSError, ValueError) as error:
             self.failure.write_text(f"It could not start: {error}", "utf-8")
             return None

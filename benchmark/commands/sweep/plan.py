@@ -13,11 +13,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from gpu_buffers.run import RunError, folder, part_files
-from gpu_buffers.run.flags import spell
+from gpu_buffers.run.flags import field_values, spell
+from gpu_buffers.run.inputs import edited_since
+from gpu_buffers.run.redaction import redacted, without_literals
 from gpu_buffers.run.run import check_common_flags
 from gpu_envs import EnvError
 from gpu_envs.registry import factory_of
@@ -25,7 +27,7 @@ from gpu_envs.sources import allow_imports_from
 
 from ..scripts import find_script, import_script, parse_flags, shipped_scripts
 from .file import SearchOptions, Setting, read_sweep, require_distinct
-from .job import Job, digest
+from .job import SECRET_FLAGS, Job, digest
 
 MANIFEST, SEARCH = "sweep.json", "search"
 # These change neither what a run learns nor what it reports.
@@ -103,15 +105,15 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
         scripts = [find_script(name).absolute() for name in sweep.scripts]
         require_distinct([script.stem for script in scripts], "The list of scripts' names")
         for name, script in zip(sweep.scripts, scripts, strict=True):
-            source = same_code_as_before(plan.out, script)
-            copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
-            plan.sources[copy], plan.originals[copy] = source, script
             if script not in shipped_scripts().values():
                 allow_imports_from(script.parent)
             try:
                 module = import_script(script)
             except (SyntaxError, ImportError, NameError) as error:
                 raise RunError(f"{script} cannot be imported: {error}") from None
+            source = same_code_as_before(plan.out, script, without_literals(script.read_bytes(), defaults_of(module)))
+            copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
+            plan.sources[copy], plan.originals[copy] = source, script
             jobs_for = partial(jobs_in, directory, script, copy, module, file.stem, track)
             hints = typing.get_type_hints(module.Args)
             whole = {flag for flag, hint in hints.items() if int in (hint, *typing.get_args(hint))}
@@ -129,9 +131,12 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
     return plan
 
 
-def same_code_as_before(out: Path, script: Path) -> bytes:
+def defaults_of(module: ModuleType) -> dict[str, Any]:
+    return field_values(module.Args())
+
+
+def same_code_as_before(out: Path, script: Path, source: bytes) -> bytes:
     """The script, or an earlier copy of it that differs only in comments, docstrings and layout."""
-    source = script.read_bytes()
     copies = {path: path.read_bytes() for path in out.glob("scripts/*/*.py") if path.name == script.name}
     if source in copies.values():
         return source
@@ -160,19 +165,28 @@ def jobs_in(
 def jobs_of(
     script: Path, copy: Path, module: ModuleType, setting: Setting, out: Path, sweep: str, track: bool
 ) -> list[Job]:
-    flags = as_flags({"progress": False, **setting.flags, **({"track": True} if track else {})}, module)
-    args = parse_quietly(module, flags)
+    values = {"progress": False, **setting.flags, **({"track": True} if track else {})}
+    args = parse_quietly(module, as_flags(values, module))
     check_common_flags(args)
+    # The script's copy has placeholders for the secrets that it spells out, so its runs get those as flags.
+    text = script.read_bytes()
+    values |= {n: getattr(args, n) for n, x in defaults_of(module).items() if without_literals(text, {n: x}) != text}
+    flags = as_flags(values, module)
     shipped = script in shipped_scripts().values()
     files = simulator_files(args.env_id, args.env_kwargs) + ([] if shipped else [script])
+    args = SimpleNamespace(**redacted(vars(args)))
     files += [path.absolute() for path in part_files.files_of(args).values()]
     watched = {path: digest(path) for path in sorted(with_neighbours(files) - {script})}
 
     # Whatever decides a result is in its folder's name, so that an edit leads to new runs and leaves the old ones.
     decisive = {name: value for name, value in vars(args).items() if name not in INCIDENTAL}
     identity = json.dumps([copy.parent.name, list(watched.values()), decisive], sort_keys=True, default=str)
-    version = hashlib.sha256(identity.encode()).hexdigest()[:10]
-    place = out / slug(script.stem) / slug(args.env_id) / f"{slug(setting.name or 'default')}-{version}"
+    while True:
+        version = hashlib.sha256(identity.encode()).hexdigest()[:10]
+        place = out / slug(script.stem) / slug(args.env_id) / f"{slug(setting.name or 'default')}-{version}"
+        if not (edits := edits_since_runs_in(place)):
+            break
+        identity = json.dumps([version, edits], sort_keys=True)
 
     names = [sweep, script.stem, args.env_id, setting.name]
     variables = {
@@ -181,8 +195,20 @@ def jobs_of(
     }
     if not shipped:
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(script.parent), os.environ.get("PYTHONPATH"))))
-    about = (copy, flags, args.env_id, args.env_kwargs, setting.name)
-    return [Job(*about, seed, place / f"seed-{seed}", Path.cwd(), variables, watched) for seed in setting.seeds]
+    shown, variable = as_flags(redacted(values), module), ""
+    if shown != flags:
+        os.environ[variable := SECRET_FLAGS + version] = json.dumps(flags)
+    about, rest = (copy, shown, args.env_id, args.env_kwargs, setting.name), (Path.cwd(), variables, watched, variable)
+    return [Job(*about, seed, place / f"seed-{seed}", *rest) for seed in setting.seeds]
+
+
+def edits_since_runs_in(place: Path) -> dict[str, str]:
+    """Only a run can tell which files it opens. These are the hashes of those that differ today."""
+    edits: dict[str, str] = {}
+    for run in place.glob("seed-*/"):
+        with contextlib.suppress(RunError, OSError):
+            edits |= edited_since(folder.read_config(run))
+    return edits
 
 
 def as_flags(values: Mapping[str, Any], module: ModuleType) -> tuple[str, ...]:

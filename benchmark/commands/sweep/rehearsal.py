@@ -31,7 +31,7 @@ def rehearse(plan: Plan, on_cpu: bool) -> None:
             stack.callback(setattr, Run, "restore", Run.restore)
             Run.restore = stop_before_writing  # type: ignore[method-assign, assignment]
             module = import_script(plan.originals[job.script])
-            args = parse_flags(module, job.argv[2:])
+            args = parse_flags(module, job.true_argv[2:])
             args.device = "cpu" if on_cpu else args.device
             try:
                 with contextlib.suppress(Enough), explaining_sizes(Sizes.of(args)):
