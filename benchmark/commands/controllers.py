@@ -40,7 +40,8 @@ class Controller:
 
     def __call__(self, obs: Tensor, *masks: Tensor) -> Tensor:
         if self.act:
-            action = torch.as_tensor(self.ask(obs.clone(), *masks))
+            with torch.enable_grad():  # as in a program of its own, since a planner may follow gradients
+                action = torch.as_tensor(self.ask(obs.clone(), *masks)).detach()
         else:
             rows: Any = masks[0].numpy() if masks else [None] * len(obs)
             action = torch.from_numpy(np.array([random_action(self.space, mask, self.random) for mask in rows]))

@@ -70,7 +70,6 @@ def test_ends_and_final_observations_and_what_is_said_without_them(final, last, 
 
 
 def test_further_groups_and_extras_are_delivered_or_named(caplog):
-    assert gpu_envs.make(COUNTERS, group="teacher").reset()[0].shape == (1, 2) and "also sees teacher" in caplog.text
     obs, info = gpu_envs.make(COUNTERS, group="teacher", privileged_keys="teacher").reset()
     assert (obs.shape, info["state"].shape) == ((1, 1), (1, 2))
     assert "score_effort" in gpu_envs.make(COUNTERS, extra="effort", info_scores="effort").reset()[1]

@@ -1,7 +1,9 @@
 """Vector environments in torch that follow Isaac Lab's convention, whose tensors stay on the device."""
 
 import inspect
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -11,14 +13,15 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..errors import EnvError, warn_once
+from ..errors import EnvError, suggest, warn_once
 from ..interface import Start
 from ..interface.attributes import apply
 from ..interface.on_host import on_host
 from ..interface.reading import MASK_NAMES, PRIVILEGED_NAMES, USUAL, Reading
 from ..interface.spaces import box_like
 from ..interface.tensor_reader import TensorObservations, in_words, joined, require_scores, scores_in, space_of
-from ..randomness import seed_globals, separate_randomness
+from ..randomness import seed_globals
+from .context import Context
 from .copies import STEP, unpack
 from .on_device import OnDeviceEnv
 
@@ -50,27 +53,53 @@ def action_space_of(simulator: Any, env_id: str) -> spaces.Space[Any]:
 
 def as_dict(obs: Any) -> Any:
     """A copy, also of a TensorDict: these simulators reuse their tensors."""
-    return {key: as_dict(value) for key, value in obs.items()} if hasattr(obs, "items") else obs.clone()
+    return {key: as_dict(value) for key, value in obs.items()} if hasattr(obs, "items") else obs.detach().clone()
+
+
+def actor_groups(declared: Any, known: list[str], env_id: str) -> list[str]:
+    """Those that `obs_groups` gives to the actor, in rsl_rl's form. Empty if it names none."""
+    if not isinstance(declared, Mapping):
+        return []
+    named = [name for role in ACTOR_GROUPS for name in declared.get(role, ())]
+    for name in named:
+        if name not in known:
+            raise EnvError(
+                f"The obs_groups of {env_id} name {name!r}, which it does not observe. {suggest(name, known)}"
+            )
+    return named
 
 
 class IsaacConvention(OnDeviceEnv):
     """Observations are a dict of groups. `step` resets what ends, and gives Gymnasium's five results as tensors."""
 
-    def __init__(self, simulator: Any, env_id: str, device: torch.device | str, reading: Reading = USUAL) -> None:
+    def __init__(
+        self, simulator: Any, env_id: str, device: torch.device | str, reading: Reading = USUAL, groups: Any = None
+    ) -> None:
+        """`groups` stands in for the simulator's `obs_groups`."""
         self.simulator, self.inner = simulator, getattr(simulator, "unwrapped", simulator)
         self._env_id, self._reading = env_id, reading
         self._place = torch.device(getattr(self.inner, "device", "cpu"))
-        with separate_randomness():
+        self._context = Context({"folder": os.getcwd(), "dtype": torch.get_default_dtype()})  # as it was made in
+        with self._context:
             obs, extras = self._begin(None)
         if not (isinstance(obs, Mapping) and obs.keys() & {*ACTOR_GROUPS}):
             raise EnvError(f"{env_id} has num_envs, so its observations must be a dict of tensors with the key policy.")
-        self._observations = read = TensorObservations(space_of(obs), reading, self._place)
-        reading.require_found(read.privileged, (), list(obs))
         if obs.keys() & {*MASK_NAMES}:
             raise EnvError(f"{env_id} has an action mask, which this convention does not deliver: use a BatchedEnv.")
-        if others := {part.path[0] for part in read.parts} - {*ACTOR_GROUPS, *PRIVILEGED_NAMES}:
-            names = ", ".join(sorted(map(str, others)))
-            warn_once(f"The actor also sees {names} of {env_id}. To hide a group, name it in privileged_keys.")
+        named = actor_groups(groups or getattr(self.inner, "obs_groups", None), list(obs), env_id)
+        if named and reading.privileged_keys is not None:
+            others = [name for name in obs if name not in (*named, *PRIVILEGED_NAMES)]
+            reading = replace(reading, privileged_keys=(*reading.privileged_keys, *others))
+        self._observations = read = TensorObservations(space_of(obs), reading, self._place)
+        reading.require_found(read.privileged, (), list(obs))
+        unplaced = sorted({str(part.path[0]) for part in read.parts} - {*(named or ACTOR_GROUPS)})
+        if unplaced and reading.privileged_keys is not None:
+            hidden = ",".join([*reading.privileged_keys, *unplaced])
+            raise EnvError(
+                f"{env_id} also observes {', '.join(unplaced)}, which a deployed policy may not have. For the critic "
+                f"alone, add --env-kwargs privileged_keys={hidden}. For the actor, give the simulator the attribute "
+                f"obs_groups = {{'policy': {[name for name in obs if name in (*ACTOR_GROUPS, *unplaced)]}}}."
+            )
         limit = getattr(self.inner, "max_episode_length", None)
         super().__init__(
             self.inner.num_envs, device, read.space, action_space_of(self.inner, env_id), limit and int(limit)
@@ -83,7 +112,7 @@ class IsaacConvention(OnDeviceEnv):
         space = self.single_action_space
         space.seed(0)
         action = torch.as_tensor(np.array([space.sample()] * self.num_envs), device=self._place)
-        with separate_randomness():
+        with self._context:
             _, reward, terminated, truncated, extras = unpack(self.simulator.step(action), "step", STEP)
         for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             if not isinstance(value, Tensor) or value.numel() != self.num_envs:
@@ -119,15 +148,20 @@ class IsaacConvention(OnDeviceEnv):
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger = self._wants_stagger(options) and hasattr(self.inner, "episode_length_buf")
-        self._latest, _ = self._begin(seed)
-        if stagger:
-            self.inner.episode_length_buf.random_(self.max_episode_steps)
+        with self._context:
+            self._latest, _ = self._begin(seed)
+            if stagger:
+                self.inner.episode_length_buf.random_(self.max_episode_steps)
+        if seed is not None:
+            self._seed_stream(seed)
         return self._start(self._see(self._latest), self._all_scores({}), stagger)
 
     @on_host
     @torch.no_grad()
     def _simulate(self, action: Tensor) -> dict[str, Tensor]:
-        self._latest, final, *outcome, scores = self._advance(action.to(self._place, copy=True))
+        action = action.to(self._place, copy=True)
+        with self._context:
+            self._latest, final, *outcome, scores = self._advance(action)
         dtypes = {"reward": torch.float32, "terminated": torch.bool, "truncated": torch.bool}
         info = {
             name: x.flatten().to(self.device, dtypes[name], copy=True) for name, x in zip(dtypes, outcome, strict=True)
@@ -139,6 +173,9 @@ class IsaacConvention(OnDeviceEnv):
             | self._all_scores(scores)
         )
 
+    def _seed_stream(self, seed: int) -> None:
+        self._context.seed(seed)
+
     def _see(self, obs: Any) -> dict[str, Tensor]:
         seen, privileged = {"obs": self._observations(obs)}, self._observations.state(obs)
         seen |= {"state": joined(privileged)} if privileged else {}
@@ -149,7 +186,8 @@ class IsaacConvention(OnDeviceEnv):
         return {name: given.get(name, blank).to(self.device, copy=True) for name in self._scores}
 
     def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
-        return [apply(self.inner, verb, name, *given)]
+        with self._context:
+            return [apply(self.inner, verb, name, *given)]
 
     def _end_next_step(self, row: int) -> None:
         if self.max_episode_steps and hasattr(self.inner, "episode_length_buf"):
@@ -157,7 +195,8 @@ class IsaacConvention(OnDeviceEnv):
 
     def close(self) -> None:
         if hasattr(self.simulator, "close"):
-            self.simulator.close()
+            with self._context:
+                self.simulator.close()
 
 
 def rows_of(chosen: Tensor, first: Any, second: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import EnvError, import_extra, require_number, suggest
 from ..interface import Env
 from ..interface.reading import USUAL, Reading, score_key
-from ..randomness import separate_randomness
+from .context import Context
 from .factory import Factory, parameters_of
 from .isaac import IsaacConvention, as_dict, rows_of
 
@@ -41,11 +41,10 @@ def mjlab_factory(env_id: str, name: str) -> Factory:
         if reading.info_scores:
             raise EnvError(f"{env_id} reports all of its figures, and takes no info_scores.")
         # Terrains, and what is randomised once for each copy, are drawn now, from torch's generator as it stands.
-        with quietly(), separate_randomness():
+        with quietly(), Context():
             make = import_extra("mjlab.envs", "mjlab", env_id).ManagerBasedRlEnv
-            return Mjlab(
-                make(config, "cpu" if place.type == "cpu" else f"cuda:{place.index or 0}"), env_id, device, reading
-            )
+            simulator = make(config, "cpu" if place.type == "cpu" else f"cuda:{place.index or 0}")
+            return Mjlab(simulator, env_id, device, reading, getattr(registry.load_rl_cfg(name), "obs_groups", None))
 
     parameters = parameters_of(build)
     del parameters["reading"]

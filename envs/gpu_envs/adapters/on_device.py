@@ -20,6 +20,9 @@ class OnDeviceEnv(Env):
         self._statistics.record(reward, terminated | truncated)
         return obs, reward, terminated, truncated, info
 
+    def _seed_stream(self, seed: int) -> None:
+        """Seed the global generators as the simulator sees them, with a stream that a learner of that seed lacks."""
+
     def _start(self, seen: dict[str, Tensor], scores: dict[str, Tensor], stagger: bool) -> Start:
         """The result of a reset, from `obs` and any `state`."""
         self._statistics.reset(count_first_episodes=not stagger)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..interface.attributes import apply
 from ..interface.on_host import on_host
 from ..interface.reading import USUAL, Reading
 from ..interface.tensor_reader import TensorObservations, joined, privileged_in, require_scores, scores_in, space_of
-from ..randomness import RandomStream, global_state
+from ..randomness import RandomStream, global_state, separate_randomness
 from .factory import Factory, keywords, parameters_of
 from .on_device import OnDeviceEnv
 from .pettingzoo import joint_action_space, team_of
@@ -41,6 +40,42 @@ def flat(obs: Any) -> Tensor:
     return torch.cat([flat(obs[key]) for key in sorted(obs)], dim=1) if isinstance(obs, dict) else obs.flatten(1)
 
 
+def own_stream(shared: list[Any]) -> RandomStream:
+    """All of VMAS's environments share one random state on the CPU, and on a GPU they draw from the learner's."""
+
+    def get_state() -> list[Any]:
+        return [*shared, torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []]
+
+    def set_state(state: list[Any]) -> None:
+        shared[:] = state[:3]
+        torch.cuda.set_rng_state_all(state[3])
+
+    return RandomStream(get_state, set_state, global_state())
+
+
+def judge_copies_apart(scenario: Any) -> None:
+    """`World.collides` asks whether two bodies touch in any copy, and some rewards skip near misses in all if not.
+
+    A copy's penalties would then depend on its neighbours, and be rarer in an evaluation than in a large batch.
+    """
+    world, reward = scenario.world, scenario.reward
+
+    def can_collide(a: Any, b: Any) -> bool:
+        if a is b or not (a.collides(b) and b.collides(a) and any(x.movable or x.rotatable for x in (a, b))):
+            return False
+        reach = a.shape.circumscribed_radius() + b.shape.circumscribed_radius() + scenario.min_collision_distance
+        return bool((torch.linalg.vector_norm(a.state.pos - b.state.pos, dim=-1) <= reach).any())
+
+    def own_reward(agent: Any) -> Tensor:
+        world.collides = can_collide
+        try:
+            return reward(agent)
+        finally:
+            del world.collides
+
+    scenario.reward = own_reward
+
+
 class Vmas(OnDeviceEnv):
     """VMAS resets one environment at a time, chosen by the host, so its steps cannot be captured."""
 
@@ -58,9 +93,7 @@ class Vmas(OnDeviceEnv):
             raise EnvError(f"VMAS has no scenario {scenario!r}. {suggest(scenario, known)}")
         own = dict(kwargs)
         require_count("max_steps", limit := own.pop("max_steps", MAX_STEPS))
-        # All of VMAS's environments share one random state, so an evaluation would reseed training.
-        shared = vmas.simulator.environment.Environment.vmas_random_state
-        self._stream = RandomStream(shared.copy, partial(shared.__setitem__, slice(None)), global_state()[:3])
+        self._stream = own_stream(vmas.simulator.environment.Environment.vmas_random_state)
         with self._stream, warnings.catch_warnings():
             warnings.filterwarnings("error", "Scenario kwargs")  # VMAS only warns of an argument that it does not know
             try:
@@ -68,6 +101,8 @@ class Vmas(OnDeviceEnv):
             except UserWarning as warning:
                 raise EnvError(f"vmas:{scenario}: {str(warning).partition(' This will')[0]}") from None
             obs, infos = self._look()
+        if hasattr(self.env.scenario, "min_collision_distance"):
+            judge_copies_apart(self.env.scenario)
 
         self._reading = reading
         self._observations = [TensorObservations(space_of(own), reading, torch.device(device)) for own in obs]
@@ -90,18 +125,20 @@ class Vmas(OnDeviceEnv):
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger = self._wants_stagger(options)
-        with self._stream:
+        with self._stream, torch.enable_grad():
             obs, infos = self.env.reset(seed=seed, return_info=True)
+        if seed is not None:
+            self._seed_stream(seed)
         seen = self._see(obs, infos)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._elapsed.copy_(torch.randint(self._limit if stagger else 1, (self.num_envs,), generator=generator))
         return self._start(seen, scores_in(infos, self._reading), stagger)
 
     @on_host
-    @torch.no_grad()
+    @torch.enable_grad()
     def _simulate(self, action: Tensor) -> dict[str, Tensor]:
         actions = [
-            (own[:, :size] if own.dim() == 2 else own[:, None]).clone()
+            (own[:, :size] if own.dim() == 2 else own[:, None]).detach().clone()
             for own, size in zip(action.unbind(1), self._action_sizes, strict=True)
         ]
         with self._stream:
@@ -118,10 +155,16 @@ class Vmas(OnDeviceEnv):
                     seen[name][done] = value[done]
         self._elapsed.masked_fill_(done, 0)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
-        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | scores_in(infos, self._reading)
+        info = seen | {f"final_{name}": x for name, x in final.items()} | outcome | scores_in(infos, self._reading)
+        return {name: value.detach() for name, value in info.items()}
+
+    def _seed_stream(self, seed: int) -> None:
+        with self._stream:
+            self.env.seed(seed ^ 2**31)
 
     def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
-        return [apply(self.env.scenario, verb, name, *given)]
+        with separate_randomness():
+            return [apply(self.env.scenario, verb, name, *given)]
 
     def _look(self) -> Any:
         """Each agent's observation and info."""

@@ -9,6 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from ..adapters.chunks import Chunks
+from ..adapters.context import Context
+from ..adapters.host import HostEnv
+from ..adapters.on_device import OnDeviceEnv
 from ..errors import EnvError
 from ..interface import BatchedEnv, Env, in_words
 from ..interface.action_layout import random_action
@@ -48,13 +52,24 @@ def play(env: Env, steps: int, seed: int = 1, disturb_last: bool = False) -> Ite
             if step % 10 == 3:
                 env._end_next_step(env.num_envs - 1)
         if not isinstance(env, BatchedEnv):
-            seed_globals(1000 * seed + step)  # what the last simulator draws must not move the others' next draws
+            reseed(env, 1000 * seed + step)  # what the last simulator draws must not move the others' next draws
         sent = action.clone()
         obs, reward, terminated, truncated, info = env.step(action)
         latest |= info
         if not same(action, sent):
             raise Fault("step() changed the action that it was given, which scripts store: work on a copy.")
         yield {"obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated, **info}
+
+
+def reseed(env: Env, seed: int) -> None:
+    """The global generators, wherever an adapter keeps them for its simulators."""
+    seed_globals(seed)
+    if isinstance(env, OnDeviceEnv):
+        env._seed_stream(seed)
+    elif isinstance(env, HostEnv) and isinstance(env.simulators.context, Context):
+        env.simulators.context.seed(seed)
+    for inner in [env.env] if isinstance(env, Chunks) else getattr(env, "envs", ()):
+        reseed(inner, seed)
 
 
 def same(a: Tensor, b: Tensor) -> bool:

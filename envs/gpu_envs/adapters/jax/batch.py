@@ -94,7 +94,8 @@ def jax_factory(
     def build(num_envs: int, device: torch.device | str, reading: Reading = USUAL, **kwargs: Any) -> Env:
         plain = all(isinstance(value, bool | int | float | str | None) for value in kwargs.values())
         if (key := repr((env_id, reading, sorted(kwargs.items())))) not in SIMULATORS or not plain:
-            SIMULATORS[key] = simulator(kwargs, reading)
+            with separate_randomness():  # its steps are pure, but a constructor may seed NumPy or draw from it
+                SIMULATORS[key] = simulator(kwargs, reading)
         return JaxEnv(SIMULATORS[key], num_envs, device)
 
     return Factory(env_id, build, parameters, is_batched=True, refused=refused or {}, reads=True)

@@ -21,7 +21,7 @@ def sum_among(numbers: Sequence[float]) -> int | None:
         if (count > 3 or (count == 3 and index != 1)) and math.isclose(number, whole - number, rel_tol=ROUNDING):
             return index
     for order in (range(count), range(count)[::-1]):
-        sums, group = [], list[float]()
+        sums, group = list[int](), list[float]()
         for index in order:
             if len(group) > 1 and math.isclose(numbers[index], sum(group), rel_tol=ROUNDING):
                 sums, group = [*sums, index], []
