@@ -33,8 +33,7 @@ class HindsightReplayBuffer(ReplayBuffer):
     ) -> None:
         super().__init__(capacity, example, device, storage_device)
         self._require_fields("Hindsight", "obs", "next_obs", "reward", "terminated", "done")
-        self.achieved, self.desired, self.judge = achieved, desired, judge
-        self.review = review or (lambda reward, terminated, *goals: judge(*goals)[1])
+        self.achieved, self.desired, self.judge, self.review = achieved, desired, judge, review
         # Each environment has a ring of episodes. A transition knows its episode, and an episode its latest transition.
         self._ring = (capacity // self._num_envs + 1) * self._num_envs
         self._running = torch.arange(self._num_envs, device=self.storage_device)
@@ -63,9 +62,13 @@ class HindsightReplayBuffer(ReplayBuffer):
         achieved, wanted = batch["next_obs"][:, self.achieved], batch["next_obs"][:, self.desired]
         goal, changed = later["next_obs"][:, self.achieved], torch.rand(batch_size, device=self.device) < share
         info = [batch["goal_info"]] if "goal_info" in batch else []
-        explained = self.review(batch["reward"], batch["terminated"], achieved, wanted, *info)
+        for_real_goal, explained = self.judge(achieved, wanted, *info)
+        if self.review:
+            explained = self.review(batch["reward"], batch["terminated"], achieved, wanted, *info)
         reward, terminated = self.judge(achieved, goal, *info)
-        # An end that the real goal does not explain, such as a fall, is an end under any goal.
+        # What the real goal does not explain, such as the cost of a collision, stays under any goal.
+        reward = reward + (batch["reward"] - for_real_goal.to(batch["reward"].dtype))
+        # So does an end such as a fall.
         terminated = terminated | (batch["terminated"] & ~explained)
         relabelled = {
             "reward": torch.where(changed, reward.to(batch["reward"].dtype), batch["reward"]),

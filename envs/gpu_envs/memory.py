@@ -32,7 +32,7 @@ def require_memory(num_envs: int, bytes_each: float, device: torch.device | str 
         raise TooLarge(f"{what} at least {needed / 1e9:,.1f} GB, and there is {most / 1e9:,.1f} GB on {device}.")
 
 
-def require_workers(count: int) -> None:
+def require_workers(count: int, remedy: str = "With a smaller worker_processes, several copies share each.") -> None:
     """Each is a process, with a shell that guards it and pipes to both."""
     most = {"memory": machine_bytes() // WORKER_BYTES}
     if psutil.LINUX:
@@ -41,10 +41,7 @@ def require_workers(count: int) -> None:
         if (processes := own.rlimit(psutil.RLIMIT_NPROC)[0]) >= 0 and own.uids().real:  # it does not bind root
             most["ulimit -u"] = processes // 2
     if count > most[scarce := min(most, key=most.__getitem__)]:
-        raise TooLarge(
-            f"{count:,} worker processes cannot start: {scarce} allows {most[scarce]:,} at most. "
-            "With a smaller worker_processes, several copies share each."
-        )
+        raise TooLarge(f"{count:,} worker processes cannot start: {scarce} allows {most[scarce]:,} at most. {remedy}")
 
 
 def build_copies(build: Callable[[int], T], count: int) -> list[T]:

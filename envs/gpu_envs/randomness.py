@@ -20,6 +20,10 @@ def draw_seeds(generator: np.random.Generator, count: int, group_size: int) -> l
     return generator.choice(2**31 - 1, count // group_size, replace=False).repeat(group_size).tolist()
 
 
+def any_seeds(count: int) -> list[int]:
+    return np.random.randint(2**31 - 1, size=count).tolist()
+
+
 class RandomStream:
     """Inside `with`, a shared generator continues this stream, which starts as its copy. Afterwards it is as it was."""
 

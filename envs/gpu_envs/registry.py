@@ -2,22 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import gymnasium
 import torch
 
 from . import sources
 from .adapters.chunks import in_chunks
-from .adapters.copies import copies_in
+from .adapters.context import Context
 from .adapters.envpool import envpool_factory
-from .adapters.factory import CHUNK_OPTIONS, FAILURE_OPTIONS, WORKER_OPTIONS, Factory, factory_from
+from .adapters.factory import CHUNK_OPTIONS, FAILURE_OPTIONS, WORKER_OPTIONS, Factory, Made, factory_from
 from .adapters.gymnasium import gymnasium_factory
 from .adapters.host import HostEnv, Simulators
-from .adapters.independence import another
 from .adapters.isaac import IsaacConvention, follows_isaac_lab
 from .adapters.jax.gymnax import gymnax_factory
 from .adapters.jax.jaxmarl import jaxmarl_factory
@@ -27,14 +26,17 @@ from .adapters.mixture import mixture_factory
 from .adapters.mjlab import mjlab_factory
 from .adapters.opening import open_simulators
 from .adapters.pettingzoo import pettingzoo_factory
+from .adapters.placement import Placement, has_lone_copy, needs_processes
 from .adapters.vmas import vmas_factory
 from .adapters.web.factories import miniwob_factory, web_factory
 from .adapters.workers.pool import ProcessPool
 from .adapters.workers.simulators import WorkerSimulators
 from .adapters.workers.supervisor import FailureLimits
+from .adapters.wrappers import refuse_normalisers
 from .builtin import classic, games, particle, robots, science
 from .builtin.games.tool_choice import ToolChoice
 from .errors import EnvError, close_all, require_count, suggest
+from .generators import comparable_states, used_since
 from .interface import AsyncEnv, Env
 from .interface.reading import READING_OPTIONS, USUAL, Reading
 from .memory import FEWEST_FOR_A_TRIAL, STATISTICS_BYTES, require_memory, require_memory_by_trial
@@ -81,8 +83,8 @@ BUILT_IN: dict[str, type[Env]] = {
     "two_step": games.TwoStep,
 }
 BUILT_IN_TEXT = {"tool_choice": ToolChoice}
-LONE_COPIES: WeakValueDictionary[str, Env] = WeakValueDictionary()
-"""By id, the environments in this process that are a single copy of an outside simulator."""
+LEFT_BY_IMPORT: dict[str, dict[str, Any]] = {}
+"""By file or id: the folder, settings and generator states that importing a simulator left, for all its copies."""
 
 
 def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
@@ -92,13 +94,20 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
     and PettingZoo simulators also take `max_episode_steps` and `worker_processes`, with `step_timeout` (600 seconds
     here) and `max_failures` as in `make_async`.
     """
-    env = make_from(factory_of(env_id), num_envs, device, kwargs)
-    if len(copies_in(env)) == 1:
-        LONE_COPIES[env_id] = env
-    return env
+    return make_from(factory_of(env_id), num_envs, device, kwargs)
 
 
-def make_from(factory: Factory, num_envs: int, device: torch.device | str, kwargs: Mapping[str, Any]) -> Env:
+def make_in_worker(env_id: str, kwargs: Mapping[str, Any]) -> Env:
+    return make_from(factory_of(env_id), 1, "cpu", kwargs, may_start_workers=False)
+
+
+def make_from(
+    factory: Factory,
+    num_envs: int,
+    device: torch.device | str,
+    kwargs: Mapping[str, Any],
+    may_start_workers: bool = True,
+) -> Env:
     require_count("num_envs", num_envs)
     require_memory(num_envs, STATISTICS_BYTES, device)
     env_id, (own, options) = factory.env_id, factory.split(kwargs)
@@ -110,26 +119,52 @@ def make_from(factory: Factory, num_envs: int, device: torch.device | str, kwarg
     reading, failures = Reading.of(options), {name: options[name] for name in FAILURE_OPTIONS if name in options}
     limits = FailureLimits(**failures)
 
-    if processes:
-        open_share = partial(open_in_worker, env_id, own, reading=reading)
-        workers = WorkerSimulators(env_id, open_share, num_envs, processes, limits)
-        env: Env = HostEnv(workers, num_envs, device, time_limit, reading.action_masks)
+    def in_workers(count: int) -> Simulators:
+        return WorkerSimulators(env_id, partial(open_in_worker, env_id, own, reading=reading), num_envs, count, limits)
+
+    def hosting(simulators: Simulators) -> HostEnv:
+        try:
+            if factory.takes_time_limit:
+                require_reachable(kwargs.get("max_episode_steps"), simulators.description.max_episode_steps, env_id)
+            env = HostEnv(simulators, num_envs, device, time_limit, reading.action_masks)
+        except EnvError:
+            with simulators.context:
+                close_all([simulators])
+            raise
         env.max_failures = limits.max_failures
+        return env
+
+    def in_this_process() -> Env:
+        with (group := factory.context()):
+            first = placement.first(partial(factory.make, own, num_envs=num_envs, device=device))
+        if isinstance(made := first.simulator, Env):
+            if time_limit or made.num_envs != num_envs:
+                raise EnvError(
+                    f"{env_id} makes a batched environment, so it must take and pass on every size and limit."
+                )
+            if options.keys() & READING_OPTIONS:
+                made._read(reading, env_id)
+            return made
+        if "num_envs" in factory.parameters and follows_isaac_lab(made):
+            refuse_normalisers(made)
+            with first.context:
+                on_device = IsaacConvention(made, env_id, device, reading)
+            if time_limit or on_device.num_envs != num_envs:
+                raise EnvError(
+                    f"{env_id} makes a vector environment, so it must take and pass on every size and limit."
+                )
+            return on_device
+        return hosting(open_simulators(factory, own, num_envs, first, group, reading))
+
+    placement = Placement(
+        factory, own, num_envs, in_workers, is_free=may_start_workers and "worker_processes" not in options
+    )
+    if processes:
+        env: Env = hosting(in_workers(processes))
     elif factory.reads:
         env = factory(own, num_envs=num_envs, device=device, reading=reading)
-    elif isinstance(first := factory(own, num_envs=num_envs, device=device), Env):
-        if time_limit or first.num_envs != num_envs:
-            raise EnvError(f"{env_id} makes a batched environment, so it must take and pass on every size and limit.")
-        env = first
-        if options.keys() & READING_OPTIONS:
-            env._read(reading, env_id)
-    elif "num_envs" in factory.parameters and follows_isaac_lab(first):
-        env = IsaacConvention(first, env_id, device, reading)
-        if time_limit or env.num_envs != num_envs:
-            raise EnvError(f"{env_id} makes a vector environment, so it must take and pass on every size and limit.")
     else:
-        simulators = open_simulators(factory, own, num_envs, first, reading)
-        env = HostEnv(simulators, num_envs, device, time_limit, reading.action_masks)
+        env = placement.open(in_this_process, hosting)
     try:
         env = in_chunks(env, env_id, **{name: options[name] for name in CHUNK_OPTIONS if name in options})
     except EnvError:
@@ -164,7 +199,7 @@ def make_async(
         return LockstepEnv(make(env_id, num_envs, **kwargs))
     if "worker_processes" not in factory.adapter_options:
         raise EnvError(f"{env_id} has its own argument worker_processes, which a pool needs for itself.")
-    make_one = partial(make, env_id, **{name: value for name, value in kwargs.items() if name != "worker_processes"})
+    make_one = partial(make_in_worker, env_id, {name: x for name, x in kwargs.items() if name != "worker_processes"})
     pool = ProcessPool(env_id, make_one, num_envs, min(processes, num_envs), limits)
     pool.kwargs, pool.critics_see_state = pool.kwargs | kwargs, privileged
     return pool
@@ -182,13 +217,28 @@ def require_room(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:
 def try_copies_early(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> Factory:
     """One copy has no neighbour to be tested beside, so two of an evaluation's are made now. Returns their factory."""
     factory = factory_of(env_id)
-    if LONE_COPIES.pop(env_id, None) is None or "num_envs" in factory.parameters:
+    if factory.is_batched or "num_envs" in factory.parameters or kwargs.get("worker_processes"):
         return factory
+    if not has_lone_copy(factory):
+        return factory
+    own, made = factory.split(kwargs)[0], list[Made]()
+
     with separate_randomness():
-        build = partial(factory, factory.split(kwargs)[0], device="cpu")
-        made = [another(env_id, build) for _ in range(min(episodes, 2))]
-        make_from(factory.starting_with(made), len(made), "cpu", kwargs).reset(seed=0)
-    return factory.starting_with(made)
+        trial = make_from(replace(factory, on_made=made.append), 2, "cpu", kwargs)
+    if needs_processes(factory, own):
+        close_all([trial])
+        return factory
+    for simulator, context in made[episodes:]:
+        with context:
+            close_all([simulator])
+    return replace(factory, ready=made[:episodes])
+
+
+def shares_state(env_id: str, kwargs: Mapping[str, Any]) -> bool:
+    """Whether this process has found that each copy needs a process."""
+    with contextlib.suppress(EnvError):
+        return needs_processes(factory := factory_of(env_id), factory.split(kwargs)[0])
+    return False
 
 
 def default_kwargs(env_id: str) -> dict[str, Any]:
@@ -209,6 +259,19 @@ def argument_names(env_id: str) -> set[str]:
 
 
 def factory_of(env_id: str) -> Factory:
+    """Whatever importing a simulator does to the process is kept for that simulator, and undone for the caller."""
+    if ":" not in env_id:
+        return find_factory(env_id)
+    with (context := Context()):
+        before = comparable_states()
+        factory = find_factory(env_id)
+        used = used_since(before)
+    left = LEFT_BY_IMPORT.setdefault(factory.source_file or env_id, {})
+    left |= context.settings | {name: context.states[name] for name in used}
+    return replace(factory, left_by_import=left)
+
+
+def find_factory(env_id: str) -> Factory:
     if env_id in BUILT_IN:
         return factory_from(env_id, BUILT_IN[env_id])
     if env_id in BUILT_IN_TEXT:
@@ -229,6 +292,18 @@ def factory_of(env_id: str) -> Factory:
 
 def open_in_worker(env_id: str, kwargs: Mapping[str, Any], rows: range, reading: Reading = USUAL) -> Simulators:
     factory, count = factory_of(env_id), len(rows)
-    if isinstance(first := factory(kwargs, num_envs=count, device="cpu"), Env):
+    with (group := factory.context()):
+        first = factory.make(kwargs, num_envs=count, device="cpu")
+    if isinstance(first.simulator, Env):
         raise EnvError(f"{env_id} is batched already, and has no use for worker_processes.")
-    return open_simulators(factory, kwargs, count, first, reading)
+    simulators = open_simulators(factory, kwargs, count, first, group, reading)
+    simulators.context.__enter__()  # for good, as this process is theirs
+    return simulators
+
+
+def require_reachable(asked: int | None, own: int | None, env_id: str) -> None:
+    if asked and own and own < asked:
+        raise EnvError(
+            f"{env_id} has a time limit of its own, of {own:,} steps, which comes before max_episode_steps={asked}. "
+            f"Set the limit where the simulator is made, as in gymnasium.make(ID, max_episode_steps={asked})."
+        )

@@ -36,7 +36,7 @@ def test_a_wrapper_that_changes_rewards_needs_a_compute_reward_of_its_own():
 
 
 def test_a_goal_that_was_rounded_across_the_edge_is_no_disagreement():
-    review = set_up("td3_gpu", f"--env-id {FILE}:Slider --her")["env"].goals.review
+    review = set_up("td3_gpu", f"--env-id {FILE}:Tripled --her")["env"].goals.review
     paid, ended, mark = torch.tensor([2.0]), torch.tensor([True]), torch.zeros(1, 1)
     assert review(paid, ended, mark + 0.070001, mark).shape == (1,)
     with pytest.raises(EnvError, match="disagrees"):

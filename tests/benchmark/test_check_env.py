@@ -109,7 +109,7 @@ def test_a_step_that_loses_the_final_observation():
 def test_gymnasium_instances_that_share_their_state():
     write_the_pages_files()
     edit("tank.py", "self.level =", "Tank.level =", "self.level +=", "Tank.level +=")
-    assert "share nothing" in finding("tank.py:Tank")
+    assert "Copies of Tank share state" in finding("tank.py:Tank", "--env-kwargs", "worker_processes=0")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An adapter drops nothing that it was given: masks, privileged readings, scores. Shared state is refused."""
+"""An adapter drops nothing that it was given: masks, privileged readings, scores. Shared state is kept apart."""
 
 import contextlib
 import sys
@@ -50,13 +50,16 @@ def world():
         ("Counted", {"licences": 1, "worker_processes": 2, "pool": True}),
     ],
 )
-def test_copies_that_cannot_share_a_process_are_refused(name, kwargs, world):
-    with pytest.raises(EnvError, match="worker_processes=N"), opened(name, **kwargs) as env:
+def test_too_few_processes_for_copies_that_share_state_are_refused(name, kwargs, world):
+    with pytest.raises(EnvError, match="worker_processes=N"), opened(name, **{"worker_processes": 0} | kwargs) as env:
         env.reset(seed=1)
+    with opened(name, **kwargs | {"worker_processes": 3}) as env:
+        assert len(env.reset(seed=1)[0]) == 3
 
 
 @pytest.mark.parametrize(("name", "kwargs"), [("InModule", {}), ("Counted", {"licences": 1})])
 def test_a_single_copy_is_refused_before_training_if_evaluations_would_disturb_it(name, kwargs, world):
+    kwargs = kwargs | {"worker_processes": 0}
     with opened(name, 1, **kwargs) as env, pytest.raises(EnvError, match="worker_processes=N"):
         env.reset(seed=1)
         gpu_envs.evaluator(through_the_door, f"{FILE}:{name}", 5, "cpu", kwargs, lambda step: step)
@@ -79,10 +82,8 @@ def test_workers_play_the_episodes_that_one_process_would():
     assert torch.equal(alone.scores["success"], shared.scores["success"])
 
 
-def test_harmless_sharing_passes_and_what_cannot_be_tested_is_named(caplog):
+def test_harmless_sharing_passes(caplog):
     assert scored("Globally").returns.tolist() == [5] * 6 and not caplog.text
-    scored("Unseeded")
-    assert "changes WORLD" in caplog.text and "worker_processes=N" in caplog.text
 
 
 def test_a_reset_without_a_seed_does_not_go_on_from_the_checks():
@@ -326,7 +327,7 @@ def test_scripts_learn_with_any_action_space(script, name, without_export):
 @pytest.mark.parametrize(
     ("name", "finding"),
     [
-        ("InModule", "FAULT.*worker_processes=N"),
+        ("InModule --env-kwargs worker_processes=0", "FAULT.*worker_processes=N"),
         ("Rounded", "FAULT.*correct its observation space"),
         ("Old", "FAULT.*FromGym"),
         ("Sideways", r"FAULT.*\(3, 7\)"),

@@ -148,4 +148,4 @@ def test_groups_start_from_one_task_and_each_reset_from_a_new_one(make, env_id):
 
 def test_a_simulator_that_ignores_its_seed_cannot_form_groups():
     with pytest.raises(EnvError, match="use the seed"):
-        gpu_envs.make(f"{SIM}:Noise", 2).reset(seed=1, options={"group_size": 2})
+        gpu_envs.make(f"{ROOT}/tests/process_habits.py:OnlyUnseeded", 64).reset(seed=1, options={"group_size": 2})

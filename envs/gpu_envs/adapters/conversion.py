@@ -35,9 +35,12 @@ class Observations:
             raise EnvError(f"Tensors cannot hold observations of {box.dtype}: declare another dtype in {original}.")
         self.original, self.space, self._shown = original, box, lay_out(shown)
         self.parts = self._shown if children(original) else ()
+        self._usual = (box.shape, box.dtype) if isinstance(original, spaces.Box) else None
 
     def one(self, obs: Any) -> np.ndarray:
         """A new array, whatever the simulator does with its own afterwards."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._usual:
+            return obs.copy()
         return self._convert(obs, ())
 
     def many(self, obs: Any, count: int) -> np.ndarray:

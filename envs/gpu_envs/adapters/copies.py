@@ -1,23 +1,28 @@
 """Separate copies of a simulator, stepped one after another."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, Protocol, cast
 
 import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..errors import EnvError, close_all
 from ..interface import Env
 from ..interface.action_layout import random_action
 from ..interface.attributes import apply
 from ..interface.reading import USUAL, Reading
-from ..randomness import seed_globals, separate_randomness
+from ..randomness import any_seeds, seed_globals, separate_randomness
+from .context import Context, change, settings
 from .goals import Judge
 from .host import Arrays, Description, HostEnv, Simulators
 from .independence import require_independent
 from .reader import Reader, Scores
+from .wrappers import refuse_normalisers
 
 STEP = "observation, reward, terminated, truncated, info"
 OLD_INTERFACE = "That is Gym's old interface. Name a function that returns gpu_envs.FromGym(simulator) instead."
@@ -39,11 +44,38 @@ class Copy(Protocol):
     def step(self, action: np.ndarray) -> Outcome: ...
 
 
+class InContext:
+    """A copy with a folder or generators that the others in its group do not share."""
+
+    def __init__(self, copy: Copy, context: Context) -> None:
+        self.copy, self.context, self.infos = copy, context, copy.infos
+        self.env, self.description, self.readers = copy.env, copy.description, copy.readers
+
+    def reset(self, seed: int | None) -> Arrays:
+        if seed is not None and self.context.states:
+            self.context.seed(seed)
+        with self.context:
+            return self.copy.reset(seed)
+
+    def step(self, action: np.ndarray) -> Outcome:
+        with self.context:
+            outcome = self.copy.step(action)
+        self.infos = self.copy.infos
+        return outcome
+
+
 class Copies(Simulators):
-    def __init__(self, copies: Sequence[Copy], reading: Reading = USUAL) -> None:
+    has_stepped = False
+
+    def __init__(self, copies: Sequence[Copy], reading: Reading = USUAL, contexts: Sequence[Context] = ()) -> None:
+        """`contexts` has the settings that each was made in."""
         if len({id(copy.env.unwrapped) for copy in copies}) < len(copies):
             raise EnvError("The factory gave the same simulator twice: make a new one in each call.")
         self.copies, self.description = copies, replace(copies[0].description, can_wait=True)
+        self.contexts = contexts or [Context(generators=())] * len(copies)
+        self._players = copies
+        if any(context.settings != self.contexts[0].settings for context in self.contexts):
+            self._set_apart(())
         self.latest: Sequence[Arrays] = ()
         self.judge: Judge | None = getattr(copies[0], "judge", None)
         self.goals = self.judge and self.judge.goals
@@ -51,57 +83,82 @@ class Copies(Simulators):
 
     def try_out(self) -> None:
         """One step shows the masks and privileged readings that reset() leaves out. Then two copies are compared."""
-        first = self.copies[0]
+        first, before = self._players[0], settings()
         with separate_randomness():
             seed_globals(0)
             mask = first.reset(0).get("action_mask")
             with contextlib.suppress(Exception):  # a fault will show in training, where a worker can be restarted
                 first.step(random_action(self.description.action_space, mask, np.random.default_rng(0)))
+        refuse_normalisers(first.env)  # some make their moments at the first observation
         if self.judge and first.infos:
             self.judge.info.learn(first.infos[0])
         for reader in first.readers:
             reader.settle(first.readers)
         if len(self.copies) > 1:
-            require_independent(first, self.copies[1])
+            if settings() != before:
+                change(settings(), before)
+                self._set_apart(())
+            if generators := require_independent(*self._players[:2]):
+                self._set_apart(generators)
+
+    def _set_apart(self, generators: Collection[str]) -> None:
+        """It costs each copy microseconds a step, so only those that change a setting or use a generator pay."""
+        self.contexts = [Context(context.settings, generators) for context in self.contexts]
+        self._players = list(map(InContext, self.copies, self.contexts))
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         if not self.copies[0].readers[0].settled:
             self.try_out()
-            seeds = seeds or any_seeds(len(self.copies))
-        self.latest = [copy.reset(seeds[index] if seeds else None) for index, copy in enumerate(self.copies)]
+        if not (seeds or self.latest):  # or they would go on from the fixed seeds of the trial
+            seeds = any_seeds(len(self.copies))
+        self.latest = [copy.reset(seeds[index] if seeds else None) for index, copy in enumerate(self._players)]
         return stack(self.latest) | self.scores.start() | self._goal_info(stepped=False)
 
     def step(self, actions: np.ndarray, cut: np.ndarray, waiting: np.ndarray | None = None) -> Arrays:
         seen: list[Arrays] = []
-        final, rewards, ends = [], [], []
-        for index, (copy, cut_here) in enumerate(zip(self.copies, cut.tolist(), strict=True)):
+        final, rewards, cuts, any_differs = [], [], cut.tolist(), False
+        terminations, truncations = np.zeros(len(cuts), bool), np.zeros(len(cuts), bool)
+        for index, copy in enumerate(self._players):
             if waiting is not None and waiting[index]:
                 seen.append(self.latest[index])
                 final.append(self.latest[index])
                 rewards.append(np.zeros(len(agents)) if (agents := self.description.agents) else 0.0)
-                ends.append((False, False))
                 continue
             following, result, reward, terminated, truncated = copy.step(actions[index, ...])
-            truncated = truncated or cut_here
             if copy.infos:
                 self.scores.note(index, copy.infos)
-            seen.append(copy.reset(None) if terminated or truncated else following)
+            if terminated or truncated or cuts[index]:
+                terminations[index], truncations[index] = terminated, truncated or cuts[index]
+                following = copy.reset(None)
+            any_differs |= following is not result
+            seen.append(following)
             final.append(result)
             rewards.append(reward)
-            ends.append((terminated, truncated))
-        flags, self.latest = np.array(ends, dtype=bool).T.copy(), seen
-        outcome = {"reward": np.array(rewards, dtype=np.float32), "terminated": flags[0], "truncated": flags[1]}
-        outcome |= self._goal_info(stepped=True)
-        return {**outcome, **stack(seen), **stack(final, prefix="final_"), **self.scores.take(flags[0] | flags[1])}
+        self.latest, self.has_stepped = seen, True
+        outcome = {"reward": np.array(rewards, np.float32), "terminated": terminations, "truncated": truncations}
+        if self.judge:
+            outcome |= self._goal_info(stepped=True)
+        for name in seen[0]:
+            outcome[name] = np.array([row[name] for row in seen])
+        for name in final[0]:
+            outcome["final_" + name] = np.array([row[name] for row in final]) if any_differs else outcome[name].copy()
+        outcome |= self.scores.nothing or self.scores.take(terminations | truncations)
+        return outcome
 
     def close(self) -> None:
-        close_all(copy.env for copy in self.copies)
+        closers = (partial(self._within, index, copy.env.close) for index, copy in enumerate(self.copies))
+        close_all(SimpleNamespace(close=close) for close in closers)
 
     def each(self, verb: str, name: str, *given: Any) -> list[Any]:
-        return [getattr(copy, "apply", partial(apply, copy.env))(verb, name, *given) for copy in self.copies]
+        methods = (getattr(copy, "apply", partial(apply, copy.env)) for copy in self.copies)
+        return [self._within(index, method, verb, name, *given) for index, method in enumerate(methods)]
 
     def originals(self) -> list[Any]:
         return [copy.env.unwrapped for copy in self.copies]
+
+    def _within(self, index: int, method: Callable[..., Any], *args: Any) -> Any:
+        with self.contexts[index] if self._players is not self.copies else contextlib.nullcontext():
+            return method(*args)
 
     def _goal_info(self, stepped: bool) -> Arrays:
         if not (self.judge and self.judge.info.size):
@@ -119,21 +176,19 @@ def require_apart(env: Env, other: Env) -> None:
     if copies_in(env) and copies_in(other):
         with separate_randomness():
             env.reset(seed=0), other.reset(seed=0)
-        require_independent(copies_in(env)[0], copies_in(other)[0])
+        contexts = [Context(cast(Any, each).simulators.context.settings, ()) for each in (env, other)]
+        require_independent(*map(InContext, (copies_in(env)[0], copies_in(other)[0]), contexts))
 
 
-def any_seeds(count: int) -> list[int]:
-    """For a reset without a seed, which would otherwise go on from the fixed seeds of a trial."""
-    return np.random.randint(2**31 - 1, size=count).tolist()
-
-
-def stack(rows: Sequence[Arrays], prefix: str = "") -> Arrays:
-    return {prefix + name: np.array([row[name] for row in rows]) for name in rows[0]}
+def stack(rows: Sequence[Arrays]) -> Arrays:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 def unpack(result: Any, method: str, names: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != len(names.split()):
+    if not isinstance(result, (tuple, list)) or len(result) != names.count(",") + 1:
         is_old = "infos" not in names and (method == "reset" or (isinstance(result, tuple) and len(result) == 4))
+        # FromGym is for one simulator, and not for a batch of them in tensors.
+        is_old = is_old and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
         raise EnvError(
             f"The simulator's {method}() must return ({names}), as in Gymnasium 1.0 and PettingZoo 1.24."
             + f" {OLD_INTERFACE}" * is_old
@@ -142,7 +197,7 @@ def unpack(result: Any, method: str, names: str) -> Any:
 
 
 def one_number(reward: Any) -> float:
-    if isinstance(reward, float | int):
+    if isinstance(reward, (float, int)):
         return reward
     if reward is None or np.size(reward) != 1:
         raise EnvError(f"A reward must be one number, not {reward!r}.")

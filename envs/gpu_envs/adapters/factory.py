@@ -4,19 +4,27 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from ..errors import EnvError, suggest
+from ..generators import GENERATORS
 from ..interface import AsyncEnv, Env
 from ..interface.reading import READING_OPTIONS, Reading
+from .context import Context, own_copy
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
 FAILURE_OPTIONS = ("step_timeout", "max_failures")
 WORKER_OPTIONS = ("worker_processes", *FAILURE_OPTIONS)  # they change no episode
 CHUNK_OPTIONS = ("action_chunk", "chunk_gamma")
 SECRET_NAME = re.compile(r"(key|token|secret|passw(or)?d|passphrase|pwd|credentials?|auth|\bpin)(?![a-z])")
+
+
+class Made(NamedTuple):
+    simulator: Any
+    context: Context
+    """Its folder and settings. The generators are its group's."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,22 @@ class Factory:
     """Arguments that an evaluation gives it unless the user has, such as a held-out split."""
     is_ours: bool = False
     """Whether this package wrote its signature."""
+    left_by_import: Mapping[str, Any] = field(default_factory=dict)
+    """What importing its module did to the process, as the start of a `Context`."""
+    ready: list[Made] = field(default_factory=list)
+    """Simulators that it gives before it builds any."""
+    on_made: Callable[[Made], object] | None = None
 
     @property
     def adapter_options(self) -> set[str]:
         """The arguments that go to the adapter around it."""
         options = {*READING_OPTIONS, *(() if self.is_batched else (*WORKER_OPTIONS, "max_episode_steps"))}
         return {*options, *CHUNK_OPTIONS} - self.parameters.keys()
+
+    @property
+    def takes_time_limit(self) -> bool:
+        """Whether `max_episode_steps` counts our steps. A constructor's own argument may count anything."""
+        return "max_episode_steps" in self.adapter_options or self.env_id.startswith("gym:")
 
     @property
     def takes_any(self) -> bool:
@@ -70,11 +88,6 @@ class Factory:
     def for_evaluation(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**kwargs, **{name: x for name, x in self.evaluation_kwargs.items() if kwargs.get(name) is None}}
 
-    def starting_with(self, made: list[Any]) -> "Factory":
-        """One that gives these simulators before it builds any."""
-        left = list(made)
-        return replace(self, build=lambda **kwargs: left.pop(0) if left else self.build(**kwargs))
-
     def check(self, kwargs: Mapping[str, Any]) -> None:
         named = {n: p for n, p in self.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         for name in kwargs:
@@ -86,11 +99,23 @@ class Factory:
             if parameter.default is parameter.empty and name not in (*kwargs, *SET_BY_MAKE):
                 raise EnvError(f"{self.env_id} needs the argument {name}: add --env-kwargs {name}=VALUE.")
 
+    def context(self) -> Context:
+        """For a group of its simulators. Our own environments draw from the run's generators."""
+        return Context(self.left_by_import, () if self.is_ours else GENERATORS)
+
     def __call__(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Any:
+        """The simulator alone, made without any effect on the caller's process."""
+        with self.context():
+            return self.make(kwargs, **where_taken).simulator
+
+    def make(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Made:
         """`where_taken` goes only to a factory that names those arguments, or is batched."""
+        if self.ready:
+            return self.ready.pop(0)
         extra = {name: value for name, value in where_taken.items() if self.is_batched or name in self.parameters}
         try:
-            return self.build(**extra, **kwargs)
+            with (context := Context(self.left_by_import, generators=())):
+                made = Made(self.build(**extra, **own_copy(dict(kwargs))), context)
         except gymnasium.error.Error as error:
             raise EnvError(f"Gymnasium cannot make {self.env_id}: {error}") from None
         except TypeError as error:
@@ -100,6 +125,9 @@ class Factory:
             if found and found[1] in extra:
                 raise EnvError(f"The constructor of {self.env_id} must take num_envs and device.") from None
             raise
+        if self.on_made:
+            self.on_made(made)
+        return made
 
     def _unknown(self, name: str) -> EnvError:
         known = [

@@ -17,8 +17,9 @@ from ..interface.reading import USUAL, Reading
 from .copies import OLD_INTERFACE, STEP, Outcome, one_number, unpack
 from .factory import SET_BY_MAKE, Factory, keywords, parameters_of
 from .goals import judge_of
-from .host import Arrays
+from .host import Arrays, Description
 from .reader import Reader
+from .wrappers import time_limit_of
 
 MASK_METHOD = "action_masks"
 
@@ -65,8 +66,8 @@ class GymnasiumCopy:
         self.env, self.readers, self.observations = env, [self.reader], self.reader.observations
         self.method = mask_method(env) if self.reader.reading.action_masks else None
         self.infos: Sequence[Any] = ()
-        limit = getattr(env.spec, "max_episode_steps", None) or getattr(env, "_max_episode_steps", None)
-        self.description = self.reader.describe(limit)
+        self.takes_int = isinstance(env.action_space, gymnasium.spaces.Discrete) and self.reader.actions.unchanged
+        self.description: Description = like.description if like else self.reader.describe(time_limit_of(env))
         self.judge = None if like else judge_of(env, self.observations.parts)
 
     def reset(self, seed: int | None) -> Arrays:
@@ -74,8 +75,10 @@ class GymnasiumCopy:
         return self.reader.one(obs, info, False, self.method)
 
     def step(self, action: np.ndarray) -> Outcome:
-        obs, reward, terminated, truncated, info = unpack(self.env.step(self.reader.actions.one(action)), "step", STEP)
-        self.infos = (info,) if info else ()
+        result = self.env.step(int(action) if self.takes_int else self.reader.actions.one(action))
+        is_usual = type(result) is tuple and len(result) == 5
+        obs, reward, terminated, truncated, info = result if is_usual else unpack(result, "step", STEP)
+        self.infos, terminated, truncated = (info,) if info else (), bool(terminated), bool(truncated)
         # Nothing acts after the task's end, where the method may fail.
-        seen = self.reader.one(obs, info, bool(terminated or truncated), None if terminated else self.method)
-        return seen, seen, one_number(reward), bool(terminated), bool(truncated)
+        seen = self.reader.one(obs, info, terminated or truncated, None if terminated else self.method)
+        return seen, seen, one_number(reward), terminated, truncated

@@ -1,21 +1,32 @@
 """Whether two copies of a simulator leave each other alone when they share a process."""
 
 import math
-import reprlib
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import EnvError, warn
+from ..errors import EnvError
+from ..generators import comparable_states, used_since
 from ..interface.action_layout import random_action
 from ..randomness import seed_globals, separate_randomness
+from .shared_values import values_in_reach
 
 T = TypeVar("T")
 MOST_STEPS, SECONDS = 24, 0.1  # of one trial
 OWN_PROCESSES = "Give each copy a process: --env-kwargs worker_processes=N, where N is --num-envs."
+
+
+class SharedState(EnvError):
+    """Copies need a process each. They get one, unless the user has chosen the number of processes."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding} {OWN_PROCESSES}"
 
 
 class Trial:
@@ -23,13 +34,15 @@ class Trial:
 
     def __init__(self, copy: Any) -> None:
         self.copy, self.over = copy, True
+        self.generators: set[str] = set()
 
     def start(self, seed: int) -> None:
         self.random, self.over = np.random.default_rng(seed), True
 
-    def advance(self) -> bytes | None:
+    def advance(self, watching: bool = False) -> bytes | None:
         """What the next reset or step gives, or None if it fails."""
         seed_globals(seed := int(self.random.integers(2**31)))  # copies may share these generators
+        before = comparable_states() if watching else None
         try:
             if self.over:
                 self.seen, reward, self.over = self.copy.reset(seed), None, False
@@ -40,13 +53,14 @@ class Trial:
         except Exception:  # a fault of its own will show in training, where a worker can be restarted
             self.over = True
             return None
+        self.generators |= used_since(before) if before else set()
         return repr((reward, self.over)).encode() + self.seen["obs"].tobytes()
 
-    def alone(self, steps: int, seconds: float = math.inf) -> list[bytes | None]:
+    def alone(self, steps: int, seconds: float = math.inf, watching: bool = False) -> list[bytes | None]:
         self.start(0)
-        due, results = time.monotonic() + seconds, [self.advance(), self.advance()]
+        due, results = time.monotonic() + seconds, [self.advance(watching), self.advance(watching)]
         while len(results) < steps and time.monotonic() < due:
-            results.append(self.advance())
+            results.append(self.advance(watching))
         return results
 
     def repeats_beside(self, other: "Trial", results: list[bytes | None]) -> bool:
@@ -59,6 +73,19 @@ class Trial:
                 return False
         return True
 
+    def value_changed_by(self, other: "Trial", steps: int) -> str | None:
+        """For one that ignores its seed: the name of anything in its reach that the other's steps change."""
+        before, due = values_in_reach(self.copy.env.unwrapped), time.monotonic() + 5 * SECONDS
+        other.start(2)
+        for step in range(steps):
+            other.advance()
+            now = values_in_reach(self.copy.env.unwrapped)
+            if path := next((path for path in now if now[path] != before.get(path)), None):
+                return path.rpartition(".module.")[2].rpartition(".class.")[2]
+            if step and time.monotonic() > due:
+                break
+        return None
+
     def play_out(self, steps: int) -> None:
         """Some simulators count on from one episode to the next, so a short one is not left half played."""
         for _ in range(steps):
@@ -66,54 +93,68 @@ class Trial:
                 self.advance()
 
 
-def require_independent(copy: Any, other: Any) -> None:
-    """One plays alone, and then again while the other takes turns with it. Both need a seeded reset afterwards."""
+def require_independent(copy: Any, other: Any) -> set[str]:
+    """One plays alone, and then again while the other takes turns with it. Both need a seeded reset afterwards.
+
+    Returns the global generators that they use.
+    """
     name, ours, theirs = type(copy.env.unwrapped).__name__, Trial(copy), Trial(other)
     with separate_randomness():
-        before, results = shared_values(copy.env), ours.alone(MOST_STEPS, SECONDS)
-        repeats = ours.repeats_beside(theirs, results)
-        # Only a simulator that repeats itself alone shows, by failing to, that its neighbour disturbs it.
-        # It must do so twice running, since a start may depend on where the copy's own last episode stopped.
-        if not repeats and all(
-            ours.alone(len(results)) == results == ours.alone(len(results)) and not ours.repeats_beside(theirs, results)
-            for _ in range(3)
-        ):
-            raise EnvError(
-                f"Copies of {name} share state: one's results change when another is stepped beside it. Keep what "
-                f"changes on self, and share nothing through a module, a class or one engine. Or: {OWN_PROCESSES}"
-            )
+        results = ours.alone(MOST_STEPS, SECONDS, watching=True)
+        if not ours.repeats_beside(theirs, results):
+            # Only a simulator that repeats itself alone shows, by failing to, that its neighbour disturbs it.
+            # It must do so twice running, since a start may depend on where the copy's own last episode stopped.
+            if all(
+                ours.alone(len(results)) == results == ours.alone(len(results))
+                and not ours.repeats_beside(theirs, results)
+                for _ in range(3)
+            ):
+                raise SharedState(f"Copies of {name} share state: one's results change when another is stepped.")
+            if changed := ours.value_changed_by(theirs, len(results)):
+                raise SharedState(f"Copies of {name} share state: each changes {changed}, which all can reach.")
         ours.play_out(len(results) - 2)
         theirs.play_out(len(results) - 2)
-    changed = [] if repeats else [key for key, value in shared_values(copy.env).items() if before.get(key) != value]
-    if changed:
-        warn(
-            f"{name} changes {', '.join(changed)}, which all its copies share. It does not repeat itself under one "
-            f"seed, so whether that does harm cannot be tested. If it does: {OWN_PROCESSES}"
-        )
+    return ours.generators
 
 
-def shared_values(env: Any) -> dict[str, str]:
-    """The start of each plain value in the simulator's classes and in its module, as text."""
-    kind, short = type(env.unwrapped), reprlib.Repr()
-    short.maxdict = short.maxlist = 32
-    short.maxlevel, short.maxother = 2, 200
-    owners = [*kind.__mro__, *filter(None, [sys.modules.get(kind.__module__)])]
-    return {
-        name: short.repr(value)
-        for owner in owners
-        for name, value in vars(owner).items()
-        if isinstance(value, dict | list | int | float | np.ndarray | np.generic) and not name.startswith("__")
-    }
+def require_independent_processes(env_id: str, workers: Any, count: int) -> None:
+    """Processes do not part copies that share a file or a server. All start alike, so their resets cannot conflict."""
+    space = workers.description.action_space
+
+    def first_rows_results(others_move: bool) -> list[bytes]:
+        seen, results = workers.reset([0] * count), []
+        random, nothing_cut = np.random.default_rng(0), np.zeros(count, bool)
+        due = time.monotonic() + 20 * SECONDS
+        while len(results) < MOST_STEPS and (len(results) < 2 or time.monotonic() < due):
+            for row in (1, 0):
+                masks = seen.get("action_mask", [None] * count)
+                action = random_action(space, masks[row], np.random.default_rng(random.integers(2**31)))
+                if others_move or not row:
+                    seen = workers.step(np.array([action] * count), nothing_cut, np.arange(count) != row)
+            results.append(seen["obs"][0].tobytes() + seen["reward"][0].tobytes())
+        return results
+
+    def agree(one: list[bytes], other: list[bytes]) -> bool:
+        return all(a == b for a, b in zip(one, other, strict=False))
+
+    if count > 1 and workers.description.can_wait:
+        alone = first_rows_results(False)
+        if all(
+            not agree(alone, first_rows_results(True)) and agree(alone, first_rows_results(False)) for _ in range(2)
+        ):
+            raise EnvError(
+                f"Copies of {env_id} disturb each other even in separate processes, as through a file or a server. "
+                "Give each its own, such as a folder from tempfile.mkdtemp() in the constructor."
+            )
 
 
 def another(env_id: str, build: Callable[[], T]) -> T:
-    """A further copy, where this process has one already."""
+    """A further copy, where this process has made one already."""
     try:
         return build()
     except (MemoryError, EnvError):
         raise
     except Exception as error:
-        raise EnvError(
-            f"{env_id} was made once, but another copy in this process failed with {type(error).__name__}: {error}\n"
-            f"Evaluation needs copies of its own too. {OWN_PROCESSES}"
+        raise SharedState(
+            f"{env_id} was made once, but another copy in this process failed with {type(error).__name__}: {error}."
         ) from error

@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from ..errors import EnvError
 
+SPACES = ("observation_space", "action_space")
+
 
 def space_from_gym(space: Any) -> Any:
     if isinstance(space, spaces.Space):
@@ -29,15 +31,29 @@ def space_from_gym(space: Any) -> Any:
     raise EnvError(f"Gym's {type(space).__name__} spaces are not supported.")
 
 
+def refuse_lists(simulator: Any) -> None:
+    if any(isinstance(getattr(simulator, name, None), list | tuple | dict) for name in SPACES):
+        raise EnvError(
+            f"{type(simulator).__name__} has a space for each of several agents, in a form that is not supported. "
+            "Write a pettingzoo.ParallelEnv around it, whose reset() and step() give a dict by agent."
+        )
+
+
+def spaces_from_gym(simulator: Any) -> list[Any]:
+    refuse_lists(simulator)
+    if missing := [name for name in SPACES if getattr(simulator, name, None) is None]:
+        raise EnvError(f"{type(simulator).__name__} is no simulator of Gym's, as it has no {' or '.join(missing)}.")
+    return [space_from_gym(getattr(simulator, name)) for name in SPACES]
+
+
 class FromGym(gymnasium.Env[Any, Any]):
     """A lone `done` is the task's end, unless `info["TimeLimit.truncated"]` says that time ran out."""
 
     def __init__(self, simulator: Any) -> None:
+        self.observation_space, self.action_space = spaces_from_gym(simulator)
         self.simulator, self.takes_seed = simulator, "seed" in inspect.signature(simulator.reset).parameters
-        self.observation_space = space_from_gym(simulator.observation_space)
-        self.action_space = space_from_gym(simulator.action_space)
         self._max_episode_steps = getattr(simulator, "_max_episode_steps", None)
-        for name in ("action_masks", "compute_reward"):
+        for name in ("action_masks", "compute_reward", "compute_terminated", "render"):
             if hasattr(simulator, name):
                 setattr(self, name, getattr(simulator, name))
 

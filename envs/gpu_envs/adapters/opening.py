@@ -6,47 +6,85 @@ from typing import Any
 
 import gymnasium
 
-from ..errors import EnvError, TextActions
+from ..errors import EnvError, TextActions, close_all
 from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
+from .context import Context
 from .copies import OLD_INTERFACE, Copies
-from .factory import Factory
+from .factory import Factory, Made
 from .gymnasium import GymnasiumCopy
 from .host import Simulators
 from .independence import another
+from .old_gym import refuse_lists, spaces_from_gym
 from .pettingzoo import PettingZooCopy
 from .tuple_team import TupleTeam, is_team
 from .vector import open_vector
+from .wrappers import refuse_normalisers
 
 
 def open_simulators(
-    factory: Factory, kwargs: Mapping[str, Any], count: int, first: Any, reading: Reading = USUAL
+    factory: Factory, kwargs: Mapping[str, Any], count: int, first: Made, group: Context, reading: Reading = USUAL
 ) -> Simulators:
-    """`first` is what the factory gave when it was asked for `count`."""
-    if isinstance(first, Simulators):
+    """`first` is what the factory gave when it was asked for `count`, inside `group`, whose generators they keep."""
+    if isinstance(first.simulator, Simulators):
         reading.refuse_names(factory.env_id)
-        return first
-    if isinstance(first, gymnasium.vector.VectorEnv):
-        if "num_envs" not in factory.parameters:
-            first.close()
-            raise EnvError(f"{factory.env_id} makes a vector environment, so it must take the argument num_envs.")
-        return open_vector(first, count, lambda size: factory(kwargs, num_envs=size, device="cpu"), reading)
-    adapt, build = adapter_for(first, factory.env_id), partial(factory, kwargs, device="cpu")
-    model = adapt(first, reading)
-    copies = build_copies(lambda index: adapt(another(factory.env_id, build), like=model) if index else model, count)
-    return Copies(copies, reading)
+        return first.simulator
+    made = [first]
+
+    def make(size: int | None = None) -> Any:
+        sizes = {"num_envs": size} if size else {}
+        made.append(another(factory.env_id, partial(factory.make, kwargs, device="cpu", **sizes)))
+        return made[-1].simulator
+
+    def open_copy(index: int, like: Any = None) -> Any:
+        simulator = make() if index else first.simulator
+        with made[-1].context:
+            return adapt(simulator, reading, like)
+
+    with group:
+        try:
+            with first.context:
+                refuse_normalisers(first.simulator)
+            if isinstance(first.simulator, gymnasium.vector.VectorEnv):
+                if "num_envs" not in factory.parameters:
+                    raise EnvError(
+                        f"{factory.env_id} makes a vector environment, so it must take the argument num_envs."
+                    )
+                simulators = open_vector(first.simulator, count, make, reading)
+            else:
+                with first.context:
+                    adapt = adapter_for(first.simulator, factory.env_id)
+                model = open_copy(0)
+                copies = build_copies(lambda index: open_copy(index, model) if index else model, count)
+                simulators = Copies(copies, reading, [each.context for each in made])
+        except EnvError:
+            for simulator, context in made:
+                with context:
+                    close_all([simulator] if hasattr(simulator, "close") else [])
+            raise
+    group.settings |= first.context.settings
+    simulators.context = group
+    if isinstance(simulators, Copies) and simulators.judge:
+        simulators.judge.context = group
+    return simulators
 
 
 def adapter_for(simulator: Any, env_id: str) -> Any:
     if isinstance(simulator, gymnasium.Env):
         if isinstance(getattr(simulator, "action_space", None), gymnasium.spaces.Text):
             raise TextActions(f"The actions of {env_id} are Text: train it with grpo_lm_gpu.")
+        refuse_lists(simulator)
         return team_copy if is_team(simulator) else GymnasiumCopy
     bases = {base.__name__: base.__module__ for base in type(simulator).__mro__}  # they may not be installed
     if "ParallelEnv" in bases:
         return PettingZooCopy
-    hint = " Its agents take turns: return pettingzoo.utils.aec_to_parallel(env)." if "AECEnv" in bases else ""
-    if bases.get("Env") == "gym.core":
+    hint = ""
+    if "AECEnv" in bases and getattr(simulator, "metadata", {}).get("is_parallelizable"):
+        hint = " Its agents all act before anything changes, so return pettingzoo.utils.aec_to_parallel(env)."
+    elif "AECEnv" in bases:
+        hint = " Games whose state changes after each agent's turn are not supported."
+    elif bases.get("Env") == "gym.core":
+        spaces_from_gym(simulator)  # what FromGym would refuse is refused now
         hint = f" It is a gym.Env. {OLD_INTERFACE}"
     raise EnvError(
         f"{env_id} made a {type(simulator).__name__}, which derives from none of gpu_envs.BatchedEnv, "

@@ -96,7 +96,10 @@ def without_mask(space: Space) -> Space:
 
 
 class PettingZooCopy:
-    """An agent that is out, or not yet in, sees zeros, earns nothing and has its action ignored."""
+    """An agent that is out, or not yet in, sees zeros, earns nothing and has its action ignored.
+
+    One that is in `agents` but got no observation sees zeros too, and is still alive.
+    """
 
     def __init__(self, env: Any, reading: Reading = USUAL, like: "PettingZooCopy | None" = None) -> None:
         """With `like`, it is read as that copy is."""
@@ -127,6 +130,7 @@ class PettingZooCopy:
 
     def reset(self, seed: int | None) -> Arrays:
         obs, infos = reset_of(self.env, seed, "observations, infos")
+        self.left: set[Any] = set()  # agents whose episode is over, which some simulators go on listing
         return self._see(obs, infos, self.world.read(), shown=self.env.agents, alive=self.env.agents)
 
     def step(self, action: np.ndarray) -> Outcome:
@@ -144,9 +148,16 @@ class PettingZooCopy:
         survivors = set() if terminations.get(EVERYONE) else survivors
         going_on = {name for name in self.env.agents if name in survivors and not truncations.get(name)}
         going_on = set() if truncations.get(EVERYONE) else going_on
+        if unseen := present - obs.keys() - self.left:  # they wait for their turn, unless they were told otherwise
+            cut = {name for name in unseen if truncations.get(name) or truncations.get(EVERYONE)}
+            is_over = not going_on and (any(terminations.values()) or any(truncations.values()))
+            waiting = set() if is_over else unseen.intersection(self.env.agents) - cut
+            survivors |= {name for name in cut | waiting if not (terminations.get(name) or terminations.get(EVERYONE))}
+            going_on |= waiting & survivors
+        self.left = (self.left | present) - going_on
         terminated = not survivors and any(terminations.values())
         world = self.world.read() if going_on else self.world.read_last(needed=not terminated)
-        final = self._see(obs, infos, world, shown=present & obs.keys(), alive=survivors)
+        final = self._see(obs, infos, world, shown=present, alive=survivors)
         following = final if going_on == present else self._see(obs, infos, world, shown=going_on, alive=going_on)
         return following, final, reward, terminated, not going_on and not terminated
 
@@ -161,14 +172,14 @@ class PettingZooCopy:
         seen = {"obs": self.no_obs.copy(), "alive": np.array([name in alive for name in self.names])}
         masks, privileged = self.no_mask.copy(), []
         for index, (name, reader) in enumerate(zip(self.names, self.readers, strict=True)):
-            if name in shown:
+            if is_shown := name in shown and name in obs:
                 own = reader.one(obs[name], infos.get(name), ended=True)
                 seen["obs"][index, : own["obs"].size] = own["obs"].ravel()
                 if MASK in own and name in alive:
                     allowed = self.actions[index].combinations(own[MASK])
                     masks[index, : allowed.size] = allowed
             if reader.has_state:
-                privileged.append(own["state"] if name in shown else np.zeros(reader.state_size, np.float32))
+                privileged.append(own["state"] if is_shown else np.zeros(reader.state_size, np.float32))
         if any(reader.masked for reader in self.readers):
             seen[MASK] = masks
         if world is not None or privileged:  # a central critic sees the state in place of the observations

@@ -75,7 +75,7 @@ class Reader:
         if not self.settled:
             self.notice(info, mask)
         seen = {"obs": self.observations.one(obs)}
-        if self.has_state:
+        if self.info_sizes or self.observations.privileged:
             seen["state"] = self.state(obs, info)
         if self.masked or mask is not None:
             seen["action_mask"] = self.mask(mask, ended)

@@ -11,6 +11,7 @@ from ..interface.reading import MASK_NAMES, mask_in
 from ..randomness import seed_globals, separate_randomness
 from .copies import STEP, unpack
 from .gymnasium import mask_method, reset_of
+from .wrappers import time_limit_of
 
 
 def is_team(env: Any) -> bool:
@@ -38,7 +39,7 @@ class TupleTeam:
         self.env, self.unwrapped, self.method = env, env.unwrapped, mask_method(env)
         self.possible_agents = [f"agent_{index}" for index in range(len(env.action_space))]
         own_limit = getattr(env.unwrapped, "_max_episode_steps", None)
-        self.max_cycles = getattr(env.spec, "max_episode_steps", None) or own_limit
+        self.max_cycles = time_limit_of(env) or own_limit
         self.whole_mask: Any = None
 
     def observation_space(self, agent: str) -> Any:

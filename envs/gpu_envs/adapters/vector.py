@@ -14,16 +14,16 @@ from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
 from ..randomness import seed_globals, separate_randomness
 from .conversion import Observations
-from .copies import Copies, Outcome, any_seeds
+from .copies import Copies, Outcome
 from .gymnasium import MASK_METHOD, GymnasiumCopy
 from .host import Arrays, Description, Simulators
 from .reader import InfoRows, Reader, Scores
+from .wrappers import time_limit_of
 
 
 def open_vector(env: Any, count: int, make: Callable[[int], Any], reading: Reading = USUAL) -> Simulators:
     """`env` is `make(count)`."""
     if env.num_envs != count:
-        env.close()
         raise EnvError(f"The factory was asked for num_envs={count}, and made {env.num_envs} environments.")
     if autoreset_mode(env) != AutoresetMode.NEXT_STEP or isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         return Vector(env, reading)
@@ -45,7 +45,8 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 def describe(env: Any, observations: Observations, can_cut: bool) -> Description:
     inner = env.unwrapped
     specs = inner.get_attr("spec") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [env.spec]
-    limit, actions = getattr(specs[0], "max_episode_steps", None), ActionLayout(env.single_action_space)
+    limit = time_limit_of(env) or getattr(specs[0], "max_episode_steps", None)
+    actions = ActionLayout(env.single_action_space)
     return Description(
         observations.space, actions.space, limit, None, can_cut, observations.parts, actions.changed_parts
     )
@@ -116,8 +117,7 @@ class Vector(Simulators):
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         if not self.reader.settled:
-            self._try_out()
-            seeds = seeds or any_seeds(self.env.num_envs)
+            self.try_out()
         takes_a_list = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seen = self.source.reset(seed=seeds and (list(seeds) if takes_a_list else seeds[0]))
         return seen | self.scores.start()
@@ -149,7 +149,7 @@ class Vector(Simulators):
     def each(self, verb: str, name: str, *given: Any) -> list[Any]:
         return each_in(self.env, verb, name, *given)
 
-    def _try_out(self) -> None:
+    def try_out(self) -> None:
         """One step shows the masks and privileged readings that reset() leaves out."""
         count, random = self.env.num_envs, np.random.default_rng(0)
         with separate_randomness():
