@@ -42,7 +42,7 @@ def require_own(run: Path, trust: bool = False, simulator: bool = True) -> None:
         policy = run / folder.POLICY
         ledger.remember(*foreign.values(), *([policy.read_bytes()] if policy.is_file() else []))
     elif foreign:
-        raise refusal(run, ", ".join(foreign))
+        raise refusal(run, "; ".join(foreign))
 
 
 def refusal(run: Path, what: str) -> RunError:
@@ -74,7 +74,8 @@ class Opening:
         if args.get("trust_remote_code") and not ledger.is_known(task):
             yield f"the code of the model {args.get('model')}", task
         for env_id, kwargs in tasks_in(args["env_id"], self.config["env_kwargs"]) if simulator else ():
-            imports |= env_id.partition(":")[0] not in registry.PREFIXES or env_id.startswith(("gym:", "pettingzoo:"))
+            imports |= env_id.partition(":")[0] not in registry.PREFIXES or env_id.startswith("pettingzoo:")
+            imports |= env_id.count(":") > 1
             yield from self.of_simulator(env_id, kwargs, task)
         # Python then looks in the working folder for whatever it cannot import, also for a library's optional extras.
         has_travelled = not ledger.is_known(ledger.run_at(self.run, self.config))

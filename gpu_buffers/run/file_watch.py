@@ -30,7 +30,7 @@ LOADER = "gpu_envs.sources"  # it runs scripts and parts as well as simulators
 SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/run", "/lib", "/usr/lib", "/usr/share", "/System", "/Library")
 READERS_OF_SOURCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "zipimport")
 EVENTS = frozenset(("open", "exec", "os.listdir", "os.scandir", "os.rename", "ctypes.dlopen"))
-BUILDING = {"__init__", "make_from", "make_text", "open_in_worker"}
+BUILDING = {"__init__", "factory_of", "make_from", "make_text", "open_in_worker"}
 MOST_FILES = 100_000
 MOST_VERSIONS = 2
 """A file that changes more often is a channel from another program, and no data."""

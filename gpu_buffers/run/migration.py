@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .folder import CHECKPOINT, CONFIG, read_config
+from .settings import unsafe_defaults
 
 # These follow from the action space, so they are no longer stored.
 OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
@@ -18,7 +19,8 @@ SAME_FOR_CRITICS = {"privileged_keys": None}
 
 def stored_env_kwargs(config: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that make a run's environment as it was."""
-    return {**config["env_kwargs"], **({} if config.get("privileged") else SAME_FOR_CRITICS)}
+    kwargs = {name: x for name, x in config["env_kwargs"].items() if name not in unsafe_defaults(config)}
+    return {**kwargs, **({} if config.get("privileged") else SAME_FOR_CRITICS)}
 
 
 def kwargs_to_resume(run: Path) -> dict[str, Any]:

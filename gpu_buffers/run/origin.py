@@ -15,7 +15,7 @@ from .history import history_of
 from .inputs import files_of
 from .kept import require_ours
 from .migration import migrated
-from .settings import FREE_FLAGS, text_defaults, without_secrets
+from .settings import FREE_FLAGS, unsafe_defaults, without_secrets
 from .team_size import SHARED_WEIGHTS_ONLY, is_resized, resized
 
 INITIAL = "initial.pt"
@@ -58,7 +58,7 @@ def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]
 def method_of(run: Path, config: Mapping[str, Any], step: int) -> str:
     """The same for runs that differ only in their seeds, and in their parents' seeds."""
     ignored = {*FREE_FLAGS, "seed", "init_from", "env_kwargs"}
-    config, unused = without_secrets(config), {"worker_processes", *text_defaults(config)}
+    config, unused = without_secrets(config), {"worker_processes", *unsafe_defaults(config)}
     flags = {name: value for name, value in config["args"].items() if name not in ignored}
     kwargs = {name: value for name, value in config["env_kwargs"].items() if name not in unused}
     past = [config.get("origin", {}).get("method"), [(x["changed"], x["was"]) for x in history_of(run, config)]]

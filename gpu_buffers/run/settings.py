@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ FREE_FLAGS = frozenset(
     "keep_checkpoints "
     "log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
 )
+SECRET_WORD = re.compile("key|token|secret|pass|pwd|credential|auth|pin", re.IGNORECASE)
 
 
 def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, Any]:
@@ -69,10 +71,12 @@ def with_secrets(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return whole
 
 
-def text_defaults(config: Mapping[str, Any]) -> dict[str, str]:
-    """Those of an outside simulator's constructor, which version 0.2 recorded, and which may have been secrets."""
-    kwargs = config["env_kwargs"] if ":" in config["args"]["env_id"] else {}
-    return {name: x for name, x in kwargs.items() if isinstance(x, str) and name not in config["args"]["env_kwargs"]}
+def unsafe_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an outside simulator's constructor that version 0.2 recorded, although they may be secrets."""
+    prefix, colon, _ = config["args"]["env_id"].partition(":")
+    kwargs = config["env_kwargs"] if colon and prefix not in ("web", "miniwob") else {}
+    unset = {name: x for name, x in kwargs.items() if name not in config["args"]["env_kwargs"]}
+    return {name: x for name, x in unset.items() if isinstance(x, str) or SECRET_WORD.search(name)}
 
 
 def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Files:
@@ -130,7 +134,7 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
     }
     for name in sorted((old["env_kwargs"] | new["env_kwargs"]).keys() - free):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
-        is_dropped = name in text_defaults(old) and name not in new["env_kwargs"]
+        is_dropped = name not in old["args"]["env_kwargs"] | new["env_kwargs"]
         if (name in old["env_kwargs"] and not is_dropped) or name in new["args"]["env_kwargs"]:
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:

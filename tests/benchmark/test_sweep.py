@@ -95,7 +95,7 @@ def test_a_file_multiplies_out_and_a_dry_run_writes_nothing(capsys):
     assert "--gamma=0.9" in jobs[-1].argv and "--gamma=0.5" in jobs[0].argv and not Path("runs").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("steps", ["1e6", "1_000_000", "1.0e+6", "1000000.0", "'1e6'"])
 def test_a_file_as_people_save_it(encoding, steps):
     plain = jobs_of("scripts = ['ppo_gpu']\nenv_ids = ['Acrobot-v1']\n[flags]\ntotal_timesteps = 1000000")

@@ -37,7 +37,7 @@ def run_as_stored(module, flags):
 
 def printed_return(capsys, *argv):
     capsys.readouterr()
-    gatherrl(["eval", *argv])
+    gatherrl(["eval", *argv, "--trust"])
     return float(re.search(r"^return: (\S+)", capsys.readouterr().out, re.MULTILINE)[1])
 
 

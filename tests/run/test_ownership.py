@@ -135,7 +135,7 @@ def test_code_in_the_working_folder_is_the_users_unless_it_came_with_the_run(sen
     (sent / "script.py").write_bytes((sent / "script.py").read_bytes() + b"# edited\n")
     shutil.copy(sent / "script.py", "my_ppo.py")
     configure(sent, "sim.py:Sim", file="sim.py")
-    with pytest.raises(RunError, match=r"its script\.py, sim\.py"):
+    with pytest.raises(RunError, match=r"its script\.py; sim\.py"):
         local_run(str(sent), trust=False)
     monkeypatch.setattr(trust, "ARRIVAL_SECONDS", 0)
     assert local_run(str(sent), trust=False) == sent

@@ -12,7 +12,7 @@ import numpy as np
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.inputs import disagreements, files_of, versions_among
 from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.settings import text_defaults
+from gpu_buffers.run.settings import unsafe_defaults
 from gpu_envs.interface.reading import READING_OPTIONS
 
 from ..stored_scores import TASK
@@ -71,6 +71,8 @@ def read_evaluations(files: Sequence[Path], groups: Groups, score: str) -> Evalu
                 record["who"] = {"name": str(record["controller"]), "version": (record["controller_sha256"] or "")[:8]}
             elif owner := runs.get(file.parents[1].resolve()):
                 environment, method, run = owner
+                unsafe = unsafe_defaults(run.config).items()
+                record["env_kwargs"] = {n: x for n, x in record["env_kwargs"].items() if (n, x) not in unsafe}
                 record["who"] = {"name": method, "trained_on": environment, "checkpoint": record["checkpoint"]}
                 if (record["run_id"], record["env_steps"]) != (run.config["run_id"], run.result["env_steps"]):
                     found.left_out.append(
@@ -116,7 +118,7 @@ def add_environment(found: Evaluations, records: list[dict[str, Any]], groups: G
             for environment, methods in groups.items():
                 run = next(iter(methods.values()))[0]
                 traits = {name: x for name, x in environment_traits(run).items() if name not in READING_OPTIONS}
-                played = {name: x for name, x in traits_of(record).items() if name not in text_defaults(run.config)}
+                played = {name: x for name, x in traits_of(record).items() if name not in unsafe_defaults(run.config)}
                 is_same = (run.config["args"]["env_id"], traits | {"reads": ""}) == (env_id, played | {"reads": ""})
                 if is_same and not disagreements(files_of(run.config), files_of(record)):
                     found.baselines.setdefault(environment, {})[label] = record["value"]

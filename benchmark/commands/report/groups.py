@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gpu_buffers.run.history import Event
 from gpu_buffers.run.inputs import Files, files_of, versions_among
-from gpu_buffers.run.settings import FREE_FLAGS, text_defaults
+from gpu_buffers.run.settings import FREE_FLAGS, unsafe_defaults
 from gpu_envs import default_kwargs
 
 from .runs import LeftOut, Record
@@ -31,7 +31,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[str, list[T]]:
 def environment_traits(record: Record) -> Traits:
     # A run from before a built-in environment gained an argument had its default.
     kwargs = {**defaults_of(record.config["args"]["env_id"]), **record.config["env_kwargs"]}
-    for name in ("worker_processes", *text_defaults(record.config)):
+    for name in ("worker_processes", *unsafe_defaults(record.config)):
         kwargs.pop(name, None)
     version = (record.config["simulator_sha256"] or "")[:8]
     return {**kwargs, "simulator": version, "reads": record.inputs.get("simulator", "")}
@@ -40,7 +40,7 @@ def environment_traits(record: Record) -> Traits:
 def simulator_inputs(record: Record) -> Files:
     """Version 0.2 recorded defaults too, which a constructor may take from outside its file."""
     entry = {"owner": "simulator", "at_start": False}
-    defaults = {name: entry | {"sha256": text} for name, text in text_defaults(record.config).items()}
+    defaults = {name: entry | {"sha256": repr(x)} for name, x in unsafe_defaults(record.config).items()}
     return files_of(record.config, "simulator") | defaults
 
 

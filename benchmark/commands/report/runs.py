@@ -15,7 +15,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.history import Event, history_of
 from gpu_buffers.run.metrics import read_rows
 from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.settings import without_secrets
+from gpu_buffers.run.settings import unsafe_defaults, without_secrets
 
 from ..stored_scores import EVALUATIONS
 from ..sweep.plan import MANIFEST, SEARCH
@@ -53,10 +53,11 @@ class Record:
 
     def settings(self) -> dict[str, Any]:
         flags = {name: value for name, value in self.config["args"].items() if name != "env_kwargs"}
+        unsafe = unsafe_defaults(self.config)
         return {
             "script": self.config["script"],
             **flags,
-            **{f"env_kwargs.{n}": x for n, x in self.config["env_kwargs"].items()},
+            **{f"env_kwargs.{n}": x for n, x in self.config["env_kwargs"].items() if n not in unsafe},
         }
 
 
