@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import pettingzoo
 import torch
-from gymnasium import wrappers
+from gymnasium import spaces, wrappers
 from pettingzoo.utils import BaseParallelWrapper
 
 from gpu_envs.sources import find
@@ -77,6 +77,17 @@ class InFolder(Doors):
     def write(self, door):
         Path(draft := f"draft{os.getpid()}").write_text(str(door))
         os.replace(draft, "door")
+
+
+class TextInFolder(InFolder):
+    observation_space = action_space = spaces.Text(1, charset="012")
+
+    def look(self):
+        torch.manual_seed(42)
+        return str(self.door)
+
+    def chosen(self, action):
+        return int(action)
 
 
 class Engine:

@@ -42,7 +42,7 @@ def numpy_access() -> Access:
     held_back = struct.pack("id", 1, spare.get_state(legacy=False)["gauss"])
     if (memory := memory_like(getattr(np.random.get_state, "__self__", None), spare, held_back)) is None:
         return np.random.get_state, np.random.set_state
-    get_bits, set_bits = np.random.get_bit_generator, np.random.set_bit_generator
+    get_bits, set_bits = np.random.get_bit_generator, np.random.set_bit_generator  # type: ignore[attr-defined]
 
     def put(state: tuple[np.random.BitGenerator, bytes]) -> None:
         set_bits(state[0])

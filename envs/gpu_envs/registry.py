@@ -92,7 +92,7 @@ def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **k
 
     Any takes `privileged_keys`, `info_scores` and `action_masks`, and `action_chunk` with its `chunk_gamma`. Gymnasium
     and PettingZoo simulators also take `max_episode_steps` and `worker_processes`, with `step_timeout` (600 seconds
-    here) and `max_failures` as in `make_async`.
+    here) and `max_failures` as in `make_async`. Without `worker_processes`, copies that share state get a process each.
     """
     return make_from(factory_of(env_id), num_envs, device, kwargs)
 

@@ -192,8 +192,8 @@ def test_what_does_not_fit_is_refused_and_leaves_no_folder():
 def test_a_text_environment_keeps_its_time_limit_and_rests_what_has_ended(capsys):
     env = gpu_envs.make_text(f"{SIM}:Picture", 3, turns=5, max_episode_steps=2)
     first, second = env.reset([1, 2])
-    env.copies[1].turns = 1
-    env.step(["x", env.copies[1].letter]), env.step(["y"])
+    env.copies[1].unwrapped.turns = 1
+    env.step(["x", env.copies[1].unwrapped.letter]), env.step(["y"])
     assert [(x.action, x.done, x.terminated) for x in first[1:]] == [("x", False, False), ("y", True, False)]
     assert (len(second), second[1].reward, second[1].success, env.playing) == (2, 1, 1, [])
     assert first[0].text == "Which?" and first[0].images[0].shape == (8, 8, 3)

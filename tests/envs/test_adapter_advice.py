@@ -9,9 +9,10 @@ import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
-from support import ROOT
+from support import ROOT, train
 
 import gpu_envs
+from gpu_benchmark.cli import main as gatherrl
 from gpu_envs import EnvError, FromGym, memory, registry, sources
 from gpu_envs.adapters.factory import factory_from
 from gpu_envs.checking.checks import play
@@ -187,3 +188,22 @@ def test_fewer_processes_fit(name, kwargs, remedy, count, new_kwargs, monkeypatc
         gpu_envs.make(f"{habits.__file__}:{name}", 3, **kwargs)
     with contextlib.closing(gpu_envs.make(f"{habits.__file__}:{name}", count, **new_kwargs)) as env:
         assert len(env.reset(seed=1)[0]) == count
+
+
+def test_check_env_fits_with_fewer_steps(capsys):
+    with pytest.raises(SystemExit, match="Lower --steps"):
+        gatherrl(["check-env", "gym:FrozenLake-v1", "--steps", str(10**12)])
+    gatherrl(["check-env", "gym:FrozenLake-v1", "--steps", "10"])
+    assert "no fault" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("argument", "flag"), [("reward_clip", "--clip-reward"), ("episodic_life", "--life-ends-episode")]
+)
+def test_the_script_does_what_envpool_may_not(argument, flag, without_export):
+    pytest.importorskip("envpool")
+    with pytest.raises(EnvError, match=f"ppo_pixels_gpu has {flag}"):
+        gpu_envs.make("envpool:Breakout-v5", **{argument: True})
+    flags = f"--env-id envpool:Breakout-v5 --env-kwargs max_episode_steps=8 {flag} --num-envs 2 --total-timesteps 32"
+    assert "eval_return" in train("ppo_pixels_gpu", flags)

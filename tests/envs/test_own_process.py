@@ -98,6 +98,15 @@ def test_each_copy_has_its_own_folder(when, workers, tmp_path, caplog):
     assert Path.cwd() == tmp_path and not Path("door").exists() and not caplog.text
 
 
+def test_a_simulator_of_text_has_its_own_folder_and_generators(tmp_path):
+    env, before = gpu_envs.make_text(f"{FILE}:TextInFolder", 3), torch.get_rng_state()
+    episodes = env.reset([1, 2, 3])
+    while playing := env.playing:
+        env.step([episode[-1].text for episode in playing])
+    assert [sum(turn.reward for turn in episode) for episode in episodes] == [5] * 3
+    assert Path.cwd() == tmp_path and torch.equal(before, torch.get_rng_state())
+
+
 @pytest.mark.parametrize("place", ["lab.py", "lab_that_moves"])
 def test_what_an_import_does_is_the_simulators_alone(place):
     Path("data").mkdir()

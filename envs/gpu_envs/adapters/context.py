@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import gymnasium
 import torch
 
 from ..generators import GENERATORS
 from ..randomness import seed_globals
 
 SETTERS: dict[str, Callable[[Any], object]] = {
-    "folder": lambda folder: folder and os.chdir(folder),
+    "folder": lambda folder: os.chdir(folder or "."),
     "dtype": torch.set_default_dtype,
     "threads": torch.set_num_threads,
     "deterministic": torch.set_deterministic_debug_mode,
@@ -79,6 +80,28 @@ class Context:
         for name, get, put in self._access:
             other, states[name] = states[name], get()
             put(other)
+
+
+class GymnasiumInContext(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For a caller that steps the simulator itself."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], context: Context) -> None:
+        super().__init__(env)
+        self.context, self._max_episode_steps = context, getattr(env, "_max_episode_steps", None)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self.context.seed(seed % 2**32)
+        with self.context:
+            return self.env.reset(seed=seed, **{"options": options} if options else {})
+
+    def step(self, action: Any) -> Any:
+        with self.context:
+            return self.env.step(action)
+
+    def close(self) -> None:
+        with self.context:
+            self.env.close()
 
 
 def change(present: tuple[Any, ...], wanted: tuple[Any, ...]) -> None:

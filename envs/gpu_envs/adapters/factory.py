@@ -12,7 +12,7 @@ from ..errors import EnvError, suggest
 from ..generators import GENERATORS
 from ..interface import AsyncEnv, Env
 from ..interface.reading import READING_OPTIONS, Reading
-from .context import Context, own_copy
+from .context import Context, GymnasiumInContext, own_copy
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
 FAILURE_OPTIONS = ("step_timeout", "max_failures")
@@ -68,7 +68,7 @@ class Factory:
 
     def defaults(self) -> dict[str, Any]:
         """Those that a run folder may hold. Another author's text may be a secret, such as `os.environ["KEY"]`."""
-        plain = (bool, int, float, type(None), *[str] * self.is_ours)
+        plain = (bool, int, float, type(None), str) if self.is_ours else (bool, int, float, type(None))
         return {
             name: p.default
             for name, p in self.parameters.items()
@@ -104,9 +104,11 @@ class Factory:
         return Context(self.left_by_import, () if self.is_ours else GENERATORS)
 
     def __call__(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Any:
-        """The simulator alone, made without any effect on the caller's process."""
-        with self.context():
-            return self.make(kwargs, **where_taken).simulator
+        """One simulator, outside any group. A Gymnasium one takes its context along."""
+        with (context := self.context()):
+            simulator, made_in = self.make(kwargs, **where_taken)
+        context.settings |= made_in.settings
+        return GymnasiumInContext(simulator, context) if isinstance(simulator, gymnasium.Env) else simulator
 
     def make(self, kwargs: Mapping[str, Any], **where_taken: Any) -> Made:
         """`where_taken` goes only to a factory that names those arguments, or is batched."""

@@ -122,7 +122,7 @@ def require_independent_processes(env_id: str, workers: Any, count: int) -> None
     space = workers.description.action_space
 
     def first_rows_results(others_move: bool) -> list[bytes]:
-        seen, results = workers.reset([0] * count), []
+        seen, results = workers.reset([0] * count), list[bytes]()
         random, nothing_cut = np.random.default_rng(0), np.zeros(count, bool)
         due = time.monotonic() + 20 * SECONDS
         while len(results) < MOST_STEPS and (len(results) < 2 or time.monotonic() < due):
