@@ -57,6 +57,8 @@ class ReplayBuffer(StepStore):
         for name, dtype in self._dtypes.items():
             low = example[name].new_full(example[name].shape[1:], math.inf, device=self.device)
             self.rounded[name] = dtype, low, -low
+            if name in self._successors:  # apart too, since the start of an episode may hide how little follows it
+                self.rounded[self._successors[name]] = dtype, low.clone(), -low
         # Transitions are numbered as they come. Tensors, because a captured graph would freeze Python integers.
         self._added = torch.zeros((), dtype=torch.int64, device=self.storage_device)
         self._oldest = torch.zeros_like(self._added)
@@ -71,10 +73,12 @@ class ReplayBuffer(StepStore):
         """Copy in one transition per environment, over the oldest ones once the ring is full."""
         count = self._given.check(fields, self._num_envs if self._shared else None)
         self._require_room(count)
-        for name, (_, low, high) in self.rounded.items() if count else ():
-            for value in (fields[each].detach() for each in (name, self._successors.get(name)) if each):
-                low.clamp_(max=value.amin(0).to(self.device))
-                high.clamp_(min=value.amax(0).to(self.device))
+        for name, (_, low, high) in list(self.rounded.items())[::-1] if count else ():
+            low.clamp_(max=fields[name].detach().amin(0).to(self.device))
+            high.clamp_(min=fields[name].detach().amax(0).to(self.device))
+            if name in self._successors:
+                low.clamp_(max=self.rounded[self._successors[name]][1])
+                high.clamp_(min=self.rounded[self._successors[name]][2])
         slots = {}
         for name, shared in self._shared.items():
             slots[name], oldest = shared.add(fields[name], fields[self._successors[name]], self._added)

@@ -103,8 +103,8 @@ def normalise(argv: Sequence[str], hints: Mapping[str, Any]) -> tuple[list[str],
                 name, on = name.removeprefix("no_"), not on
             tokens.append(spell(name if on else f"no_{name}"))
         elif bool in kinds:  # such a switch may also be None
-            on = {"true": True, "1": True, "false": False, "0": False}.get(values[0].lower()) if values else True
-            tokens += [spell(name), *(values if on is None else [str(on), *values[1:]])]
+            words = [{"1": "True", "0": "False"}.get(value, value.capitalize()) for value in values]
+            tokens += [spell(name), *(words or ["True"])]
         elif name.startswith("no_") and not values and bool in typing.get_args(hints.get(name[3:])):
             tokens += [spell(name[3:]), "False"]
         elif name in hints:
@@ -187,12 +187,12 @@ def parse_pairs(words: Sequence[str], ambiguous: re.Pattern[str] = LEADING_ZERO)
                     f"{pair} is ambiguous. Write a number without commas, as in {key}=1000 or {key}=0.5, a list in "
                     f"brackets, as in '{key}=[1, 0]', and a text in quotes, as in \"{key}='{value}'\"."
                 )
-            *path, last = first.replace("-", "_"), *inner
+            path = [first.replace("-", "_"), *inner]
             entries = kwargs
-            for name in path:
+            for name in path[:-1]:
                 if not isinstance(entries := entries.setdefault(name, {}), dict):
                     raise RunError(f"{pair} sets an entry of {name}, which is given as {entries!r} and not as a dict.")
-            entries[last] = parse_value(value)
+            entries[path[-1]] = parse_value(value)
     if reserved := sorted(kwargs.keys() & {"num_envs", "device", "env_id"}):
         raise RunError(f"Set {reserved[0]} with {spell(reserved[0])}, not in --env-kwargs.")
     return kwargs

@@ -103,7 +103,7 @@ def pad_and_join(rounds: tuple[Tensor, ...]) -> Tensor:
 @torch.no_grad()
 def play_randomly(env: Any, seed: int, most_steps: int, compared: list[int], generator: torch.Generator) -> Play:
     obs, info = env.reset(seed=seed)
-    seen, chosen, rewards = [], [], []
+    seen, chosen, rewards = list[Tensor](), list[Tensor](), list[Tensor]()
     ended = torch.zeros(env.num_envs, dtype=torch.bool)
     while len(rewards) < (FEWEST_STEPS if ended.all() else most_steps):
         action, centred = random_action(env, info.get("action_mask"), generator)

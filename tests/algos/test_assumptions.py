@@ -150,5 +150,12 @@ def test_replay_keeps_small_changes_of_a_reading(first, flags):
     assert parts["replay"].sample(50)["next_obs"].unique().tolist() == pytest.approx([0.9998, 1.0002], abs=1e-6)
 
 
+def test_half_precision_that_loses_the_signal_after_the_first_step_stops_the_run():
+    flags = f"--env-id {__file__}:Grid --env-kwargs first=0.0 --total-timesteps 240 --run-dir run --buffer-in-half"
+    with pytest.raises(RunError, match=r"goes from 0.9998 to 1.0002: add --no-buffer-in-half"):
+        train("maddpg_swarm_gpu", flags)
+    assert train("maddpg_swarm_gpu", f"{flags} --no-buffer-in-half")["env_steps"] == 240
+
+
 def test_simple_spread_stays_in_half_precision():
     assert set_up("maddpg_swarm_gpu")["replay"].rounded["obs"][0] == torch.float16

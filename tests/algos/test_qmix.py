@@ -140,7 +140,7 @@ def test_it_learns_to_remember_within_its_masks(paper):
 def test_refusals():
     for flags, message in [
         ("--env-id simple_tag", "in 2 teams, and this script trains one team: use mappo_gpu"),
-        ("--env-kwargs continuous_actions=True", "needs discrete actions: use mappo_gpu"),
+        ("--env-kwargs continuous_actions=True", "needs discrete actions: add --env-kwargs continuous_actions=False"),
         ("--whole-episodes", "Whole episodes of 25 steps need --learning-starts of at least 400"),
         (f"{RELAY} --whole-episodes", "needs the time limit"),
         ("--env-id CartPole-v1", "has one agent, and this script trains one team"),
