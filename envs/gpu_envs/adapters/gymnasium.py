@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ def gymnasium_factory(env_id: str, name: str) -> Factory:
     parameters = {key: p for key, p in parameters_of(creator).items() if key not in SET_BY_MAKE}
     parameters |= keywords({**spec.kwargs, "max_episode_steps": spec.max_episode_steps})
     file = getattr(sys.modules.get(getattr(creator, "__module__", "")), "__file__", None) if module else None
+    spec = replace(spec, order_enforce=False)  # the adapter sees to that, and a wrapper costs every step
     return Factory(env_id, partial(gymnasium.make, spec, disable_env_checker=True), parameters, file)
 
 
