@@ -28,6 +28,7 @@ JOURNAL = "GATHERRL_OPENED_FILES"
 PACKAGES = ("gpu_envs", "gpu_buffers", "gpu_algos", "gpu_benchmark")
 LOADER = "gpu_envs.sources"  # it runs scripts and parts as well as simulators
 SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/run", "/lib", "/usr/lib", "/usr/share", "/System", "/Library")
+DISKS = ("/dev/shm/", "/run/media/")
 READERS_OF_SOURCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "zipimport")
 EVENTS = frozenset(("open", "exec", "os.listdir", "os.scandir", "os.rename", "ctypes.dlopen"))
 BUILDING = {"__init__", "factory_of", "make_from", "make_text", "open_in_worker"}
@@ -117,7 +118,7 @@ def installed_folders() -> tuple[str, ...]:
 @functools.lru_cache(4096)
 def is_installed(path: str) -> bool:
     in_packages = not {"site-packages", "dist-packages", "__pycache__"}.isdisjoint(path.split(os.sep))
-    return in_packages or path.startswith(("<", *installed_folders()))
+    return in_packages or (path.startswith(("<", *installed_folders())) and not path.startswith(DISKS))
 
 
 def on_event(event: str, arguments: tuple[Any, ...]) -> None:

@@ -147,7 +147,8 @@ def scrubbing_output() -> Iterator[None]:
     global _guards
     _guards, crashed = _guards + 1, False
     for name, value in os.environ.items():  # a constructor may read these itself
-        if len(value) >= 12 and "_" in name and not os.path.isabs(value) and placeholder_for(name, value):
+        could_be = len(value) >= 12 and not (os.path.isabs(value) or name.startswith("WANDB_"))
+        if could_be and placeholder_for(name, value) == HIDDEN:
             note(value)
     try:
         yield

@@ -243,7 +243,7 @@ def test_a_real_vision_model_sees_its_images_and_learns_only_in_its_decoder(caps
 def test_a_stored_run_scores_as_it_did_and_goes_on(capsys):
     """Written by version 0.2, with its model and simulator beside it. Never regenerate it."""
     zipfile.ZipFile(ROOT / "tests" / "stored_runs" / "format1_grpo_lm_gpu.zip").extractall()
-    gatherrl(["eval", "run", "--json"])
+    gatherrl(["eval", "run", "--json", "--trust"])
     (scored,) = json.loads(capsys.readouterr().out)
     assert scored["scores"]["episodic_return"] == read_json("run/result.json")["eval_return"] > 0.9
     held = import_script(Path(shutil.copy("run/script.py", "grpo_lm_gpu.py")))
