@@ -15,6 +15,7 @@ import torch
 from ..jit.heap import keep_freed_memory
 from .flags import ArgsT, Presets, parse_args
 from .redaction import note_typed, redacted, scrubbing_output
+from .settings import with_secrets
 from .simulator_faults import noticing_hangs, refusal_of_exit
 from .sizes import Sizes, explaining_sizes
 
@@ -31,6 +32,7 @@ def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Pr
         note_typed(sys.argv[1:])
         args = parse_args(args_class, presets)
         redacted(vars(args))
+        vars(args)["env_kwargs"] = with_secrets(vars(args)["env_kwargs"])  # as a sweep's --dry-run lists them
         with explaining_sizes(Sizes.of(args)):
             main(args)
 

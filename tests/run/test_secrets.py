@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 from support import read_json, shell, train
 
+from gpu_algos.ppo_gpu import Args
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep.plan import make_plan
 from gpu_benchmark.loading import load_runs
-from gpu_buffers.run import RunError
+from gpu_buffers.run import RunError, process
 from gpu_buffers.run.folder import new_folder_name
 from gpu_buffers.run.redaction import redacted
 from gpu_buffers.run.settings import with_secrets
@@ -135,3 +136,15 @@ def test_a_secret_that_a_script_spells_out_is_not_in_a_sweeps_copy():
     Path("study.toml").write_text('scripts = ["mine.py"]')
     (plan := make_plan(Path("study.toml"), Path("out"))).write()
     assert not leaks("out") and "--api-key=hunter22" in plan.jobs[0].true_argv
+
+
+def test_a_listed_command_asks_for_its_secret(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ppo_gpu.py", "--env-kwargs", "db_password=<secret>"])
+    monkeypatch.setattr(process, "_started", None)
+    monkeypatch.setattr(process, "tune_process", lambda: None)
+    monkeypatch.setattr(process, "prepare_signals", lambda: None)
+    with pytest.raises(SystemExit, match="Set GATHERRL_DB_PASSWORD"):
+        process.launch(print, Args)
+    os.environ["GATHERRL_DB_PASSWORD"], given = "hunter22", []
+    process.launch(given.append, Args)
+    assert given[0].env_kwargs == {"db_password": "hunter22"}

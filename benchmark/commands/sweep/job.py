@@ -73,7 +73,7 @@ class Job:
             self.failure.write_text(f"{edited[0]} was edited while this run waited. Run the sweep again.", "utf-8")
             return None
         if self.secret_flags and self.secret_flags not in os.environ:
-            reason = "Its secrets did not reach this node. Run the sweep again with SBATCH_EXPORT=ALL set."
+            reason = "Its secrets travel in the sweep's environment variables, which did not reach this node."
             self.failure.write_text(reason, "utf-8")
             return None
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(SECRET_FLAGS)}
