@@ -11,7 +11,7 @@ import torch
 
 import gpu_envs
 from gpu_buffers.run import RunError
-from gpu_buffers.run.flags import parse_pairs
+from gpu_buffers.run.flags import parse_env_kwargs
 from gpu_envs.checking.checks import CHECKS, COPIES, opened, random_actions
 from gpu_envs.checking.comparison import compare
 from gpu_envs.errors import TextActions
@@ -46,7 +46,7 @@ def check_env(
     """
     if steps < 1 or not tolerance >= 0:
         raise RunError("--steps must be 1 or more, and --tolerance 0 or more.")
-    kwargs = parse_pairs(env_kwargs)
+    kwargs = parse_env_kwargs(env_kwargs)
     if (keep or against) and bool(keep) != env_id.startswith("web:"):
         raise RunError("--keep is for web:FOLDER, and --against for any other environment.")
     if env_id.startswith("web:"):
@@ -65,7 +65,7 @@ def check_env(
     tests: dict[str, Callable[[], str]] = {name: partial(test, make, steps) for name, test in CHECKS.items()}
     tests["capture"] = partial(check_capture, make)
     if against:
-        their_kwargs = kwargs if against_kwargs is None else parse_pairs(against_kwargs)
+        their_kwargs = kwargs if against_kwargs is None else parse_env_kwargs(against_kwargs)
         make_original: Callable[..., gpu_envs.Env] = partial(gpu_envs.make, against, **their_kwargs)
         make_original(1).close()
         tests[f"against {against}"] = partial(compare, make, make_original, steps, tolerance)

@@ -12,7 +12,7 @@ import tyro
 import gpu_envs
 from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
-from gpu_buffers.run.flags import parse_pairs, parse_value
+from gpu_buffers.run.flags import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
@@ -73,7 +73,7 @@ def evaluate(
     runs, seed = (run, *more), seed + (checkpoint == "best" and seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
-    points, controllers = grid_points(parse_pairs(env_kwargs), parse_pairs(grid)), list(filter(is_controller, runs))
+    points, controllers = grid_points(parse_env_kwargs(env_kwargs), parse_pairs(grid)), list(filter(is_controller, runs))
     folders = [name for name in runs if name not in controllers]
     trained = list(dict.fromkeys(run for name in folders for run in runs_under(name)))
     if not (trained or (controllers and env_id)):

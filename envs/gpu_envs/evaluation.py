@@ -26,6 +26,7 @@ from .scenarios import moves_on
 EVALUATION_SEED = 2**31 - 1
 LONGEST_UNLIMITED_EPISODE = 30_000
 STEPS_BETWEEN_WAITS = 16
+MOST_UNASKED_PROCESSES = 8
 FIRST_REPORT_SECONDS, MOST_SECONDS_BETWEEN_REPORTS = 10.0, 60.0
 
 
@@ -121,6 +122,8 @@ def evaluation_mode(policy: Callable[..., Any]) -> Iterator[None]:
 def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
     """Workers get one copy each, since a simulator may have been given them because its copies cannot share one."""
     require_count("episodes", episodes)
+    if "worker_processes" not in kwargs and registry.shares_state(env_id, kwargs):
+        return min(episodes, MOST_UNASKED_PROCESSES)
     processes = kwargs.get("worker_processes")
     if not (processes and type(processes) is int and "worker_processes" in registry.factory_of(env_id).adapter_options):
         return episodes

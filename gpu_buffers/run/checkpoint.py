@@ -36,7 +36,8 @@ class Checkpointer:
 
     def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
         parts = dict(flattened(parts))
-        require_loadable(parts)
+        if self.device.type != "meta":  # where no state can be read
+            require_loadable(parts)
         for name in dict.fromkeys(unnamed_optimisers(list(parts.values()))):
             self.group.notify(
                 f"The script has {name}, which no checkpoint holds, so a resumed run would start it again. "

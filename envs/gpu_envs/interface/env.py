@@ -54,7 +54,7 @@ class Goals:
     review: Callable[..., Tensor] | None = None
     """From real steps' reward and `terminated`, and then the arguments of `judge`: which ends their goals explain.
 
-    It raises if `judge` would have paid otherwise.
+    It raises if `judge` would have paid otherwise, in a way that depends on the goal.
     """
 
 
