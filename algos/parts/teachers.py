@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers.run import RunError, folder
+from gpu_buffers.run.entries import require_same_order
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.migration import stored_env_kwargs
 from gpu_buffers.run.networks import Categorical, Normal
@@ -74,6 +75,8 @@ class Teacher(nn.Module):
                 raise RunError(
                     f"The teacher {self.run} was trained for {name} of {there[name]}, and {env_id} has {here[name]}."
                 )
+        found = env.interface() | ({} if self.columns is None else {"observation_parts": []})  # those go by name
+        require_same_order(self.interface, found, env_id, f"The teacher {self.run}")
         if "action_mask" in self.takes and "action_mask" not in env.info_shapes:
             raise RunError(f"The teacher {self.run} takes action masks, which {env_id} does not give.")
         self.actions = gpu_envs.ActionMap(env.single_action_space)

@@ -14,6 +14,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
+from gpu_buffers.run.settings import with_secrets
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
@@ -53,7 +54,7 @@ def evaluate(
     """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
 
     Args:
-        run: a run, a folder of them, hf://user/repo, my_file.py:act or random; opening one can run its code
+        run: a run, a folder of them, hf://user/repo, my_file.py:act or random
         env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
         env_kwargs: arguments for the environment, on top of those that training set
         grid: arguments with values to try in every combination, as in g=8,10,12
@@ -63,7 +64,7 @@ def evaluate(
         json: print the results as JSON
         video: a .gif file to draw episodes in
         video_episodes: episodes in the video
-        trust: allow a run from the Hub, and whatever code it brings
+        trust: run the code of someone else's run, now and from now on
         more: further runs and controllers
         against: a run, a controller or random, which plays the other teams; these scores are not stored
         team: the team to play against it; by default, each in turn
@@ -73,7 +74,10 @@ def evaluate(
     runs, seed = (run, *more), seed + (checkpoint == "best" and seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
-    points, controllers = grid_points(parse_env_kwargs(env_kwargs), parse_pairs(grid)), list(filter(is_controller, runs))
+    points, controllers = (
+        grid_points(parse_env_kwargs(env_kwargs), parse_pairs(grid)),
+        list(filter(is_controller, runs)),
+    )
     folders = [name for name in runs if name not in controllers]
     trained = list(dict.fromkeys(run for name in folders for run in runs_under(name)))
     if not (trained or (controllers and env_id)):
@@ -124,7 +128,7 @@ def evaluate(
 
     tasks: dict[str, Task] = {}
     for run in trained:
-        policies = Policies(run, trust, checkpoint)
+        policies = Policies(run, trust, checkpoint, simulator=not env_id)
         config, path = policies.config, policies.path
         where, count = env_id or config["args"]["env_id"], episodes or config["args"]["eval_episodes"]
         result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else {}
@@ -135,13 +139,13 @@ def evaluate(
             carried = without_training_defaults(
                 where, config["env_kwargs"] if where == config["args"]["env_id"] else {}
             )
-            each = [for_evaluation(where, carried | point) for point in points]
+            each = [for_evaluation(where, with_secrets(carried | point)) for point in points]
             described, policy = [describe_task(where, x, count) for x in each], language_policy(run, trust, checkpoint)
             for kwargs, record in zip(each, described, strict=True):
                 scores = gpu_envs.evaluate_text(policy, where, count, kwargs, seed)
                 note(scores, record, kwargs, about, None if is_remote(run) else path)
             continue
-        own = [Task(where, carried_kwargs(config, where) | point, count) for point in points]
+        own = [Task(where, with_secrets(carried_kwargs(config, where) | point), count) for point in points]
         fitting = [policies.fitting(task) for task in own]
         for task, policy in zip(own, fitting, strict=True):
             task.kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | task.kwargs

@@ -12,7 +12,9 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.checkpoint import load_checkpoint
 from gpu_buffers.run.entries import columns_by_name
 from gpu_buffers.run.errors import notify
+from gpu_buffers.run.inputs import edited_since
 from gpu_buffers.run.kept import find_checkpoint
+from gpu_buffers.run.redaction import redacted
 from gpu_buffers.run.team_size import is_resized
 from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
@@ -40,14 +42,16 @@ class Task:
             if name not in ("worker_processes", *READING_OPTIONS)
         }
         record = {"env_id": env_id, "env_kwargs": used, "simulator_sha256": digest, "episodes": episodes}
-        self.record = loads(dumps(record, default=str))
+        self.record = redacted(loads(dumps(record, default=str)))
 
 
 class Policies:
     """A run's policy as it was exported, or rebuilt for other numbers of its agents."""
 
-    def __init__(self, run: str, trust: bool, checkpoint: str) -> None:
-        self.path, self.whole = local_run(run, trust, checkpoint=False), partial(local_run, run, trust, checkpoint)
+    def __init__(self, run: str, trust: bool, checkpoint: str, simulator: bool = True) -> None:
+        """`simulator` is whether the one that the run names will be made."""
+        self.path = local_run(run, trust, False, simulator)
+        self.whole = partial(local_run, run, trust, checkpoint, simulator)
         self.config, self.checkpoint = folder.read_config(self.path), checkpoint
         folder.require_one_policy(self.path, self.config)
 
@@ -62,7 +66,7 @@ class Policies:
 
     def fitting(self, task: Task) -> Any:
         # Teams may also swap members, which leaves every shape as it was.
-        changed = any(self.config["env_kwargs"].get(name) != value for name, value in task.kwargs.items())
+        changed = any(self.config["env_kwargs"].get(name) != value for name, value in redacted(task.kwargs).items())
         teams = len(set(task.agents.teams if task.agents else ()))
         in_doubt = (teams and task.outline != self.config["spaces"]) or (teams > 1 and changed)
         if in_doubt and self.interface and is_resized(self.interface, task.interface):
@@ -79,7 +83,7 @@ class Policies:
 
 def player_for(name: str, task: Task, seed: int, trust: bool) -> Any:
     if not is_controller(name):
-        return Policies(name, trust, "last").fitting(task)
+        return Policies(name, trust, "last", simulator=False).fitting(task)
     with closing(gpu_envs.make(task.env_id, **task.kwargs)) as env:
         env.reset(seed=seed)
         return Controller(name, env, seed)
@@ -87,8 +91,10 @@ def player_for(name: str, task: Task, seed: int, trust: bool) -> Any:
 
 def require_spaces(config: Mapping[str, Any], task: Task) -> None:
     env_id, digest = task.env_id, task.record["simulator_sha256"]
-    if env_id == config["args"]["env_id"] and digest and digest != config["simulator_sha256"]:
-        notify(f"{task.source_file} has changed since training.")
+    if env_id == config["args"]["env_id"]:
+        own = [task.source_file] if digest and digest != config["simulator_sha256"] else []
+        for file in (*own, *edited_since(config, "simulator")):
+            notify(f"{file} has changed since training.")
     for name, here in task.outline.items():
         if (trained := config["spaces"][name]) != here:
             raise RunError(f"The policy was trained for {name} of {trained}, and {env_id} has {here}.")

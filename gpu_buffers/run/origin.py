@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .checkpoint import load_checkpoint, save_checkpoint, scatter_state
+from .entries import require_same_order
 from .errors import RunError, notify
 from .folder import CHECKPOINT, read_config
 from .history import history_of
@@ -37,6 +38,8 @@ def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]
     for name, here in {} if is_resized(*interfaces) else env.outline().items():
         if (there := config["spaces"][name]) != here:
             raise RunError(f"--init-from {parent} was trained for {name} of {there}, and {args.env_id} has {here}.")
+    if not is_resized(*interfaces):
+        require_same_order(*interfaces, args.env_id, f"--init-from {parent}")
     given = {
         name: resized(migrated(saved["state"][name], part), part, *interfaces)
         for name, part in learned(parts).items()

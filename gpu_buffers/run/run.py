@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..lost import without_lost_steps
 from . import folder, hardware, history, inputs, ledger, part_files, settings
 from .args import RunArgs
 from .checkpoint import Checkpointer, require_host_memory
@@ -188,7 +189,9 @@ class Run:
 
         The work around that simulator is still recorded.
         """
-        fast = self._accelerator.wrap(function, self.execution, capturable, calls)
+        repeat = functools.partial(self._accelerator.wrap, function, self.execution, capturable)
+        trains_outside = not (capturable or self._accelerator.evaluating)
+        fast = without_lost_steps(self._env, repeat, calls) if trains_outside else repeat(calls)
         # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
         compiled = uses_inductor(self.execution, self.device)
         goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
@@ -271,6 +274,8 @@ class Run:
 
     def end_iteration(self, evaluate: Callable[[], Any]) -> None:
         """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it."""
+        if not self._iteration_began:
+            self._checkpointer.require_whole()
         if self.crossed(self._args.eval_interval):
             self._write_row(self._evaluate(evaluate) if self.ranks.first else [])
         elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ROOT, closed_over, set_up
+from support import ROOT, closed_over, set_up, train
 
 import gpu_envs
 from gpu_buffers import FrameReplayBuffer, HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer, RolloutBuffer
 from gpu_buffers.lost import pop_lost, without_lost_steps
+from gpu_envs.adapters.workers.simulators import WorkerSimulators
 
 SIM = f"{ROOT}/tests/crashing.py"
 
@@ -117,3 +118,28 @@ def test_a_pool_that_is_stepped_in_lockstep_ends_a_lost_episode():
         Path("CRASH.1").touch()
         truncated = pool.step(torch.zeros(2, dtype=torch.int64))[3]
         assert truncated.sum() == 1 and torch.equal(pop_lost(pool), truncated) and not pop_lost(pool).any()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_export")
+@pytest.mark.parametrize(
+    ("script", "simulator", "sampler"),
+    [("ppo_gpu", "Ticker", (RolloutBuffer, "shuffle")), ("qmix_gpu", "Tickers", (ReplayBuffer, "sample_sequences"))],
+)
+def test_a_run_learns_from_no_made_up_step(script, simulator, sampler, monkeypatch):
+    least, steps, real_step, sample = [], [], WorkerSimulators.step, getattr(*sampler)
+
+    def step(self, *given):
+        steps.append(given)
+        Path("CRASH.1" if least and len(steps) % 9 == 0 and len(least) < 30 else "FINE").touch()
+        return real_step(self, *given)
+
+    def noting(self, *given):
+        batch = sample(self, *given)
+        least.append(float((batch or self)["reward"].min()))
+        return batch
+
+    monkeypatch.setattr(WorkerSimulators, "step", step)
+    monkeypatch.setattr(*sampler, noting)
+    train(script, f"--env-id {SIM}:{simulator} --env-kwargs worker_processes=2 max_failures=99")
+    assert set(least) == {1}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_buffers.run import RunError
-from gpu_buffers.run.flags import parse_pairs, parse_value
+from gpu_buffers.run.flags import parse_env_kwargs, parse_value
 from gpu_buffers.run.redaction import redacted
 from gpu_buffers.run.run import MAX_SEED
 from gpu_envs.errors import suggest
@@ -160,7 +160,7 @@ def flags_of(value: Any, where: str) -> dict[str, Any]:
         if not name.isidentifier():
             raise RunError(f"{where} has the key {name!r}, which is no flag.")
         if name == "env_kwargs":
-            flags[name] = parse_pairs([given]) if isinstance(given, str) else table(given, f"{name} in {where}")
+            flags[name] = parse_env_kwargs([given]) if isinstance(given, str) else table(given, f"{name} in {where}")
         elif isinstance(given, dict):
             raise RunError(f"{name} in {where} cannot be a table.")
         try:
