@@ -212,6 +212,8 @@ class Functions(TorchFunctionMode):
             wanted = is_cuda(kwargs["device"])
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
             return self.move("to", args[0], (), {key: x for key, x in kwargs.items() if x is not None})
+        if any_here and name == "numpy" and kwargs.get("force"):
+            return self.move("cpu", args[0].detach(), (), {}).numpy()
         if any_here and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if any_here and name == "tolist":

@@ -14,7 +14,7 @@ from gpu_buffers.run import RunError, folder
 from gpu_buffers.run.errors import notify
 from gpu_buffers.run.flags import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
-from gpu_buffers.run.settings import with_secrets
+from gpu_buffers.run.settings import lacks_randomisation, with_secrets
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
@@ -209,7 +209,9 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     trained_on, used = config["args"]["env_id"], config["env_kwargs"]
     defaults = gpu_envs.default_kwargs(trained_on)
     if env_id == trained_on:
-        return without_training_defaults(env_id, stored_env_kwargs(config))
+        nominal = lacks_randomisation(config) and "domain_randomization" in argument_names(env_id)
+        kwargs = stored_env_kwargs(config) | ({"domain_randomization": False} if nominal else {})
+        return without_training_defaults(env_id, kwargs)
     chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
     chosen.pop("worker_processes", None)
     known = argument_names(env_id)

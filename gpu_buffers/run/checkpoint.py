@@ -36,7 +36,7 @@ class Checkpointer:
 
     def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
         parts = dict(flattened(parts))
-        if self.device.type != "meta":  # where no state can be read
+        if not obs.is_meta:  # where no state can be read
             require_loadable(parts)
         for name in dict.fromkeys(unnamed_optimisers(list(parts.values()))):
             self.group.notify(

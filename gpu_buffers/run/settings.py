@@ -79,6 +79,11 @@ def unsafe_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in unset.items() if isinstance(x, str) or SECRET_WORD.search(name)}
 
 
+def lacks_randomisation(config: Mapping[str, Any]) -> bool:
+    """Version 0.2 trained Playground's robots on their nominal models, and had no argument for that."""
+    return config["args"]["env_id"].startswith("playground:") and "domain_randomization" not in config["env_kwargs"]
+
+
 def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Files:
     """The modules and data files that differ, as they were."""
     names = {*edited_since(old), *disagreements(as_last_read(files_of(old)), files_of(new))}
@@ -137,6 +142,8 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> 
         is_dropped = name not in old["args"]["env_kwargs"] | new["env_kwargs"]
         if (name in old["env_kwargs"] and not is_dropped) or name in new["args"]["env_kwargs"]:
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
+    if "domain_randomization" in new["env_kwargs"].keys() - old["env_kwargs"].keys() and lacks_randomisation(old):
+        pairs["--env-kwargs domain_randomization"] = (False, new["env_kwargs"]["domain_randomization"])
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
         remedy = "Repeat those settings to resume it, or use another --run-dir."
         remedy += " A secret is not stored, and must be given again." * bool(PLACEHOLDER.search("".join(lines)))

@@ -663,7 +663,8 @@ def calls_another_fast_closure():
         calls_another_fast_closure,
     ],
 )
-def test_what_is_safe_stays_fast(make):
+def test_what_is_safe_stays_fast(make, monkeypatch):
+    monkeypatch.setattr(copy, "dispatch_table", {})  # other tests' libraries register native reducers there
     closure, problems = beside_eager(make)
     assert not problems and closure.guards and closure.recordings <= 3
 

@@ -10,9 +10,11 @@ import torch
 from support import ROOT, module_of, read_json
 
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands import evaluate
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 from gpu_buffers.run.migration import kwargs_to_resume, stored_env_kwargs
+from gpu_buffers.run.settings import require_same_run
 
 # Written by the released code, commit e155ecf, each with its simulator as sim.py. Never regenerate one.
 STORED = [
@@ -94,3 +96,16 @@ def test_a_new_run_gives_the_readings_to_its_critic_alone_and_keeps_that(name, o
     with pytest.raises(RunError, match="privileged_keys: unset then, None now"):
         run_as_stored(today, "--run-dir new --total-timesteps 200 --env-kwargs privileged_keys=None")
     assert run_as_stored(today, "--run-dir new --total-timesteps 200")["env_steps"] == 200
+
+
+def test_a_robot_that_was_trained_on_its_nominal_model_stays_on_it(monkeypatch):
+    args = {"env_id": "playground:Go1Getup", "env_kwargs": {}, "total_timesteps": 9, "allow_changed_code": True}
+    old = {"args": args, "env_kwargs": {}, "privileged": True, "script_sha256": "", "simulator_sha256": None}
+    with pytest.raises(RunError, match="domain_randomization: False then, True now"):
+        require_same_run(Path("run"), old, old | {"env_kwargs": {"domain_randomization": True}})
+    nominal = {"env_kwargs": {"domain_randomization": False}}
+    require_same_run(Path("run"), old, old | nominal | {"args": args | nominal})
+    monkeypatch.setattr(evaluate, "without_training_defaults", lambda env_id, kwargs: kwargs)
+    for names, expected in [({"domain_randomization"}, nominal["env_kwargs"]), (set(), {})]:
+        monkeypatch.setattr(evaluate, "argument_names", lambda env_id, names=names: names)
+        assert evaluate.carried_kwargs(old, args["env_id"]) == expected
