@@ -24,7 +24,6 @@ from torch import Tensor
 import gpu_envs
 from gpu_buffers.run import Adam, LanguageModel, Lookahead, Run, RunArgs, RunError, check_flags, launch
 from gpu_buffers.run.networks import clip_gradients
-from gpu_envs.evaluation import without_training_defaults
 
 Episode = list[gpu_envs.Turn]
 
@@ -277,7 +276,7 @@ def main(args: Args) -> dict[str, Any]:
     ahead = Lookahead(collect, policy, behaviour, args.max_staleness)
 
     def evaluate() -> gpu_envs.Evaluation:
-        kwargs = without_training_defaults(args.env_id, args.env_kwargs)
+        kwargs = gpu_envs.without_training_defaults(args.env_id, args.env_kwargs)
         with ahead.paused():
             return gpu_envs.evaluate_text(policy, args.env_id, args.eval_episodes, kwargs)
 

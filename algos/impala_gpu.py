@@ -28,7 +28,6 @@ import gpu_envs
 from gpu_buffers import RolloutBuffer
 from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, check_flags, launch
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
-from gpu_envs.evaluation import without_training_defaults
 
 
 @dataclass
@@ -270,7 +269,7 @@ def main(args: Args) -> dict[str, Any]:
     def evaluate() -> gpu_envs.Evaluation:
         """With no more workers than training has."""
         on_cpu = copy.deepcopy(policy).cpu()
-        kwargs = without_training_defaults(args.env_id, args.env_kwargs)
+        kwargs = gpu_envs.without_training_defaults(args.env_id, args.env_kwargs)
         kwargs |= {"worker_processes": env.processes} if env.processes else {}
         return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", kwargs, make=make_on_cpu)
 

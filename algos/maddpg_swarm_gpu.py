@@ -41,7 +41,7 @@ class Args(RunArgs):
     neighbors: int = 5
     """nearest agents and landmarks that each agent sees, where the environment can limit that; 0 sees all"""
     train_on: Literal["shaped", "difference", "own"] = "shaped"
-    """the training reward; an environment that lacks it uses its own"""
+    """the training reward; an environment without a shaped one uses its own"""
     norm_reward: bool = True
     """divide training rewards by their running standard deviation"""
 
@@ -280,6 +280,8 @@ def main(args: Args) -> dict[str, Any]:
     env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
     obs, info = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})
     SUPPORTS.check(env, args.env_id)
+    if args.train_on == "difference" and "difference_reward" not in env.info_shapes:
+        raise RunError(f"{args.env_id} gives no info['difference_reward']: use --train-on own.")
     if args.agent_ids is None:
         args.agent_ids = TeamCheck(
             run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **env_kwargs)

@@ -10,7 +10,7 @@ Each camera has an encoder of its own. Numbers beside the images are standardise
     python ppo_pixels_gpu.py --preset atari --env-id envpool:Breakout-v5
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 if __name__ == "__main__":
@@ -40,10 +40,10 @@ class Args(RunArgs):
     num_envs: int = 64
     """environments stepped together"""
 
-    augment: bool = False
-    """DrAC: regularise the policy and the value on augmented images towards those on the real ones"""
+    augment: bool | None = None
+    """DrAC: regularise the policy and the value on augmented images; by default, if --augmentation is not shift"""
     augmentation: str = "shift"
-    """with --augment: a name such as crop or jitter, or my_file.py:MyPart; it must not change the right action"""
+    """a name such as crop or jitter, or my_file.py:MyPart; it must not change the right action"""
     augment_coef: float = 0.1
     """weight of DrAC's regularisers"""
     learning_rate: float = 1e-3
@@ -247,6 +247,7 @@ def drac_loss(distribution: Any, value: Tensor, augmented_distribution: Any, aug
 
 def main(args: Args) -> dict[str, Any]:
     batch_size = args.num_envs * args.num_steps
+    args = replace(args, augment=args.augmentation != "shift") if args.augment is None else args
     run = Run(args, __file__)
     draws_itself = BUILT_IN_PIXELS.keys() <= gpu_envs.default_kwargs(args.env_id).keys()
     env_kwargs = {**(BUILT_IN_PIXELS if draws_itself else {}), **args.env_kwargs}

@@ -49,7 +49,7 @@ def without_lost_steps(env: Any, repeat: Callable[[int], Callable[[], T]], calls
     def call() -> T:
         left = calls
         while left:
-            before = [(store, store._position().clone()) for store in StepStore.live]
+            before = [(store, at.clone()) for store in StepStore.live if not (at := store._position()).is_meta]
             result, lost = once(), pop_lost(env)
             if lost is not None and lost.any():
                 moved = [(store, int(since)) for store, since in before if not torch.equal(store._position(), since)]

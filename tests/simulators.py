@@ -163,6 +163,8 @@ class Echo(gymnasium.Env):
         self.observation_space, self.action_space, self.fixed, self.steps = observation_space, action_space, obs, 0
 
     def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
         self.shown = self.observation_space.sample() if self.fixed is None else self.fixed
         return self.shown, {}
 

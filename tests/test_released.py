@@ -20,8 +20,12 @@ NAMES = [
 SCRIPTS, COMMANDS = ([(v, name) for v, each in RELEASES.items() for name in each[x]] for x in ("scripts", "commands"))
 # No page of the manual showed these, and their jobs have gone.
 REMOVED_ATTRIBUTES = {"unguarded"}
-# These now follow from the task, since their fixed defaults gave wrong results on some.
-BY_THE_TASK = {"mappo_gpu": {"agent_ids": "None"}, "maddpg_swarm_gpu": {"buffer_in_half": "None"}}
+# These now follow from the task or from another flag, since their fixed defaults gave wrong results on some.
+BY_THE_TASK = {
+    "mappo_gpu": {"agent_ids": "None"},
+    "maddpg_swarm_gpu": {"buffer_in_half": "None"},
+    "ppo_pixels_gpu": {"augment": "None"},
+}
 REMOVED_MODULES = {"gpu_buffers.run.product_fusion"}
 
 
@@ -82,7 +86,8 @@ def test_a_released_script_keeps_its_names_flags_and_presets(version, script):
     changed = {name: x for name, x in BY_THE_TASK.get(script, {}).items() if name in old["defaults"]}
     assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"] | changed
     for preset, flags in old["presets"].items():
-        wanted, now = old["defaults"] | flags, new["defaults"] | new["presets"][preset]
+        left_open = {name: x for name, x in changed.items() if name not in new["presets"][preset]}
+        wanted, now = old["defaults"] | left_open | flags, new["defaults"] | new["presets"][preset]
         assert {name: now[name] for name in wanted} == wanted
 
 

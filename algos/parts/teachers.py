@@ -75,7 +75,9 @@ class Teacher(nn.Module):
                 raise RunError(
                     f"The teacher {self.run} was trained for {name} of {there[name]}, and {env_id} has {here[name]}."
                 )
-        found = env.interface() | ({} if self.columns is None else {"observation_parts": []})  # those go by name
+        found = env.interface()
+        if self.columns is not None:  # those go by name
+            found["observation_parts"] = []
         require_same_order(self.interface, found, env_id, f"The teacher {self.run}")
         if "action_mask" in self.takes and "action_mask" not in env.info_shapes:
             raise RunError(f"The teacher {self.run} takes action masks, which {env_id} does not give.")

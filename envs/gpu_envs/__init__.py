@@ -3,7 +3,7 @@
 from . import old_paths
 from .adapters.old_gym import FromGym
 from .errors import EnvError
-from .evaluation import Evaluation, evaluate, evaluator
+from .evaluation import Evaluation, evaluate, evaluator, without_training_defaults
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State, Surroundings
 from .interface.actions import ActionMap, mask_inputs
 from .interface.env import state_size
@@ -36,6 +36,7 @@ __all__ = [
     "state_size",
     "to_gymnasium",
     "to_pettingzoo",
+    "without_training_defaults",
 ]
 
 old_paths.install()

@@ -71,6 +71,7 @@ CASES = [
     ("ppo_gpu", "--num-minibatches 3", "divides 40", "--num-minibatches 4"),
     ("dqn_gpu", "--buffer-size 10", "--buffer-size of at least 40", "--buffer-size 40"),
     ("maddpg_swarm_gpu", "--buffer-size 10", "--buffer-size of at least 24", "--buffer-size 24"),
+    ("maddpg_swarm_gpu", "--env-id simple_tag --train-on difference", "use --train-on own", "--train-on own"),
     ("qmix_gpu", "--buffer-size 10", "--buffer-size of at least 32", "--buffer-size 32"),
     ("qmix_gpu", "--whole-episodes", "at least 400 and twice that", "--learning-starts 400 --buffer-size 800"),
     ("td3_gpu", "--env-id reach --her --n-step 2", "add --n-step 1", "--n-step 1"),

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from support import closed_over, set_up, train
 
 import gpu_envs
-from gpu_algos import drqv2_gpu
+from gpu_algos import drqv2_gpu, ppo_pixels_gpu
 from gpu_algos.ppo_pixels_gpu import drac_loss
 from gpu_buffers import FrameReplayBuffer
 from gpu_buffers.run import RunError
@@ -170,3 +171,14 @@ def test_atari_scores_are_whole_games_while_learning_sees_lives_and_signs():
     for name in ("reward_clip", "episodic_life"):
         with pytest.raises(gpu_envs.EnvError, match="scores would be"):
             gpu_envs.make("envpool:Pong-v5", **{name: True})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_export")
+@pytest.mark.parametrize(
+    ("flags", "augments"), [("", 0), ("--augmentation crop", 1), ("--augmentation crop --no-augment", 0)]
+)
+def test_a_chosen_augmentation_is_used(flags, augments, monkeypatch):
+    monkeypatch.setattr(ppo_pixels_gpu, "drac_loss", spy := mock.Mock(wraps=ppo_pixels_gpu.drac_loss))
+    train("ppo_pixels_gpu", f"{flags} --total-timesteps 40 --execution eager")
+    assert spy.called == augments

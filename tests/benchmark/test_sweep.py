@@ -365,6 +365,8 @@ def test_the_recorded_runs_are_those_of_the_shipped_files(file):
     for run in recorded:
         then, module = run["config"]["args"], module_of(Path(run["config"]["script"]).stem)
         now = vars(parse_args(module.Args, module.PRESETS, planned[run["setting"], then["seed"]].flags))
+        if now.get("augment", False) is None:
+            now["augment"] = now["augmentation"] != "shift"
         if now["env_id"] == "simple_spread":  # what these defaults come to there
             now |= {n: x for n, x in {"agent_ids": False, "buffer_in_half": True}.items() if now.get(n, x) is None}
         for name in then.keys() - plan.INCIDENTAL - ({"num_seeds"} if "member" in run["config"] else set()):

@@ -87,6 +87,8 @@ def test_what_chooses_the_task_is_kept_or_told_apart():
 def test_a_run_is_resumed_scored_and_reported_without_its_secret_being_written(capsys):
     train("ppo_gpu", f"{FLAGS} --run-dir runs/a")
     assert train("ppo_gpu", f"{FLAGS} --run-dir runs/a --total-timesteps 160")["env_steps"] == 160
+    with pytest.raises(SystemExit, match="needs db_password"):
+        gatherrl(["eval", "runs/a"])
     gatherrl(["eval", "runs/a", "--json", "--env-kwargs", "db_password=hunter22"])
     gatherrl(["report", "runs"])
     assert not leaks("runs", "report") and "hunter" not in str(capsys.readouterr())
