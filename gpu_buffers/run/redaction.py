@@ -1,12 +1,13 @@
 """Keep passwords, keys and tokens out of whatever is written or printed."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 HIDDEN = "<secret>"
@@ -131,8 +132,18 @@ class ScrubbedStream:
         self.stream.write(scrubbed(text))
         return len(text)
 
+    def for_worker(self) -> Callable[[], None]:
+        """What a process that shares this stream must call first."""
+        return functools.partial(scrub_for_good, tuple(_known))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
+
+
+def scrub_for_good(secrets: Sequence[str]) -> None:
+    global _guards
+    _guards += 1
+    note(secrets)
 
 
 def guard_streams() -> None:

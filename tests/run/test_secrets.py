@@ -119,6 +119,16 @@ def test_wandb_gets_no_secret():
 
 
 @pytest.mark.slow
+def test_what_a_worker_prints_holds_no_secret():
+    said = 'print("out", db_password); logging.warning("err %s", db_password)\n        if fails:'
+    Path("plant.py").write_text("import logging" + PLANT.replace("if fails:", said))
+    flags = f"{FLAGS} worker_processes=2 --execution eager --eval-episodes 2 --num-envs 2 --num-steps 40"
+    done = shell([sys.executable, "-m", "gpu_algos.ppo_gpu", *flags.split()])
+    assert "out <secret>" in done.stdout and "err <secret>" in done.stderr
+    assert done.returncode == 0 and "hunter" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
 def test_a_sweep_hands_its_runs_a_secret_that_is_in_none_of_its_files(capsys):
     Path("study.toml").write_text(
         'scripts = ["ppo_gpu"]\nenv-ids = ["plant.py:Plant"]\n'

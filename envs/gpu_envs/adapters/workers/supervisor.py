@@ -8,6 +8,7 @@ import reprlib
 import secrets
 import select
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -66,9 +67,12 @@ def serve(
     open_share: Callable[[], Any],
     variables: Mapping[str, str],
     assigned: Mapping[str, Any] | None = None,
+    filter_output: Callable[[], None] | None = None,
 ) -> None:
     """The share has a `description`, which is the first reply, `reset(seeds, ...)`, `step(...)` and `close()`."""
     become_worker()
+    if filter_output:
+        filter_output()
     os.environ.clear()  # these are the fork server's, from whenever it began
     os.environ.update(variables)
     try:
@@ -133,7 +137,9 @@ class Worker:
         if os.name == "posix":
             context.set_forkserver_preload(["gpu_algos.startup", "gpu_envs", "gpu_buffers.run"])
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self.open_share, dict(os.environ), self.assigned))
+        filter_output = sys.stderr.for_worker() if hasattr(sys.stderr, "for_worker") else None  # a run's hides secrets
+        given = theirs, self.open_share, dict(os.environ), self.assigned, filter_output
+        self.process = context.Process(target=serve, args=given)
         self.process.start()
         theirs.close()
         self.guard, self.owed = Guard(self.process.pid), 1
