@@ -84,11 +84,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             with quiet_if_the_reader_leaves():
                 return tyro.cli(command, args=with_question_last(rest), prog="gatherrl ask")
 
-        from gpu_buffers.run.flags import with_integers
-        from gpu_buffers.run.process import refusals_as_messages
-        from gpu_buffers.run.redaction import note_typed, scrubbing_output
-        from gpu_buffers.run.simulator_faults import noticing_hangs
-        from gpu_buffers.run.sizes import checking_flags
+        from gpu_buffers.run.messages.redaction import note_typed, scrubbing_output
+        from gpu_buffers.run.startup.parsing import with_integers
+        from gpu_buffers.run.startup.process import refusals_as_messages
+        from gpu_buffers.run.startup.sizes import checking_flags
+        from gpu_buffers.run.stopping.simulator_faults import noticing_hangs
     with scrubbing_output(), quiet_if_the_reader_leaves(), refusals_as_messages(), noticing_hangs(), watching(name):
         note_typed(rest)
         if name == "check" and rest and not rest[0].startswith("-"):

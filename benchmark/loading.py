@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run import folder
-from gpu_buffers.run.metrics import read_rows
+from gpu_buffers.run.logs.metrics import read_rows
+from gpu_buffers.run.store import folder
 
 from .commands.hub import local_run
 from .commands.language_policies import is_language_run, language_policy

@@ -64,5 +64,5 @@ def probe(monkeypatch):
 @pytest.fixture
 def without_export(monkeypatch):
     """Exporting takes longer than a quick run's training. In this process, policy.pt2 is then an empty file."""
-    monkeypatch.setattr("gpu_buffers.run.export.export_policy", lambda policy, obs: mock.MagicMock())
-    monkeypatch.setattr("gpu_buffers.run.export.save_policy", lambda path, program: path.touch())
+    monkeypatch.setattr("gpu_buffers.run.store.export.export_policy", lambda policy, obs: mock.MagicMock())
+    monkeypatch.setattr("gpu_buffers.run.store.export.save_policy", lambda path, program: path.touch())

@@ -67,7 +67,9 @@ def whole_run(script, flags, stop=None):
                 os.kill(os.getpid(), 15)
             super().end_iteration(evaluate)
 
-    no_export = mock.patch.multiple("gpu_buffers.run.export", export_policy=mock.DEFAULT, save_policy=mock.DEFAULT)
+    no_export = mock.patch.multiple(
+        "gpu_buffers.run.store.export", export_policy=mock.DEFAULT, save_policy=mock.DEFAULT
+    )
     with mock.patch.object(module_of(script), "Run", Watched), no_export:
         try:
             seen["result"] = train(script, flags)

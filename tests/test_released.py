@@ -9,7 +9,10 @@ import pytest
 from interface import NO_DEFAULT, describe, describe_command, describe_script
 from support import ROOT, read_json, shell
 
-from gpu_buffers.run import RunArgs, metrics, randomness, rank_group
+from gpu_buffers.run import RunArgs
+from gpu_buffers.run.logs import metrics
+from gpu_buffers.run.parallel import rank_group
+from gpu_buffers.run.startup import randomness
 
 # Written by interface.py under each release's code. Never regenerate one: add another for a new release.
 FILES = {"0.1": "released_interface.json", "0.2": "released_interface_0_2.json"}
@@ -147,8 +150,8 @@ def test_a_job_that_a_release_queued_unpickles_without_torch():
 
 def test_renamed_code_is_found_where_it_was():
     import gpu_buffers.run.link
-    from gpu_buffers.run.checkpoint import keeping_random_state
-    from gpu_buffers.run.metrics import Readings
+    from gpu_buffers.run.logs.metrics import Readings
+    from gpu_buffers.run.store.checkpoint import keeping_random_state
 
     assert gpu_buffers.run.link.Link is rank_group.RankGroup and Readings is metrics.PendingMetrics
     assert keeping_random_state is randomness.keeping_random_state

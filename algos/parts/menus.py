@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gpu_buffers.run import ImageReader, RunError
 from gpu_buffers.run.networks import join
-from gpu_buffers.run.part_files import file_of
+from gpu_buffers.run.sources.part_files import file_of
 from gpu_envs.errors import suggest
 from gpu_envs.sources import allow_imports_from, execute_file
 

@@ -8,15 +8,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder, part_files
-from gpu_buffers.run.checkpoint import load_checkpoint, scatter_state
-from gpu_buffers.run.errors import notify
-from gpu_buffers.run.kept import find_checkpoint
-from gpu_buffers.run.migration import migrated, stored_env_kwargs
-from gpu_buffers.run.origin import misfit
-from gpu_buffers.run.settings import with_secrets
-from gpu_buffers.run.simulator_faults import close_or_warn
-from gpu_buffers.run.team_size import SHARED_WEIGHTS_ONLY, resized
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.sources import part_files
+from gpu_buffers.run.stopping.simulator_faults import close_or_warn
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.checkpoint import load_checkpoint, scatter_state
+from gpu_buffers.run.store.init_from import misfit
+from gpu_buffers.run.store.kept_policies import find_checkpoint
+from gpu_buffers.run.store.settings import with_secrets
+from gpu_buffers.run.store.team_size import SHARED_WEIGHTS_ONLY, resized
+from gpu_buffers.run.store.upgrade import migrated, stored_env_kwargs
 from gpu_envs.interface.spaces import unpack_parts, unpack_space
 from gpu_envs.sources import allow_imports_from, execute_file
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.entries import require_same_order
-from gpu_buffers.run.errors import notify
-from gpu_buffers.run.migration import stored_env_kwargs
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.networks import Categorical, Normal
-from gpu_buffers.run.settings import with_secrets
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.entries import require_same_order
+from gpu_buffers.run.store.settings import with_secrets
+from gpu_buffers.run.store.upgrade import stored_env_kwargs
 from gpu_envs.interface.spaces import unpack_parts
 
 from .stored import stored_policy

@@ -16,9 +16,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run import RunError, folder, ledger, part_files
-from gpu_buffers.run.file_watch import is_installed
-from gpu_buffers.run.inputs import texts_in
+from gpu_buffers.run import RunError
+from gpu_buffers.run.sources import ledger, part_files
+from gpu_buffers.run.sources.file_watch import is_installed
+from gpu_buffers.run.sources.inputs import texts_in
+from gpu_buffers.run.store import folder
 from gpu_envs import registry
 from gpu_envs.adapters.web.tasks import TASKS
 

@@ -9,9 +9,9 @@ import torch
 
 from gpu_buffers.jit import MOST_RECORDINGS, Compiler, RecordedClosure
 from gpu_buffers.run import RunError
-from gpu_buffers.run.checkpoint import gather_state
 from gpu_buffers.run.execution import notify_capture_fallback, repeated, simulator_notice
-from gpu_buffers.run.metrics import CallHistory
+from gpu_buffers.run.logs.metrics import CallHistory
+from gpu_buffers.run.store.checkpoint import gather_state
 
 from .capture import CaptureError, MetaAsGpu, call_on_meta, identical, replayed
 from .fallbacks import describe_fallbacks

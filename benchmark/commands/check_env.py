@@ -11,7 +11,7 @@ import torch
 
 import gpu_envs
 from gpu_buffers.run import RunError
-from gpu_buffers.run.flags import parse_env_kwargs
+from gpu_buffers.run.startup.parsing import parse_env_kwargs
 from gpu_envs.checking.checks import CHECKS, COPIES, opened, random_actions
 from gpu_envs.checking.comparison import compare
 from gpu_envs.errors import TextActions

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import gpu_envs
 from gpu_buffers.run import ImageReader, RunError
-from gpu_buffers.run.images import image_spaces, label, other_pictures
+from gpu_buffers.run.networks.images import image_spaces, label, other_pictures
 
 IMAGE_SCRIPTS = ("ppo_pixels_gpu", "drqv2_gpu")
 

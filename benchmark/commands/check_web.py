@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 from gpu_envs.adapters.web.worlds import open_world
 from gpu_envs.checking.web_tasks import judge_tasks
 from gpu_envs.errors import closing

@@ -10,11 +10,12 @@ from typing import Any
 import tyro
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.errors import notify
-from gpu_buffers.run.flags import parse_env_kwargs, parse_pairs, parse_value
-from gpu_buffers.run.migration import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
-from gpu_buffers.run.settings import lacks_randomisation, with_secrets
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.startup.parsing import parse_env_kwargs, parse_pairs, parse_value
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.settings import lacks_randomisation, with_secrets
+from gpu_buffers.run.store.upgrade import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation

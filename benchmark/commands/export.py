@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gpu_buffers.run import RunError, folder, ledger
-from gpu_buffers.run.export import save_policy
-from gpu_buffers.run.kept import file_of
+from gpu_buffers.run import RunError
+from gpu_buffers.run.sources import ledger
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.export import save_policy
+from gpu_buffers.run.store.kept_policies import file_of
 from gpu_envs.errors import import_extra
 from gpu_envs.player import extra_inputs
 

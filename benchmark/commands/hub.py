@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from gpu_algos.parts.trust import require_own
-from gpu_buffers.run import RunError, folder, part_files
-from gpu_buffers.run.kept import file_of
+from gpu_buffers.run import RunError
+from gpu_buffers.run.sources import part_files
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.kept_policies import file_of
 from gpu_envs.errors import import_extra
 
 ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?")

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import gpu_buffers.run
 from gpu_buffers.run import Run, RunError
 from gpu_buffers.run.execution import name_of
-from gpu_buffers.run.sizes import Sizes, explaining_sizes
+from gpu_buffers.run.startup.sizes import Sizes, explaining_sizes
 
 from .scripts import import_script, parse_flags
 

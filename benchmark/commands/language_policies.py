@@ -8,8 +8,9 @@ from typing import Any
 
 import gpu_envs
 from gpu_algos.parts.stored import stored_policy
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.redaction import redacted
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.store import folder
 from gpu_envs.errors import closing
 from gpu_envs.registry import for_evaluation
 

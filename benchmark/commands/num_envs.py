@@ -17,7 +17,7 @@ from gpu_buffers.jit import MOST_RECORDINGS
 from gpu_buffers.memory import free_bytes
 from gpu_buffers.run import RunError
 from gpu_buffers.run.execution import RECORDED
-from gpu_buffers.run.process import peak_bytes, refusals_as_messages, tune_process
+from gpu_buffers.run.startup.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 
 from .instrumented import Closure, DryRun, Enough, run_under

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.errors import notify
-from gpu_buffers.run.inputs import KEY, Inputs, files_of
-from gpu_buffers.run.redaction import redacted
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.sources.inputs import KEY, Inputs, files_of
+from gpu_buffers.run.store import folder
 
 EVALUATIONS = "evaluations"
 TASK = ("env_id", "env_kwargs", "simulator_sha256", "episodes", "seed")

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.checkpoint import load_checkpoint
-from gpu_buffers.run.entries import columns_by_name
-from gpu_buffers.run.errors import notify
-from gpu_buffers.run.inputs import edited_since
-from gpu_buffers.run.kept import find_checkpoint
-from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.team_size import is_resized
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.sources.inputs import edited_since
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.checkpoint import load_checkpoint
+from gpu_buffers.run.store.entries import columns_by_name
+from gpu_buffers.run.store.kept_policies import find_checkpoint
+from gpu_buffers.run.store.team_size import is_resized
 from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.registry import for_evaluation

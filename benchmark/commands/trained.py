@@ -12,9 +12,10 @@ from torch import Tensor
 import gpu_envs
 from gpu_algos.parts.stored import stand_in, stored_policy  # noqa: F401 (stand_in was released here)
 from gpu_algos.parts.trust import refusal
-from gpu_buffers.run import folder, ledger
-from gpu_buffers.run.errors import first_line, notify
-from gpu_buffers.run.export import export_policy
+from gpu_buffers.run.messages.errors import first_line, notify
+from gpu_buffers.run.sources import ledger
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.export import export_policy
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import gpu_envs
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.errors import notify
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.store import folder
 from gpu_envs.errors import closing, import_extra
 from gpu_envs.player import Player
 from gpu_envs.registry import argument_names

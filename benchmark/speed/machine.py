@@ -11,8 +11,8 @@ def usable_cores() -> int:
 
 def describe(device: str) -> str:
     """The models of the GPU, if `device` is one, and of the processor. Exits if there is no such device."""
-    from gpu_buffers.run.errors import RunError
-    from gpu_buffers.run.hardware import choose_device, describe_hardware
+    from gpu_buffers.run.messages.errors import RunError
+    from gpu_buffers.run.startup.hardware import choose_device, describe_hardware
 
     try:
         hardware = describe_hardware(choose_device(device))
@@ -24,7 +24,7 @@ def describe(device: str) -> str:
 def select(device: str, execution: str) -> None:
     """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
     from gpu_buffers.jit import Compiler
-    from gpu_buffers.run.hardware import choose_device, missing_compiler
+    from gpu_buffers.run.startup.hardware import choose_device, missing_compiler
 
     chosen = choose_device(device)
     if execution in ("auto", "graph") and chosen.type == "cpu":

@@ -53,7 +53,7 @@ def time_script(
 
     The script runs without end. Between repeats it is stopped, and an interval that spans a stop is not used.
     """
-    from gpu_buffers.run.process import peak_bytes
+    from gpu_buffers.run.startup.process import peak_bytes
 
     machine.select(device, execution)
     folder = tempfile.TemporaryDirectory()

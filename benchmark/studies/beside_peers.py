@@ -27,8 +27,8 @@ Curve = Iterator[tuple[float, float]]
 def ours(seed: int) -> Curve:
     from gpu_algos import ppo_gpu
     from gpu_buffers.run import parse_args
-    from gpu_buffers.run.metrics import read_rows
-    from gpu_buffers.run.process import tune_process
+    from gpu_buffers.run.logs.metrics import read_rows
+    from gpu_buffers.run.startup.process import tune_process
 
     tune_process()
     flags = f"{ppo.script_flags(NUM_ENVS, NUM_STEPS)} --no-anneal-lr --seed {seed} --device cpu --no-progress"

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from gpu_algos import grpo_lm_gpu
-from gpu_buffers.run.metrics import read_rows
-from gpu_buffers.run.process import peak_bytes, process_age, tune_process
+from gpu_buffers.run.logs.metrics import read_rows
+from gpu_buffers.run.startup.process import peak_bytes, process_age, tune_process
 from gpu_envs.builtin.games.tool_choice import ToolChoice
 
 BATCH, GROUP, REPLY_TOKENS, UPDATES = 32, 8, 8, 4

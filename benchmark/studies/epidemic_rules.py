@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import gpu_envs
-from gpu_buffers.run.randomness import keeping_random_state
+from gpu_buffers.run.startup.randomness import keeping_random_state
 from gpu_envs.builtin.science.epidemic_economy import LEVELS
 from gpu_envs.evaluation import EVALUATION_SEED
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import tyro
 
-from gpu_buffers.run.checkpoint import load_checkpoint
-from gpu_buffers.run.metrics import read_rows
+from gpu_buffers.run.logs.metrics import read_rows
+from gpu_buffers.run.store.checkpoint import load_checkpoint
 
 from ..commands.capture import identical
 

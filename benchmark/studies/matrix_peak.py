@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpu_buffers.run import accelerate
-from gpu_buffers.run.process import tune_process
+from gpu_buffers.run.startup.process import tune_process
 
 from ..commands.instrumented import Closure, DryRun, Enough, run_under
 from ..commands.scripts import find_script

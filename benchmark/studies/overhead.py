@@ -11,7 +11,7 @@ from typing import Any
 import tyro
 
 from gpu_buffers.run import Run, RunArgs
-from gpu_buffers.run.process import tune_process
+from gpu_buffers.run.startup.process import tune_process
 
 from ..commands.instrumented import run_under
 from ..commands.scripts import find_script

@@ -9,7 +9,7 @@ from typing import Any
 import tyro
 
 import gpu_envs
-from gpu_buffers.run.process import refusals_as_messages
+from gpu_buffers.run.startup.process import refusals_as_messages
 
 from ..commands.evaluate import carried_kwargs
 from ..commands.language_policies import is_language_run, language_policy

@@ -1,21 +1,21 @@
 """Mechanics that no paper describes: flags, logs, checkpoints, compilation and capture."""
 
-from .adam import Adam
-from .args import RunArgs
-from .collector import AsyncCollector
-from .errors import RunError
 from .execution import accelerate
-from .flags import check_flags, parse_args
-from .images import ImageLayout, ImageReader, StackCheck
 from .language import LanguageModel
-from .lookahead import Lookahead
-from .process import launch
-from .ranks import Ranks
+from .messages.errors import RunError
+from .networks.adam import Adam
+from .networks.images import ImageLayout, ImageReader, StackCheck
+from .networks.tanh import FastTanh
+from .parallel.collector import AsyncCollector
+from .parallel.lookahead import Lookahead
+from .parallel.ranks import Ranks
+from .precision_checks import half_if_it_fits, warn_if_unscaled
 from .run import Run
-from .scale import half_if_it_fits, warn_if_unscaled
-from .supports import Supports
-from .tanh import FastTanh
-from .teams import TeamCheck
+from .startup.args import RunArgs
+from .startup.parsing import check_flags, parse_args
+from .startup.process import launch
+from .startup.supports import Supports
+from .team_check import TeamCheck
 
 __all__ = [
     "Adam",

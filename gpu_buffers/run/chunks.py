@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .errors import notify
+from .messages.errors import notify
 
 
 class ChunkDiscount:

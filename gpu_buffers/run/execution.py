@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..jit import Compiler, Problem, RecordedClosure
 from ..jit.trace import replace
-from .clock import Clock
-from .errors import RunError, notify
-from .hardware import missing_compiler
-from .rank_group import RankGroup
-from .threads import stop_idle_spinning
+from .logs.clock import Clock
+from .messages.errors import RunError, notify
+from .parallel.rank_group import RankGroup
+from .startup.hardware import missing_compiler
+from .startup.threads import stop_idle_spinning
 
 T = TypeVar("T")
 RECORDED = ("capture", "graph")

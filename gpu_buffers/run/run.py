@@ -14,33 +14,35 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..lost import without_lost_steps
-from . import folder, hardware, history, inputs, ledger, part_files, settings
-from .args import RunArgs
-from .checkpoint import Checkpointer, require_host_memory
+from .budget import budget_warning, count_updates
 from .chunks import ChunkDiscount
-from .clock import Clock
-from .errors import RunError, notify
 from .execution import Accelerator, uses_inductor
-from .export import Exporter
-from .flags import check_flags, check_numbers
-from .kept import KeptPolicies
-from .logger import Logger
-from .members import Members
-from .metrics import CallHistory, Diverged, PendingMetrics, mean_of
-from .migration import kwargs_to_resume
-from .origin import start_from_parent
-from .process import start_time, was_launched
-from .randomness import keeping_random_state, seed_everything
-from .rank_group import RankGroup
-from .ranks import Ranks
-from .redaction import redacted, without_literals
-from .scale import StorageCheck
-from .signals import Signals
-from .simulator_faults import close_or_warn, refusal_of_exit
-from .sizes import SizeCheck, Sizes
-from .trackers import require_installed
+from .logs.clock import Clock
+from .logs.logger import Logger
+from .logs.metrics import CallHistory, Diverged, PendingMetrics, mean_of
+from .logs.trackers import require_installed
+from .messages.errors import RunError, notify
+from .messages.redaction import redacted, without_literals
+from .parallel.members import Members
+from .parallel.rank_group import RankGroup
+from .parallel.ranks import Ranks
+from .precision_checks import StorageCheck
+from .sources import inputs, ledger, part_files
+from .startup import hardware
+from .startup.args import RunArgs
+from .startup.parsing import check_flags, check_numbers
+from .startup.process import start_time, was_launched
+from .startup.randomness import keeping_random_state, seed_everything
+from .startup.sizes import SizeCheck, Sizes
+from .stopping.signals import Signals
+from .stopping.simulator_faults import close_or_warn, refusal_of_exit
+from .store import folder, history, settings
+from .store.checkpoint import Checkpointer, require_host_memory
+from .store.export import Exporter
+from .store.init_from import start_from_parent
+from .store.kept_policies import KeptPolicies
+from .store.upgrade import kwargs_to_resume
 from .unsaved import UnsavedWatch
-from .updates import budget_warning, count_updates
 
 T = TypeVar("T")
 WATCHED = {
@@ -217,7 +219,7 @@ class Run:
         if self.precision == "fp32" or self.device.type == "meta":
             return contextlib.nullcontext()
         if self.precision == "tf32":
-            from .tf32 import tf32_products  # its operators take a moment to define
+            from .networks.tf32 import tf32_products  # its operators take a moment to define
 
             return tf32_products()
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)

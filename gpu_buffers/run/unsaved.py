@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..jit import is_recording
-from .adam import Adam
 from .execution import name_of
+from .networks.adam import Adam
 
 T = TypeVar("T")
 STATEFUL = Tensor | nn.Module | Adam | torch.optim.Optimizer

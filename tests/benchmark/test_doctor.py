@@ -20,7 +20,7 @@ SKIPS_THE_UPDATE = """
 from gpu_buffers.jit import RecordedClosure
 replay = RecordedClosure.__call__
 RecordedClosure.__call__ = lambda self: {} if self.function.__name__ == "update" and self.guards else replay(self)
-from gpu_buffers.run.metrics import CallHistory
+from gpu_buffers.run.logs.metrics import CallHistory
 CallHistory.note_names = lambda self, names: setattr(self, "names", self.names or tuple(names))
 """
 BLIND = """

@@ -25,7 +25,8 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands import export, video
 from gpu_benchmark.commands.intervals import interval, t_quantile
 from gpu_benchmark.commands.scripts import import_script
-from gpu_buffers.run import RunError, parse_args, trackers
+from gpu_buffers.run import RunError, parse_args
+from gpu_buffers.run.logs import trackers
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
 
@@ -202,7 +203,7 @@ def test_saving_does_not_double_memory():
 import resource, torch
 from pathlib import Path
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run.checkpoint import first_non_finite, gather_state, save_checkpoint
+from gpu_buffers.run.store.checkpoint import first_non_finite, gather_state, save_checkpoint
 rows = torch.ones(1000, 1000)
 replay = ReplayBuffer(100_000, {"x": rows})
 for _ in range(50):

@@ -23,7 +23,8 @@ from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep import command, job, plan, slurm
 from gpu_benchmark.commands.sweep.file import read_sweep
-from gpu_buffers.run import RunError, folder, parse_args
+from gpu_buffers.run import RunError, parse_args
+from gpu_buffers.run.store import folder
 
 QUICK = """
 [flags]

@@ -21,7 +21,7 @@ from gpu_buffers.jit.c.compiler import HERE
 from gpu_buffers.jit.check import Changes
 from gpu_buffers.jit.program import Program
 from gpu_buffers.jit.recorder import Recorder
-from gpu_buffers.run.hardware import cpu_info
+from gpu_buffers.run.startup.hardware import cpu_info
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 SEEDS = st.integers(0, 2**31)

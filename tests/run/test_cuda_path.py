@@ -18,7 +18,10 @@ from support import SCRIPTS, module_of, shell, train
 import gpu_envs
 from gpu_benchmark.commands.doctor.op_counter import OpCounter
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Run, RunError, checkpoint, execution, hardware, parse_args, tf32
+from gpu_buffers.run import Run, RunError, execution, parse_args
+from gpu_buffers.run.networks import tf32
+from gpu_buffers.run.startup import hardware
+from gpu_buffers.run.store import checkpoint
 from gpu_envs.adapters.upload import in_one_copy, upload
 from gpu_envs.evaluation import Episodes
 

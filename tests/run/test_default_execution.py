@@ -224,7 +224,7 @@ def test_a_signal_to_the_whole_group_while_compiling_saves_and_keeps_the_mode(nu
 
 def test_torch_is_left_with_more_threads_than_cores_so_that_they_stop_spinning():
     code = (
-        "import os, psutil, torch; from gpu_buffers.run.threads import stop_idle_spinning as stop;"
+        "import os, psutil, torch; from gpu_buffers.run.startup.threads import stop_idle_spinning as stop;"
         "os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2]); torch.set_num_threads(2); torch.ones(2**20);"
         "before = psutil.Process().num_threads(); stop(); stop();"
         "print(psutil.Process().num_threads() - before, torch.get_num_threads())"

@@ -23,11 +23,12 @@ from support import ROOT, SCRIPTS, command, has_flag, module_of, read_json, rows
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
-from gpu_buffers.run import Run, RunError, signals, simulator_faults
-from gpu_buffers.run.metrics import mean_of, weighted_mean_of
-from gpu_buffers.run.process import refusals_as_messages
-from gpu_buffers.run.signal_listener import SignalListener
-from gpu_buffers.run.updates import budget_warning, count_updates
+from gpu_buffers.run import Run, RunError
+from gpu_buffers.run.budget import budget_warning, count_updates
+from gpu_buffers.run.logs.metrics import mean_of, weighted_mean_of
+from gpu_buffers.run.startup.process import refusals_as_messages
+from gpu_buffers.run.stopping import signals, simulator_faults
+from gpu_buffers.run.stopping.signal_listener import SignalListener
 from gpu_envs import EnvError, evaluation
 from gpu_envs.adapters.workers import supervisor
 from gpu_envs.adapters.workers.simulators import WorkerSimulators

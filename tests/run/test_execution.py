@@ -7,7 +7,8 @@ from torch.torch_version import TorchVersion
 from gpu_algos.ppo_gpu import Args, RunningMoments
 from gpu_benchmark.commands.capture import replayed
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunError, accelerate, hardware
+from gpu_buffers.run import Adam, Run, RunError, accelerate
+from gpu_buffers.run.startup import hardware
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep.plan import make_plan
 from gpu_benchmark.loading import load_runs
 from gpu_buffers.run import RunError
-from gpu_buffers.run.inputs import versions_among
+from gpu_buffers.run.sources.inputs import versions_among
 from gpu_envs import EnvError, sources
 
 pytestmark = pytest.mark.usefixtures("without_export")

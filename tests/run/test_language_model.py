@@ -12,9 +12,9 @@ from language_models import tiny_model
 from support import read_json
 
 from gpu_buffers.run import LanguageModel, Lookahead, RunError
-from gpu_buffers.run.folder import write_json
 from gpu_buffers.run.language.model import draw
 from gpu_buffers.run.language.trees import Tree, packs
+from gpu_buffers.run.store.folder import write_json
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple), min_size=1, max_size=6)
 TEXTS = ["ab", "ab", "abc d", "d", "a"]

@@ -13,8 +13,8 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands import evaluate
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
-from gpu_buffers.run.migration import kwargs_to_resume, stored_env_kwargs
-from gpu_buffers.run.settings import require_same_run
+from gpu_buffers.run.store.settings import require_same_run
+from gpu_buffers.run.store.upgrade import kwargs_to_resume, stored_env_kwargs
 
 # Written by the released code, commit e155ecf, each with its simulator as sim.py. Never regenerate one.
 STORED = [

@@ -18,7 +18,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Ranks, RunError
-from gpu_buffers.run.metrics import weighted_mean_of
+from gpu_buffers.run.logs.metrics import weighted_mean_of
 
 
 def judge_update(script, first, second):

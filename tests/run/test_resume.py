@@ -29,7 +29,8 @@ from support import (
 import gpu_envs
 from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.studies.kills import kill_repeatedly
-from gpu_buffers.run import Run, RunError, folder
+from gpu_buffers.run import Run, RunError
+from gpu_buffers.run.store import folder
 
 pytestmark = pytest.mark.usefixtures("without_export")
 every_script = pytest.mark.parametrize("script", SCRIPTS)

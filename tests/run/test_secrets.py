@@ -14,10 +14,11 @@ from gpu_algos.ppo_gpu import Args
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep.plan import make_plan
 from gpu_benchmark.loading import load_runs
-from gpu_buffers.run import RunError, process
-from gpu_buffers.run.folder import new_folder_name
-from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.settings import with_secrets
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.startup import process
+from gpu_buffers.run.store.folder import new_folder_name
+from gpu_buffers.run.store.settings import with_secrets
 
 PLANT = """
 import gymnasium, numpy as np

@@ -22,9 +22,10 @@ from torch.utils._pytree import tree_leaves
 import gpu_envs
 from gpu_benchmark import cli
 from gpu_buffers import memory as buffer_memory
-from gpu_buffers.run import Run, RunArgs, RunError, sizes
-from gpu_buffers.run.flags import spell, with_integers
-from gpu_buffers.run.sizes import NOT_A_SIZE, Sizes, explaining_sizes
+from gpu_buffers.run import Run, RunArgs, RunError
+from gpu_buffers.run.startup import sizes
+from gpu_buffers.run.startup.parsing import spell, with_integers
+from gpu_buffers.run.startup.sizes import NOT_A_SIZE, Sizes, explaining_sizes
 from gpu_envs import memory
 from gpu_envs.checking.checks import random_actions
 from gpu_envs.registry import BUILT_IN, factory_of

@@ -8,7 +8,7 @@ from support import shell
 # The child stands for a shell: it waits, notes the time, and then becomes the script.
 SHELL = """import os, sys, time; time.sleep(2)
 os.execv(sys.executable, [sys.executable, '-c', sys.argv[1], str(time.perf_counter())])"""
-SCRIPT = """from gpu_buffers.run.process import process_age
+SCRIPT = """from gpu_buffers.run.startup.process import process_age
 print(process_age(), time.perf_counter() - float(sys.argv[1]))"""
 
 

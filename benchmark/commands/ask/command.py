@@ -30,7 +30,7 @@ def ask(question: str = "", /, run: Path | None = None, model: str = MODEL) -> N
         )
     notes = [f"From the manual in {MANUAL}"]
     if run is not None:
-        from gpu_buffers.run.process import refusals_as_messages
+        from gpu_buffers.run.startup.process import refusals_as_messages
 
         from .diagnosis import findings
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 
 from ..report.runs import LeftOut, read_run
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 from gpu_envs.errors import suggest
 
 from ...speed.machine import usable_cores

@@ -6,7 +6,8 @@ from typing import Any
 
 import gpu_envs
 from gpu_buffers.jit import MOST_RECORDINGS
-from gpu_buffers.run import Run, folder
+from gpu_buffers.run import Run
+from gpu_buffers.run.store import folder
 
 from ..instrumented import Closure
 from ..trained import load_program

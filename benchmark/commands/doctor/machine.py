@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gpu_buffers.memory import free_bytes
-from gpu_buffers.run import hardware
+from gpu_buffers.run.startup import hardware
 
 from .worker import Job
 

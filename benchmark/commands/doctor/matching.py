@@ -16,8 +16,8 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
-from gpu_buffers.run.checkpoint import gather_state, scatter_state
-from gpu_buffers.run.randomness import random_state, set_random_state
+from gpu_buffers.run.startup.randomness import random_state, set_random_state
+from gpu_buffers.run.store.checkpoint import gather_state, scatter_state
 
 from ..instrumented import Closure, Enough
 from ..scripts import import_script

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpu_buffers.jit import MOST_RECORDINGS
-from gpu_buffers.run.process import peak_bytes
+from gpu_buffers.run.startup.process import peak_bytes
 
 from ...speed import ppo, sampling
 from ...speed.peers import REJAX

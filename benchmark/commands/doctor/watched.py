@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_envs
-from gpu_buffers.run.process import tune_process
+from gpu_buffers.run.startup.process import tune_process
 
 from ..instrumented import Closure, CountedRun, RunT, run_under
 from .worker import Failed, Job

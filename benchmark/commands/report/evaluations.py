@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.inputs import disagreements, files_of, versions_among
-from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.settings import unsafe_defaults
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.sources.inputs import disagreements, files_of, versions_among
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.settings import unsafe_defaults
 from gpu_envs.interface.reading import READING_OPTIONS
 
 from ..stored_scores import TASK

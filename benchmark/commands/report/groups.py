@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpu_buffers.run.history import Event
-from gpu_buffers.run.inputs import Files, files_of, versions_among
-from gpu_buffers.run.settings import FREE_FLAGS, unsafe_defaults
+from gpu_buffers.run.sources.inputs import Files, files_of, versions_among
+from gpu_buffers.run.store.history import Event
+from gpu_buffers.run.store.settings import FREE_FLAGS, unsafe_defaults
 from gpu_envs import default_kwargs
 
 from .runs import LeftOut, Record

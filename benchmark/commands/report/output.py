@@ -5,7 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 
 WRITTEN = ".report.json"
 

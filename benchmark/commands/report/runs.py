@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from gpu_buffers.run import RunError, folder
-from gpu_buffers.run.history import Event, history_of
-from gpu_buffers.run.metrics import read_rows
-from gpu_buffers.run.redaction import redacted
-from gpu_buffers.run.settings import unsafe_defaults, without_secrets
+from gpu_buffers.run import RunError
+from gpu_buffers.run.logs.metrics import read_rows
+from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.history import Event, history_of
+from gpu_buffers.run.store.settings import unsafe_defaults, without_secrets
 
 from ..stored_scores import EVALUATIONS
 from ..sweep.plan import MANIFEST, SEARCH

@@ -10,7 +10,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 from gpu_envs.errors import import_extra
 
 from ...speed.machine import usable_cores

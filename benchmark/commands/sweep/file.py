@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gpu_buffers.run import RunError
-from gpu_buffers.run.flags import parse_env_kwargs, parse_value
-from gpu_buffers.run.redaction import redacted
+from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.run import MAX_SEED
+from gpu_buffers.run.startup.parsing import parse_env_kwargs, parse_value
 from gpu_envs.errors import suggest
 from gpu_envs.text_files import read_text
 

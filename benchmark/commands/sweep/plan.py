@@ -16,11 +16,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gpu_buffers.run import RunError, folder, part_files
-from gpu_buffers.run.flags import field_values, spell
-from gpu_buffers.run.inputs import edited_since
-from gpu_buffers.run.redaction import redacted, without_literals
+from gpu_buffers.run import RunError
+from gpu_buffers.run.messages.redaction import redacted, without_literals
 from gpu_buffers.run.run import check_common_flags
+from gpu_buffers.run.sources import part_files
+from gpu_buffers.run.sources.inputs import edited_since
+from gpu_buffers.run.startup.parsing import field_values, spell
+from gpu_buffers.run.store import folder
 from gpu_envs import EnvError
 from gpu_envs.registry import factory_of
 from gpu_envs.sources import allow_imports_from

@@ -4,9 +4,9 @@ import contextlib
 from typing import Any
 
 from gpu_buffers.run import Run, RunError
-from gpu_buffers.run.origin import INITIAL, read_parent
-from gpu_buffers.run.simulator_faults import close_or_warn
-from gpu_buffers.run.sizes import Sizes, explaining_sizes
+from gpu_buffers.run.startup.sizes import Sizes, explaining_sizes
+from gpu_buffers.run.stopping.simulator_faults import close_or_warn
+from gpu_buffers.run.store.init_from import INITIAL, read_parent
 
 from ..instrumented import Enough
 from ..scripts import import_script, parse_flags

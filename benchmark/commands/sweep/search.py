@@ -12,7 +12,8 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
-from gpu_buffers.run import RunError, folder
+from gpu_buffers.run import RunError
+from gpu_buffers.run.store import folder
 
 from ..report.runs import column_of, is_number
 from .job import Job

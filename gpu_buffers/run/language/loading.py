@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...memory import free_bytes
-from ..errors import RunError, first_line
+from ..messages.errors import RunError, first_line
 
 # What a token keeps for the backward pass in one layer, in multiples of the model's width.
 KEPT_WIDTHS = 24

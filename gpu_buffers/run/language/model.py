@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import RunError, notify
+from ..messages.errors import RunError, notify
 from .loading import import_extra, load
 from .prompts import Chat, Message, Prompt, Tokens
 from .trees import Tree, packs

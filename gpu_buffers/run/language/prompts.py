@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..errors import RunError
+from ..messages.errors import RunError
 from .loading import import_extra
 
 Tokens = tuple[int, ...]

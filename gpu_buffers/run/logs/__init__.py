@@ -1,0 +1,1 @@
+"""What a run records as it goes: metrics, its clock, and trackers."""

@@ -1,0 +1,1 @@
+"""What a run tells the person at the terminal, with no secret in it."""

@@ -1,0 +1,93 @@
+"""A script as a program: settings for the whole process, and refusals without a traceback."""
+
+import contextlib
+import gc
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from ...jit.heap import keep_freed_memory
+from ..messages.redaction import note_typed, redacted, scrubbing_output
+from ..stopping.simulator_faults import noticing_hangs, refusal_of_exit
+from ..store.settings import with_secrets
+from .parsing import ArgsT, Presets, parse_args
+from .sizes import Sizes, explaining_sizes
+
+_started: float | None = None
+
+
+def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Presets | None = None) -> None:
+    """Parse the command line and call `main`."""
+    global _started
+    _started = time.perf_counter() - process_age()
+    tune_process()
+    with scrubbing_output(), refusals_as_messages(), noticing_hangs():
+        prepare_signals()
+        note_typed(sys.argv[1:])
+        args = parse_args(args_class, presets)
+        redacted(vars(args))
+        vars(args)["env_kwargs"] = with_secrets(vars(args)["env_kwargs"])  # as a sweep's --dry-run lists them
+        with explaining_sizes(Sizes.of(args)):
+            main(args)
+
+
+@contextlib.contextmanager
+def refusals_as_messages() -> Iterator[None]:
+    """End with the message of a refusal. Any other error is a bug, and keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except SystemExit as error:
+        if refusal := refusal_of_exit(error):
+            raise SystemExit(f"Error: {refusal}") from None
+        raise
+    except Exception as error:
+        if getattr(error, "is_refusal", False):
+            raise SystemExit(f"Error: {error}") from None
+        raise
+
+
+def prepare_signals() -> None:
+    """Until a run takes them over, Ctrl-C unwinds as usual, and SIGUSR1 finds nothing to save."""
+    if threading.current_thread() is threading.main_thread():
+        for name, handler in (("SIGINT", signal.default_int_handler), ("SIGUSR1", signal.SIG_IGN)):
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                signal.signal(getattr(signal, name), handler)
+
+
+def start_time() -> float:
+    """When this run began, on `perf_counter`'s clock: with Python if it was launched, else now."""
+    return time.perf_counter() if _started is None else _started
+
+
+def was_launched() -> bool:
+    """Whether the process exists for this run, rather than being a notebook's or another program's."""
+    return _started is not None
+
+
+def process_age() -> float:
+    """Since Python started. Before a script's first line only processor time counts, since a shell may have waited."""
+    startup = sys.modules.get("gpu_algos.startup")
+    return time.perf_counter() - startup.STARTED if startup else time.thread_time()
+
+
+def peak_bytes(pid: int | str = "self") -> int | None:
+    """A process's most main memory so far, on Linux. getrusage would count the memory of its parent too."""
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
+
+
+def tune_process() -> None:
+    # Adam's moments for dead units decay into subnormal numbers, which CPUs handle many times more slowly.
+    torch.set_flush_denormal(True)
+    # The objects of the imports never die, so the garbage collector need not walk them again and again.
+    gc.freeze()
+    keep_freed_memory()

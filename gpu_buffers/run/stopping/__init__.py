@@ -1,0 +1,1 @@
+"""How a process ends early: signals, and simulators that hang or exit."""
