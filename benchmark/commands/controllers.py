@@ -13,7 +13,7 @@ from torch import Tensor
 import gpu_envs
 from gpu_buffers.run import RunError
 from gpu_envs import sources
-from gpu_envs.interface.action_layout import random_action
+from gpu_envs.interface.spaces.action_layout import random_action
 
 RANDOM = "random"
 

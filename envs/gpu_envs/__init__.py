@@ -1,12 +1,11 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
-from . import old_paths
 from .adapters.old_gym import FromGym
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator, without_training_defaults
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State, Surroundings
-from .interface.actions import ActionMap, mask_inputs
 from .interface.env import state_size
+from .interface.spaces.action_map import ActionMap, mask_inputs
 from .registry import default_kwargs, make, make_async
 from .text import TextEnv, Turn, evaluate_text, make_text
 from .views import to_gymnasium, to_pettingzoo
@@ -38,5 +37,3 @@ __all__ = [
     "to_pettingzoo",
     "without_training_defaults",
 ]
-
-old_paths.install()

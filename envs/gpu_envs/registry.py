@@ -11,36 +11,36 @@ import gymnasium
 import torch
 
 from . import sources
-from .adapters.chunks import in_chunks
-from .adapters.context import Context
 from .adapters.envpool import envpool_factory
 from .adapters.factory import CHUNK_OPTIONS, FAILURE_OPTIONS, WORKER_OPTIONS, Factory, Made, factory_from
 from .adapters.gymnasium import gymnasium_factory
-from .adapters.host import HostEnv, Simulators
-from .adapters.isaac import IsaacConvention, follows_isaac_lab
+from .adapters.host.env import HostEnv, Simulators
+from .adapters.host.wrapper_stack import refuse_normalisers
+from .adapters.isolation.context import Context
+from .adapters.isolation.generators import comparable_states, used_since
+from .adapters.isolation.placement import Placement, has_lone_copy, needs_processes
 from .adapters.jax.gymnax import gymnax_factory
 from .adapters.jax.jaxmarl import jaxmarl_factory
 from .adapters.jax.playground import playground_factory
-from .adapters.lockstep import LockstepEnv
-from .adapters.mixture import mixture_factory
-from .adapters.mjlab import mjlab_factory
+from .adapters.on_device.isaac import IsaacConvention, follows_isaac_lab
+from .adapters.on_device.mjlab import mjlab_factory
+from .adapters.on_device.vmas import vmas_factory
 from .adapters.opening import open_simulators
 from .adapters.pettingzoo import pettingzoo_factory
-from .adapters.placement import Placement, has_lone_copy, needs_processes
-from .adapters.vmas import vmas_factory
 from .adapters.web.factories import miniwob_factory, web_factory
 from .adapters.workers.pool import ProcessPool
 from .adapters.workers.simulators import WorkerSimulators
 from .adapters.workers.supervisor import FailureLimits
-from .adapters.wrappers import refuse_normalisers
 from .builtin import classic, games, particle, robots, science
 from .builtin.games.tool_choice import ToolChoice
 from .errors import EnvError, close_all, require_count, suggest
-from .generators import comparable_states, used_since
 from .interface import AsyncEnv, Env
 from .interface.reading import READING_OPTIONS, USUAL, Reading
 from .memory import FEWEST_FOR_A_TRIAL, STATISTICS_BYTES, require_memory, require_memory_by_trial
 from .randomness import separate_randomness
+from .wrappers.chunks import in_chunks
+from .wrappers.lockstep import LockstepEnv
+from .wrappers.mixture import mixture_factory
 
 PREFIXES: dict[str, Callable[[str, str], Factory]] = {
     "envpool": envpool_factory,

@@ -16,7 +16,7 @@ from gpu_benchmark.commands.capture import identical
 from gpu_buffers import FrameReplayBuffer
 from gpu_buffers.run import ImageReader, RunError, StackCheck, Supports
 from gpu_envs import registry
-from gpu_envs.interface.parts import lay_out, leaves
+from gpu_envs.interface.spaces.parts import lay_out, leaves
 
 BOTH = ("ppo_pixels_gpu", "drqv2_gpu")
 LEVER = spaces.Box(-1, 1, (1,), np.float32)

@@ -22,8 +22,8 @@ from gpu_buffers.run import Run, RunError, execution, parse_args
 from gpu_buffers.run.networks import tf32
 from gpu_buffers.run.startup import hardware
 from gpu_buffers.run.store import checkpoint
-from gpu_envs.adapters.upload import in_one_copy, upload
-from gpu_envs.evaluation import Episodes
+from gpu_envs.adapters.host.upload import in_one_copy, upload
+from gpu_envs.evaluation.episodes import Episodes
 
 CPU, CUDA, META = map(torch.device, ("cpu", "cuda:0", "meta"))
 

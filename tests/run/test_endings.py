@@ -29,9 +29,10 @@ from gpu_buffers.run.logs.metrics import mean_of, weighted_mean_of
 from gpu_buffers.run.startup.process import refusals_as_messages
 from gpu_buffers.run.stopping import signals, simulator_faults
 from gpu_buffers.run.stopping.signal_listener import SignalListener
-from gpu_envs import EnvError, evaluation
+from gpu_envs import EnvError
 from gpu_envs.adapters.workers import supervisor
 from gpu_envs.adapters.workers.simulators import WorkerSimulators
+from gpu_envs.evaluation import episodes as evaluation
 
 pytestmark = pytest.mark.usefixtures("without_export")
 SIM = f"{ROOT}/tests/troubled.py"

@@ -1,1 +1,1 @@
-"""Simulators that run on the host, behind the same interface as the built-in environments."""
+"""Outside simulators behind the interface of the built-in environments, with a module for each kind."""

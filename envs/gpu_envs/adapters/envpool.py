@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from ..errors import EnvError, import_extra, suggest
-from ..interface.action_layout import ActionLayout
 from ..interface.asynchronous import AsyncEnv, record_dtype
 from ..interface.reading import USUAL, Reading, look_up
+from ..interface.spaces.action_layout import ActionLayout
 from ..memory import require_memory_by_trial
 from ..randomness import draw_seeds
 from .factory import Factory, keywords
-from .host import Arrays, HostEnv, Simulators
-from .reader import InfoRows, Reader, Scores
+from .host.env import Arrays, HostEnv, Simulators
+from .host.reader import InfoRows, Reader, Scores
 
 REFUSED = {
     "seed": "reset(seed=) and --seed set the seeds",

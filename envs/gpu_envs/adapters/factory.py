@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from ..errors import EnvError, suggest
-from ..generators import GENERATORS
 from ..interface import AsyncEnv, Env
 from ..interface.reading import READING_OPTIONS, Reading
-from .context import Context, GymnasiumInContext, own_copy
+from .isolation.context import Context, GymnasiumInContext, own_copy
+from .isolation.generators import GENERATORS
 
 SET_BY_MAKE = ("num_envs", "device", "dtype")
 FAILURE_OPTIONS = ("step_timeout", "max_failures")

@@ -13,14 +13,14 @@ from gymnasium.envs.registration import load_env_creator
 
 from .. import sources
 from ..errors import EnvError
-from ..interface.action_layout import ActionLayout
 from ..interface.reading import USUAL, Reading
-from .copies import OLD_INTERFACE, STEP, Outcome, one_number, unpack
+from ..interface.spaces.action_layout import ActionLayout
 from .factory import SET_BY_MAKE, Factory, keywords, parameters_of
-from .goals import judge_of
-from .host import Arrays, Description
-from .reader import Reader
-from .wrappers import time_limit_of
+from .host.copies import OLD_INTERFACE, STEP, Outcome, one_number, unpack
+from .host.env import Arrays, Description
+from .host.goals import judge_of
+from .host.reader import Reader
+from .host.wrapper_stack import time_limit_of
 
 MASK_METHOD = "action_masks"
 

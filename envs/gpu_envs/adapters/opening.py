@@ -9,17 +9,17 @@ import gymnasium
 from ..errors import EnvError, TextActions, close_all
 from ..interface.reading import USUAL, Reading
 from ..memory import build_copies
-from .context import Context
-from .copies import OLD_INTERFACE, Copies
 from .factory import Factory, Made
 from .gymnasium import GymnasiumCopy
-from .host import Simulators
-from .independence import another
+from .host.copies import OLD_INTERFACE, Copies
+from .host.env import Simulators
+from .host.wrapper_stack import refuse_normalisers
+from .isolation.context import Context
+from .isolation.independence import another
 from .old_gym import refuse_lists, spaces_from_gym
 from .pettingzoo import PettingZooCopy
 from .tuple_team import TupleTeam, is_team
 from .vector import open_vector
-from .wrappers import refuse_normalisers
 
 
 def open_simulators(

@@ -12,14 +12,14 @@ from gymnasium import spaces
 from .. import sources
 from ..errors import EnvError, warn_once
 from ..interface import Agents
-from ..interface.action_layout import ActionLayout
 from ..interface.reading import USUAL, Reading
-from .conversion import Space, action_space_for
-from .copies import Outcome, one_number, unpack
+from ..interface.spaces.action_layout import ActionLayout
 from .factory import Factory, parameters_of
 from .gymnasium import reset_of
-from .host import Arrays, Description
-from .reader import Reader
+from .host.copies import Outcome, one_number, unpack
+from .host.env import Arrays, Description
+from .host.observations import Space, action_space_for
+from .host.reader import Reader
 
 MASK, EVERYONE = "action_mask", "__all__"
 MOST_COMBINATIONS = 1024

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ..interface.action_layout import ActionLayout, random_action
 from ..interface.reading import MASK_NAMES, mask_in
+from ..interface.spaces.action_layout import ActionLayout, random_action
 from ..randomness import seed_globals, separate_randomness
-from .copies import STEP, unpack
 from .gymnasium import mask_method, reset_of
-from .wrappers import time_limit_of
+from .host.copies import STEP, unpack
+from .host.wrapper_stack import time_limit_of
 
 
 def is_team(env: Any) -> bool:

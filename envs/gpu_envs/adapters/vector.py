@@ -8,17 +8,17 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import EnvError
-from ..interface.action_layout import ActionLayout, random_action
 from ..interface.attributes import apply
 from ..interface.reading import USUAL, Reading
+from ..interface.spaces.action_layout import ActionLayout, random_action
 from ..memory import build_copies
 from ..randomness import seed_globals, separate_randomness
-from .conversion import Observations
-from .copies import Copies, Outcome
 from .gymnasium import MASK_METHOD, GymnasiumCopy
-from .host import Arrays, Description, Simulators
-from .reader import InfoRows, Reader, Scores
-from .wrappers import time_limit_of
+from .host.copies import Copies, Outcome
+from .host.env import Arrays, Description, Simulators
+from .host.observations import Observations
+from .host.reader import InfoRows, Reader, Scores
+from .host.wrapper_stack import time_limit_of
 
 
 def open_vector(env: Any, count: int, make: Callable[[int], Any], reading: Reading = USUAL) -> Simulators:

@@ -9,14 +9,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ..adapters.chunks import Chunks
-from ..adapters.context import Context
-from ..adapters.host import HostEnv
-from ..adapters.on_device import OnDeviceEnv
+from ..adapters.host.env import HostEnv
+from ..adapters.isolation.context import Context
+from ..adapters.on_device.env import OnDeviceEnv
 from ..errors import EnvError
 from ..interface import BatchedEnv, Env, in_words
-from ..interface.action_layout import random_action
+from ..interface.spaces.action_layout import random_action
 from ..randomness import seed_globals
+from ..wrappers.chunks import Chunks
 
 COPIES = 7  # unlikely to equal the size of another axis
 Make = Callable[[int], Env]

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ..adapters.host import HostEnv
+from ..adapters.host.env import HostEnv
 from ..errors import EnvError
 from ..interface import BatchedEnv
 from .checks import COPIES, Fault, Make, opened, random_actions

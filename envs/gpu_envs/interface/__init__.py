@@ -3,8 +3,7 @@
 from .asynchronous import AsyncEnv
 from .batched import BatchedEnv, State, in_words
 from .env import Agents, Env, Goals, Start, Step, Surroundings
-from .parts import Part
-from .spaces import unpack_space
+from .spaces.parts import Part
 
 __all__ = [
     "Agents",
@@ -18,5 +17,4 @@ __all__ = [
     "Step",
     "Surroundings",
     "in_words",
-    "unpack_space",
 ]

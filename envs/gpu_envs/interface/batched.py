@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import EnvError
 from ..randomness import separate_randomness
-from .action_layout import WITHOUT_MASKS, ActionLayout
 from .attributes import owner_of
 from .env import Agents, Env, Start, Step
 from .own_state import KEPT, LOST, OwnState
-from .parts import Space
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
+from .spaces.action_layout import WITHOUT_MASKS, ActionLayout
+from .spaces.parts import Space
 from .tensor_reader import TensorObservations, in_words, joined, privileged_in, require_scores, scores_in
 
 State = dict[str, Tensor]

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..errors import EnvError, require_count
 from ..memory import STATISTICS_BYTES, require_memory
-from .actions import has_bounds
 from .attributes import apply
 from .on_host import on_host_if_needed
 from .own_state import require_saved
-from .parts import Part
 from .reading import Reading
-from .spaces import outline_actions, pack_parts, pack_space
+from .spaces.action_map import has_bounds
+from .spaces.parts import Part
+from .spaces.plain_data import outline_actions, pack_parts, pack_space
 from .statistics import EpisodeStatistics
 
 Start = tuple[Tensor, dict[str, Tensor]]

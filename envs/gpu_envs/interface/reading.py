@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import EnvError, require_bool, suggest
-from .parts import Part, Path, Space, lay_out, leaves
+from .spaces.parts import Part, Path, Space, lay_out, leaves
 
 MASK_NAMES = ("action_mask", "action_masks", "legal_action_mask")
 SUCCESS_NAMES = ("is_success", "success")

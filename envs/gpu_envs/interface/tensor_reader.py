@@ -10,9 +10,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..errors import EnvError, suggest
-from .action_layout import choices_of
-from .parts import Part, Space, children, flat_space, lay_out, require_fixed_size
 from .reading import Reading, look_up
+from .spaces.action_layout import choices_of
+from .spaces.parts import Part, Space, children, flat_space, lay_out, require_fixed_size
 
 
 def in_words(value: object) -> str:

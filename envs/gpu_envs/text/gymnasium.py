@@ -9,11 +9,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ..adapters.copies import STEP, one_number, unpack
 from ..adapters.gymnasium import reset_of
+from ..adapters.host.copies import STEP, one_number, unpack
 from ..errors import EnvError, close_all
-from ..interface.parts import leaves
 from ..interface.reading import SUCCESS_NAMES
+from ..interface.spaces.parts import leaves
 from .env import TextEnv, Turn
 
 USUAL_LIMIT = 32

@@ -16,7 +16,7 @@ from ...interface.on_host import on_host
 from ...interface.reading import USUAL, Reading
 from ...randomness import separate_randomness
 from ..factory import Factory
-from ..on_device import OnDeviceEnv
+from ..on_device.env import OnDeviceEnv
 
 Arrays = dict[str, Any]
 

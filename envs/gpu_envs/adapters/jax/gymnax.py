@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from ...errors import EnvError, require_count, suggest
 from ...interface.reading import Reading
-from ...interface.spaces import box_like
+from ...interface.spaces.plain_data import box_like
 from ..factory import Factory, keywords, parameters_of
 from .batch import Arrays, Simulator, import_beside_jax, jax_factory
 

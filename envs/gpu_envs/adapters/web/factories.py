@@ -6,9 +6,9 @@ from typing import Any
 
 from ...errors import EnvError, closing
 from ..factory import Factory, factory_from
-from ..host import Simulators
-from ..miniwob import WebTasks, task_page
-from ..page_features import require_rows
+from ..host.env import Simulators
+from .miniwob import WebTasks, task_page
+from .page_features import require_rows
 from .rows import WebRows, most_actions
 from .tasks import TASKS, find_folder, read_tasks
 from .worlds import open_world, tasks_file

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from ...errors import EnvError, require_count
-from ..host import Arrays, Description, Simulators
-from ..page_features import FEATURES, WORD_BUCKETS, bag_of_words, encode, mentions, require_rows, words_of
+from ..host.env import Arrays, Description, Simulators
 from .actions import VERBS, Action, Page, admissible, index_of
+from .page_features import FEATURES, WORD_BUCKETS, bag_of_words, encode, mentions, require_rows, words_of
 from .worlds import Outcome, World
 
 WIDTH = FEATURES + len(VERBS) + 8 + WORD_BUCKETS

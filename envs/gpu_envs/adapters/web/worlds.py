@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import EnvError, import_extra, require_count, require_number
-from ..browser import Browser
-from ..miniwob import BEGIN, task_page
 from .actions import FORMS, Page, index_of, parse
+from .browser import Browser
+from .miniwob import BEGIN, task_page
 from .tasks import TASKS, WebTask, find_folder, of_split, open_pages, read_tasks
 
 MINIWOB_SIZE, LONGEST_SIDE = (160, 210), 4096

@@ -18,9 +18,9 @@ from ...interface import Env
 from ...interface.asynchronous import AsyncEnv, record_dtype, write_reset, write_step
 from ...memory import build_copies, require_workers
 from ...randomness import draw_seeds
-from ..copies import require_apart
-from ..host import HostEnv
-from ..independence import another
+from ..host.copies import require_apart
+from ..host.env import HostEnv
+from ..isolation.independence import another
 from .supervisor import Answers, Failure, FailureLimits, Supervisor, Worker, values_of
 
 POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts", "action_parts", "action_chunk")

@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import EnvError
 from ...memory import require_workers
 from ...randomness import draw_seeds
-from ..host import WITH_FINAL_TWIN, Arrays, Simulators
+from ..host.env import WITH_FINAL_TWIN, Arrays, Simulators
 from .supervisor import Failure, FailureLimits, Supervisor, Worker, values_of
 
 LOST_STEP = 'its episodes are lost, as info["restarted"] marks'

@@ -21,7 +21,7 @@ import torch
 
 from ...errors import EnvError, closing, require_count, require_number, warn
 from ...randomness import seed_globals
-from ..guard import Guard
+from .guard import Guard
 
 GOOD_STEPS = 1000
 START_SECONDS, CLOSE_SECONDS, NOTICE_SECONDS = 120, 10, 30

@@ -1,0 +1,1 @@
+"""Simulators that are batched in torch already, whose tensors stay on the device."""

@@ -1,0 +1,112 @@
+"""Which environments an evaluation makes, and which of them it keeps for the next."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import registry
+from ..errors import EnvError, closing, require_count
+from ..interface import Env
+from ..interface.own_state import KEPT, LOST
+from ..memory import STATISTICS_BYTES, require_memory
+from ..randomness import separate_randomness
+from .episodes import Episodes, Evaluation
+from .scenarios import moves_on
+
+EVALUATION_SEED = 2**31 - 1
+MOST_UNASKED_PROCESSES = 8
+
+
+def evaluate(
+    policy: Callable[..., Any],
+    env_id: str,
+    episodes: int,
+    device: torch.device | str = "cpu",
+    env_kwargs: Mapping[str, Any] | None = None,
+    seed: int = EVALUATION_SEED,
+    make: Callable[..., Env] = registry.make,
+) -> Evaluation:
+    """Play `episodes` episodes in new environments, each to its end, so that short episodes count no more often.
+
+    `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
+    been lost `max_failures` times.
+    """
+    kwargs = registry.for_evaluation(env_id, env_kwargs or {})
+    count = copies_for(env_id, episodes, kwargs)
+    with separate_randomness():
+        make_some = lambda count: make(env_id, num_envs=count, device=device, **kwargs)  # noqa: E731
+        return play_once(policy, make_some(count), make_some, env_id, seed, episodes)
+
+
+def play_once(
+    policy: Callable[..., Any], env: Env, make: Callable[[int], Env], env_id: str, seed: int, episodes: int
+) -> Evaluation:
+    """Closes the environment. A simulator that goes through scenarios plays them in their order, in one new copy."""
+    with closing(env):
+        if episodes == 1 or not moves_on(env, seed):
+            return Episodes(policy, env, env_id, seed).play(episodes)
+    with closing(make(1)) as one:
+        return Episodes(policy, one, env_id, seed).play(episodes, in_a_row=True)
+
+
+def without_training_defaults(env_id: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's arguments for its evaluations. To repeat a default, such as the training split, is not to choose it."""
+    with contextlib.suppress(EnvError):
+        factory = registry.factory_of(env_id)
+        defaults = {
+            name: each.default for name, each in factory.parameters.items() if name in factory.evaluation_kwargs
+        }
+        return {name: value for name, value in kwargs.items() if name not in defaults or value != defaults[name]}
+    return dict(kwargs)
+
+
+def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
+    """Workers get one copy each, since a simulator may have been given them because its copies cannot share one."""
+    require_count("episodes", episodes)
+    if "worker_processes" not in kwargs and registry.shares_state(env_id, kwargs):
+        return min(episodes, MOST_UNASKED_PROCESSES)
+    processes = kwargs.get("worker_processes")
+    if not (processes and type(processes) is int and "worker_processes" in registry.factory_of(env_id).adapter_options):
+        return episodes
+    require_memory(episodes, STATISTICS_BYTES)
+    return min(episodes, max(processes, 1))
+
+
+def evaluator(
+    policy: Callable[..., Any],
+    env_id: str,
+    episodes: int,
+    device: torch.device | str,
+    env_kwargs: Mapping[str, Any] | None,
+    accelerate: Callable[[Callable[[], None]], Callable[[], None]],
+) -> Callable[[], Evaluation]:
+    """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
+    kept: list[Episodes] = []
+    kwargs = registry.for_evaluation(env_id, without_training_defaults(env_id, env_kwargs or {}))
+    # Now, rather than after training.
+    count = copies_for(env_id, episodes, kwargs)
+    factory = registry.try_copies_early(env_id, episodes, kwargs)
+    registry.require_room(env_id, episodes, kwargs)
+
+    def make_some(count: int) -> Env:
+        return registry.make_from(factory, count, device, kwargs)
+
+    def evaluate_again() -> Evaluation:
+        with separate_randomness():
+            if not kept:
+                if not (env := make_some(count)).capturable:
+                    return play_once(policy, env, make_some, env_id, EVALUATION_SEED, episodes)
+                kept.append(Episodes(policy, env, env_id, EVALUATION_SEED, accelerate))
+            played = kept[0].play(episodes)
+            if has_moved(kept[0].env):  # every evaluation plays the same episodes, as `gatherrl eval` does
+                kept.pop().env.close()
+            return played
+
+    return evaluate_again
+
+
+def has_moved(env: Env) -> bool:
+    """Whether a batched simulator has changed anything on `self`."""
+    return any(f".{KEPT}" in f".{key}" or f".{LOST}" in f".{key}" for key in getattr(env, "state_dict", dict)())
