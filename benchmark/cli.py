@@ -13,9 +13,9 @@ from typing import get_type_hints
 # Only the chosen command's module is imported: most of them need torch, which takes seconds.
 COMMANDS = {
     "copy": (".scripts", "copy", "write a script, or the simulator template, into this folder, to run or edit"),
-    "check": (".check", "check", "test that a script is safe to replay, and show what is left to torch"),
-    "check-env": (".check_env", "check_env", "test an environment, alone or beside its original"),
-    "eval": (".evaluate", "evaluate", "score policies and controllers, and draw one"),
+    "check": (".check.script", "check", "test that a script is safe to replay, and show what is left to torch"),
+    "check-env": (".check.env", "check_env", "test an environment, alone or beside its original"),
+    "eval": (".evaluate.command", "evaluate", "score policies and controllers, and draw one"),
     "export": (".export", "export", "rebuild a run's policy.pt2, and write ONNX"),
     "sweep": (".sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
     "report": (".report.command", "report", "draw figures and tables from runs"),
@@ -50,7 +50,7 @@ def watching(command: str) -> contextlib.AbstractContextManager[None]:
     """A stored score says which files its simulator read."""
     if command != "eval":
         return contextlib.nullcontext()
-    from .commands.stored_scores import noting_inputs
+    from .commands.evaluate.stored_scores import noting_inputs
 
     return noting_inputs()
 

@@ -74,7 +74,7 @@ def speed(
         memory_gb: The most main memory to use. By default, nine tenths of what is free.
     """
     if find_num_envs:
-        from ..commands import num_envs
+        from . import num_envs
 
         if threads:
             os.environ.update(dict.fromkeys(THREAD_COUNTS, str(threads)))

@@ -1,7 +1,6 @@
-"""What the command and our own workers need to know about the machine."""
+"""The cores and the models of this machine."""
 
 import os
-import sys
 
 
 def usable_cores() -> int:
@@ -19,15 +18,3 @@ def describe(device: str) -> str:
     except RunError as error:
         raise SystemExit(f"gatherrl speed: {error}") from None
     return "; ".join(hardware[part] for part in ("gpu", "cpu") if hardware[part])
-
-
-def select(device: str, execution: str) -> None:
-    """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
-    from gpu_buffers.jit import Compiler
-    from gpu_buffers.run.startup.hardware import choose_device, missing_compiler
-
-    chosen = choose_device(device)
-    if execution in ("auto", "graph") and chosen.type == "cpu":
-        Compiler(sys.exit).build([])
-    elif execution in ("auto", "graph", "compile") and (missing := missing_compiler(chosen)):
-        raise SystemExit(f"found no {missing}")

@@ -39,8 +39,8 @@ class Conditions:
     """On the clock of `time.monotonic`."""
 
     def prepare(self) -> None:
-        """Make this package importable from `scratch`, since a peer's environment has no GatherRL."""
-        shutil.copytree(Path(__file__).parent, self.scratch / WORKER_PACKAGE)
+        """Make the workers importable from `scratch`, since a peer's environment has no GatherRL."""
+        shutil.copytree(Path(__file__).with_name("workers"), self.scratch / WORKER_PACKAGE)
         self.logs.mkdir(parents=True, exist_ok=True)
 
     def cores(self) -> list[int]:
@@ -59,7 +59,7 @@ class Conditions:
 
 
 class WorkerProcess:
-    """Sends `worker.py` a line of JSON and reads one back. Between requests the process sleeps."""
+    """Sends a worker a line of JSON and reads one back. Between requests the process sleeps."""
 
     def __init__(self, python: Path, name: str, conditions: Conditions) -> None:
         if conditions.seconds_left() <= 0:
@@ -68,7 +68,7 @@ class WorkerProcess:
         self.log = conditions.logs / f"{name}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, "-m", f"{WORKER_PACKAGE}.worker", *map(str, conditions.cores())],
+                [python, "-m", WORKER_PACKAGE, *map(str, conditions.cores())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

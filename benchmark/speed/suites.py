@@ -7,7 +7,7 @@ from typing import Any
 from ..commands.scripts import self_contained_scripts
 from . import peers
 from .machine import usable_cores
-from .sampling import full_capacity
+from .workers.sampling import full_capacity
 
 # These measure a CPU, whatever the device.
 CPU_ONLY = ("compat", "ranks", "asynchrony", "cores")

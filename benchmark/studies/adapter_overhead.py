@@ -12,7 +12,7 @@ import gpu_envs
 from gpu_algos.ppo_gpu import Args
 from gpu_buffers.run import Run
 
-from ..speed.timing import repeated
+from ..speed.workers.timing import repeated
 
 COPIES = 256
 Work = Callable[[], object]

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..speed import ppo
+from ..speed.workers import ppo
 
 NUM_ENVS, NUM_STEPS, INTERVAL, POINTS, EPISODES, SEEDS = 4, 128, 4096, 15, 20, (1, 2, 3)
 RESULTS = Path(__file__).parents[1] / "results" / "beside_peers.json"

@@ -15,7 +15,7 @@ from gpu_algos.parts import AUGMENTATIONS, BONUSES, Inputs
 from gpu_buffers.jit.heap import keep_freed_memory
 from gpu_buffers.run import Adam, accelerate
 
-from ..speed.timing import seconds_of
+from ..speed.workers.timing import seconds_of
 
 ENVS, STEPS, NUMBERS, CHOICES, MINIBATCH, CPU = 32, 128, 64, 4, 256, torch.device("cpu")
 IMAGES, VECTORS = (256, 9, 84, 84), (256, NUMBERS)

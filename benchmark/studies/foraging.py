@@ -11,7 +11,7 @@ from lbforaging.foraging import ForagingEnv
 import gpu_envs
 from gpu_buffers.run import accelerate
 
-from ..speed.timing import seconds_of
+from ..speed.workers.timing import seconds_of
 
 COPIES = 1024
 

@@ -15,7 +15,7 @@ from gpu_buffers.run.startup.process import tune_process
 
 from ..commands.instrumented import Closure, DryRun, Enough, run_under
 from ..commands.scripts import find_script
-from ..speed.timing import seconds_of
+from ..speed.workers.timing import seconds_of
 
 PPO = "--ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
 RUNS = [

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from support import train
 
 import gpu_envs
-from gpu_benchmark.commands.evaluate import evaluate
-from gpu_benchmark.commands.matches import Match
-from gpu_benchmark.commands.tasks import Policies, Task
+from gpu_benchmark.commands.evaluate.command import evaluate
+from gpu_benchmark.commands.evaluate.matches import Match
+from gpu_benchmark.commands.evaluate.tasks import Policies, Task
 from gpu_benchmark.commands.trained import load_program
 from gpu_buffers.run import RunError
 

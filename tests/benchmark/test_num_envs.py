@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, quick_flags
 
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands import num_envs
+from gpu_benchmark.speed import num_envs
 
 
 def test_the_doubling_stops_at_a_plateau_or_where_memory_ends(capsys):

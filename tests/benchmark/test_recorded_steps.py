@@ -10,8 +10,8 @@ from support import ROOT, train
 
 from gpu_algos import grpo_lm_gpu
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands.intervals import share_interval
-from gpu_benchmark.commands.recorded_steps import choice_in, read_questions, score_questions
+from gpu_benchmark.commands.evaluate.intervals import share_interval
+from gpu_benchmark.commands.evaluate.recorded_steps import choice_in, read_questions, score_questions
 from gpu_envs import EnvError, json_lines
 
 STEP = {"question": "Wohin führt das?", "options": ["left", "right", "back"], "answer": "B"}

@@ -21,7 +21,7 @@ from gpu_benchmark.commands.report import figures, statistics
 from gpu_benchmark.commands.report.groups import group_runs
 from gpu_benchmark.commands.report.runs import find_runs, recorded_runs, thin
 from gpu_benchmark.loading import load_runs
-from gpu_benchmark.studies import pages
+from gpu_benchmark.studies.record import pages
 from gpu_buffers.run.store import folder
 
 X, Y = (np.random.default_rng(seed).normal(centre, 0.4, (10, 5)).round(1) for seed, centre in enumerate((0.7, 0.5)))

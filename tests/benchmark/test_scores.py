@@ -11,8 +11,8 @@ from torch import nn
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands.intervals import mean_with_interval
-from gpu_benchmark.commands.reordered import Reordered
+from gpu_benchmark.commands.evaluate.intervals import mean_with_interval
+from gpu_benchmark.commands.evaluate.reordered import Reordered
 from gpu_buffers.run import RunError, accelerate
 from gpu_buffers.run.store.entries import entry_orders
 

@@ -22,8 +22,9 @@ from wandb.proto import wandb_internal_pb2
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands import export, video
-from gpu_benchmark.commands.intervals import interval, t_quantile
+from gpu_benchmark.commands import export
+from gpu_benchmark.commands.evaluate import video
+from gpu_benchmark.commands.evaluate.intervals import interval, t_quantile
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 from gpu_buffers.run.logs import trackers

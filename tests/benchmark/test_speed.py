@@ -10,25 +10,13 @@ import pytest
 import torch
 
 import gpu_envs
-from gpu_benchmark.speed import (
-    command,
-    docs,
-    machine,
-    off_policy,
-    peers,
-    priorities,
-    sampling,
-    script,
-    stepping,
-    suites,
-    timing,
-    training,
-)
+from gpu_benchmark.speed import command, docs, machine, peers, suites
 from gpu_benchmark.speed.command import speed
 from gpu_benchmark.speed.measure import Measurement, measure
 from gpu_benchmark.speed.process import OUT_OF_TIME, WORKER_PACKAGE, Conditions
 from gpu_benchmark.speed.report import Ratio, figure, ratio, tables
 from gpu_benchmark.speed.suites import SUITES, Case, Comparison, Contender, Plan, Suite, build
+from gpu_benchmark.speed.workers import off_policy, priorities, sampling, script, stepping, timing, training
 
 FAKE_WORKERS = """
 import os, time

@@ -14,7 +14,7 @@ from test_sweep import MOCK_SLURM, jobs_of, write
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands.evaluate import carried_kwargs
+from gpu_benchmark.commands.evaluate.command import carried_kwargs
 from gpu_benchmark.commands.report import figures
 from gpu_benchmark.commands.report.runs import find_runs
 from gpu_benchmark.commands.sweep import plan

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_benchmark.speed.compat import ListBuffer
+from gpu_benchmark.speed.workers.compat import ListBuffer
 from gpu_buffers import ReplayBuffer, compat
 
 PAIR = {"obs": "next_obs"}

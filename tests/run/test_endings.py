@@ -46,7 +46,9 @@ def idle(obs):
 
 def scored(capsys, *flags):
     """What `gatherrl eval` prints. These simulators ignore actions, so the policy need not be loaded."""
-    with mock.patch("gpu_benchmark.commands.tasks.load_program", lambda *_: SimpleNamespace(module=lambda: idle)):
+    with mock.patch(
+        "gpu_benchmark.commands.evaluate.tasks.load_program", lambda *_: SimpleNamespace(module=lambda: idle)
+    ):
         capsys.readouterr()
         gatherrl(["eval", "run", *flags])
     return capsys.readouterr().out

@@ -10,7 +10,7 @@ import torch
 from support import ROOT, module_of, read_json
 
 from gpu_benchmark.cli import main as gatherrl
-from gpu_benchmark.commands import evaluate
+from gpu_benchmark.commands.evaluate import command as evaluate
 from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 from gpu_buffers.run.store.settings import require_same_run

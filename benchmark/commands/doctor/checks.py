@@ -9,7 +9,7 @@ from typing import Any
 import gpu_buffers
 import gpu_envs
 
-from ...speed import ppo, training
+from ...speed.workers import ppo, training
 from ..scripts import shipped_scripts
 
 SCRIPT_KINDS = ("capture", "continuous", "outside", "learns", "speed", "graph")

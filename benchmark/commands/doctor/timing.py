@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gpu_buffers.jit import MOST_RECORDINGS
 from gpu_buffers.run.startup.process import peak_bytes
 
-from ...speed import ppo, sampling
 from ...speed.peers import REJAX
-from ...speed.timing import torch_wait
+from ...speed.workers import ppo, sampling
+from ...speed.workers.timing import torch_wait
 from ..instrumented import Closure, Enough
 from .op_counter import OpCounter
 from .watched import WatchedRun, watch

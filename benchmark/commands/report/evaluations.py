@@ -16,7 +16,7 @@ from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.settings import unsafe_defaults
 from gpu_envs.interface.reading import READING_OPTIONS
 
-from ..stored_scores import TASK
+from ..evaluate.stored_scores import TASK
 from . import statistics
 from .groups import Groups, defaults_of, describe, environment_traits, grouped, telling_apart
 from .runs import LeftOut, column_of, is_number

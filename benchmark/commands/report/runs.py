@@ -18,7 +18,7 @@ from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.history import Event, history_of
 from gpu_buffers.run.store.settings import unsafe_defaults, without_secrets
 
-from ..stored_scores import EVALUATIONS
+from ..evaluate.stored_scores import EVALUATIONS
 from ..sweep.plan import MANIFEST, SEARCH
 
 RECORDED = Path(__file__).parents[2] / "results"

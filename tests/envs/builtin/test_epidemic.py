@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from support import train
 
 import gpu_envs
-from gpu_benchmark.studies.epidemic_rules import best_rules, returns_of
+from gpu_benchmark.studies.record.epidemic_rules import best_rules, returns_of
 from gpu_envs import EnvError
 from gpu_envs.builtin.science.epidemic_economy import COMPARTMENTS
 from gpu_envs.builtin.science.regions import parse_regions, read_regions

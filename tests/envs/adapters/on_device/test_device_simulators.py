@@ -11,7 +11,7 @@ import torch
 from test_isaac_convention import COUNTERS, Counters
 
 import gpu_envs
-from gpu_benchmark.commands.controllers import Controller
+from gpu_benchmark.commands.evaluate.controllers import Controller
 from gpu_envs.checking.checks import check_isolation
 from gpu_envs.randomness import seed_globals
 

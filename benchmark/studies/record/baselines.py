@@ -10,8 +10,8 @@ from torch import Tensor
 import gpu_envs
 from gpu_envs.builtin.particle.world import pick
 
-from ..commands.intervals import interval, mean_with_interval
-from ..commands.report import tables
+from ...commands.evaluate.intervals import interval, mean_with_interval
+from ...commands.report import tables
 from .epidemic_rules import best_rules
 from .scripted import nearest_landmark_return
 

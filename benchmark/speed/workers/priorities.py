@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from .script import select_device
 from .timing import Trial, repeated, torch_wait
 
 BATCH_SIZE, CHUNK = 256, 10_000
@@ -23,9 +24,7 @@ def ours(capacity: int, device: str, execution: str) -> Trial:
     from gpu_buffers import PrioritizedReplayBuffer
     from gpu_buffers.run import accelerate
 
-    from . import machine
-
-    machine.select(device, execution)
+    select_device(device, execution)
     chunk = _chunk(device)
     replay = PrioritizedReplayBuffer(capacity, chunk, device, alpha=ALPHA, beta=BETA)
     for _ in range(capacity // CHUNK):

@@ -17,10 +17,10 @@ from gpu_envs.checking.comparison import compare
 from gpu_envs.errors import TextActions
 from gpu_envs.memory import most_bytes, require_memory
 
-from .capture import CaptureError, call_on_meta, identical, replayed
-from .check_images import describe_images
-from .check_reading import describe_reading
-from .check_web import check_text_env, check_web_tasks
+from ..capture import CaptureError, call_on_meta, identical, replayed
+from .images import describe_images
+from .reading import describe_reading
+from .web import check_text_env, check_web_tasks
 
 
 def check_env(

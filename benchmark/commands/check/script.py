@@ -13,10 +13,10 @@ from gpu_buffers.run.execution import notify_capture_fallback, repeated, simulat
 from gpu_buffers.run.logs.metrics import CallHistory
 from gpu_buffers.run.store.checkpoint import gather_state
 
-from .capture import CaptureError, MetaAsGpu, call_on_meta, identical, replayed
+from ..capture import CaptureError, MetaAsGpu, call_on_meta, identical, replayed
+from ..instrumented import Closure, DryRun, Enough, run_under
+from ..scripts import find_script
 from .fallbacks import describe_fallbacks
-from .instrumented import Closure, DryRun, Enough, run_under
-from .scripts import find_script
 
 REPLAYS = 8
 # Values that a driver changes once an iteration freeze too, so replays must span several iterations.

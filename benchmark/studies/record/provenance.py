@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..commands.report.tables import table
+from ...commands.report.tables import table
 
 Settings = Mapping[str, list[dict[str, Any]]]
 

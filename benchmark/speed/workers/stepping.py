@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import machine
+from .script import select_device
 from .timing import REPEAT_SECONDS, Trial, repeated, seconds_of, torch_wait
 
 EPISODE_STEPS = 25
@@ -15,7 +15,7 @@ def ours(agents: int, num_envs: int, device: str, execution: str) -> Trial:
     import gpu_envs
     from gpu_buffers.run import accelerate
 
-    machine.select(device, execution)
+    select_device(device, execution)
     env = gpu_envs.make("simple_spread", num_envs=num_envs, device=device, N=agents, continuous_actions=True)
     env.reset(seed=1)
     action = torch.rand(num_envs, agents, 5, device=device)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..commands.report.groups import Groups, group_runs
-from ..commands.report.runs import TASK_SWEEPS, recorded_runs
-from ..commands.report.tables import table
-from ..speed.docs import markers, replace_block
+from ...commands.report.groups import Groups, group_runs
+from ...commands.report.runs import TASK_SWEEPS, recorded_runs
+from ...commands.report.tables import table
+from ...speed.docs import markers, replace_block
 from . import baselines, published, tasks
 from .provenance import provenance, with_versions
 from .scaling_figure import plot_scaling
@@ -99,8 +99,8 @@ def with_tables(page: str, results: Path) -> str:
 def draw(results: Path, docs: Path) -> None:
     import matplotlib
 
-    from ..commands.report import figures
-    from ..commands.report.analysis import analyse
+    from ...commands.report import figures
+    from ...commands.report.analysis import analyse
 
     records = [replace(run, recorded=False, setting="") for run in recorded_runs(results)]
     records = [run for run in records if not run.config["env_kwargs"].get("pixels")]

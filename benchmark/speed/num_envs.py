@@ -20,9 +20,9 @@ from gpu_buffers.run.execution import RECORDED
 from gpu_buffers.run.startup.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 
-from .instrumented import Closure, DryRun, Enough, run_under
-from .processes import cause_in
-from .scripts import find_script
+from ..commands.instrumented import Closure, DryRun, Enough, run_under
+from ..commands.processes import cause_in
+from ..commands.scripts import find_script
 
 DOUBLINGS = tuple(2**power for power in range(4, 25))
 SECONDS = 2.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..commands.report.tables import table
+from ...commands.report.tables import table
 from .provenance import provenance
 
 Runs = list[dict[str, Any]]

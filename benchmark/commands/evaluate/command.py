@@ -20,13 +20,13 @@ from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
 
+from ..hub import is_remote
+from ..report.runs import find_runs
 from .controllers import describe, is_controller
-from .hub import is_remote
 from .intervals import mean_with_interval
 from .language_policies import describe_task, is_language_run, language_policy, score_recorded
 from .matches import Match, teams_to_play
 from .recorded_steps import describe_scores
-from .report.runs import find_runs
 from .stored_scores import store
 from .tasks import Policies, Task, player_for, require_spaces
 from .video import write_video

@@ -21,10 +21,10 @@ from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.registry import for_evaluation
 
+from ..hub import local_run
+from ..trained import load_program, rebuild
 from .controllers import Controller, is_controller
-from .hub import local_run
 from .reordered import matched_by_name
-from .trained import load_program, rebuild
 
 
 class Task:

@@ -12,10 +12,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import machine
 from .timing import Trial
 
 POLL_SECONDS = 0.1  # this process shares the script's core
+
+
+def select_device(device: str, execution: str) -> None:
+    """Make `device` current. Exits where `execution` would fall back to another mode and be timed under this name."""
+    from gpu_buffers.jit import Compiler
+    from gpu_buffers.run.startup.hardware import choose_device, missing_compiler
+
+    chosen = choose_device(device)
+    if execution in ("auto", "graph") and chosen.type == "cpu":
+        Compiler(sys.exit).build([])
+    elif execution in ("auto", "graph", "compile") and (missing := missing_compiler(chosen)):
+        raise SystemExit(f"found no {missing}")
 
 
 def run_script(
@@ -55,7 +66,7 @@ def time_script(
     """
     from gpu_buffers.run.startup.process import peak_bytes
 
-    machine.select(device, execution)
+    select_device(device, execution)
     folder = tempfile.TemporaryDirectory()
     metrics = Path(folder.name, "metrics.jsonl")
     flags = [*flags, "--total-timesteps", str(2**40), "--checkpoint-seconds", "0", "--run-dir", folder.name]
@@ -102,7 +113,7 @@ def whole_run(script: str, flags: str, device: str, execution: str) -> Trial:
             result = run_script(script, words, variables={"XDG_CACHE_HOME": cache})[1]
         return result["wall_seconds"], result["startup_seconds"]
 
-    machine.select(device, execution)
+    select_device(device, execution)
     seconds, startup = repeat()
     first = [seconds]
     return Trial(lambda: first.pop() if first else repeat()[0], startup)

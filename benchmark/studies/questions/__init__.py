@@ -3,16 +3,14 @@
 The questions are model-written and model-labelled. One is answered if any of its `answers` is in the output.
 """
 
-import argparse
 import json
 from pathlib import Path
 
-from ..commands.ask.command import MODEL, answer
-from ..commands.ask.meaning import Embedder
-from ..commands.ask.search import Index
-from ..commands.ask.sections import MANUAL, all_sections
+from ...commands.ask.command import answer
+from ...commands.ask.search import Index
+from ...commands.ask.sections import MANUAL
 
-FOLDER = Path(__file__).parents[1] / "questions"
+FOLDER = Path(__file__).parent
 
 
 def questions_of(split: str) -> dict[str, list[str]]:
@@ -25,12 +23,3 @@ def unanswered(index: Index, split: str) -> list[str]:
     return [
         question for question, right in questions_of(split).items() if not any(x in outputs[question] for x in right)
     ]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("split", choices=["tuning", "held_out"])
-    split = parser.parse_args().split
-    for name, embed in (("With the model", Embedder(MODEL)), ("Without", None)):
-        missed, count = unanswered(Index(all_sections(), embed), split), len(questions_of(split))
-        print(f"{name}: {count - len(missed)} of {count}.", *missed, sep="\n  ")

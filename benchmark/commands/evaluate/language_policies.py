@@ -14,7 +14,7 @@ from gpu_buffers.run.store import folder
 from gpu_envs.errors import closing
 from gpu_envs.registry import for_evaluation
 
-from .hub import local_run
+from ..hub import local_run
 from .recorded_steps import Question, read_questions, score_questions
 
 

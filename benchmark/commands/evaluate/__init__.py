@@ -1,0 +1,1 @@
+"""`gatherrl eval`: score policies and controllers, and store the scores for reports."""

@@ -1,0 +1,1 @@
+"""The work that is timed. A peer's environment has no GatherRL, so libraries are imported only inside functions."""
