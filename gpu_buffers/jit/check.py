@@ -20,7 +20,7 @@ JITTER, JITTERED_RUNS, MARGIN = 1e-5, 16, 4
 MOVES = set(
     "where masked_fill clone copy _to_copy cat stack repeat constant_pad_nd index index_select gather embedding "
     "index_copy index_put scatter fill zeros_like ones_like full_like empty_like rand_like randn_like new_zeros "
-    "new_ones new_full new_empty".split()
+    "new_ones new_full new_empty index_fill".split()
 )
 
 
@@ -55,7 +55,7 @@ class Changes:
             assert view.buffer.tensor is not None
             x, name, bind = view.over(view.buffer.tensor.untyped_storage()), func._opname, functools.partial
             if name in ("index_copy_", "index_add_", "index_fill_"):
-                place = args[1], args[2].long().clone()
+                place = args[1], args[2].long() % x.shape[args[1]]  # index_fill_ counts from the end too
                 self.keep(x, bind(x.index_select, *place), bind(x.index_copy_, *place))
             elif name in ("scatter_", "scatter_add_", "scatter_reduce_"):
                 place = args[1], args[2].clone()

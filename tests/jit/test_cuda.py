@@ -74,8 +74,9 @@ UNFIT_FOR_A_PLAIN_GRAPH = {
     "an old autograd node": lambda: learner(keeps_an_output=True),
     "a normal draw": with_x(lambda x, i: torch.distributions.Normal(x, x.exp(), validate_args=False).sample()),
     "a list of indices": with_x(lambda x, i: x[:, [0, 2]]),
-    "a number through an index": with_x(lambda x, i: assigned(x, i, 0.0)),
-    "a number through a list": with_x(lambda x, i: assigned(x, [0, 2], 0.0)),
+    # On two axes, since newer releases of torch make a number through one index an index_fill, which any graph takes.
+    "a number through an index": with_x(lambda x, i: assigned(x, (i, i - 1), 0.0)),
+    "a number through a list": with_x(lambda x, i: assigned(x, ([0, 2], [1, 2]), 0.0)),
     "new_tensor": with_x(lambda x, i: x + x.new_tensor([1.0, 2.0, 3.0])),
     "a constant that is moved": with_x(lambda x, i: x * torch.arange(3.0).square().to(x.device)),
     "a constant that is changed": with_x(lambda x, i: torch.tensor([1.0, 2.0, 3.0], device=CUDA).add_(x[0])),
@@ -107,8 +108,9 @@ def test_torchs_fused_adam_needs_no_capturable(gpu):
     assert not said and len(closure.program.steps) == 1
 
 
-def test_a_number_through_a_mask_is_one_graph(gpu):
-    closure, said = beside_eager(with_x(lambda x, i: assigned(x, x > 0, 2.0)))
+@pytest.mark.parametrize("through", ["mask", "index"])
+def test_a_number_through_a_mask_or_one_index_is_one_graph(through, gpu):
+    closure, said = beside_eager(with_x(lambda x, i: assigned(x, x > 0 if through == "mask" else i, 2.0)))
     assert not said and len(closure.program.steps) == 1
 
 

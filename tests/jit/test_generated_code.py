@@ -192,6 +192,7 @@ def test_integers_overflow_and_divide_as_in_torch(compiler):
         lambda x, i: x.index_add_(0, i, x[:2] + 1),
         lambda x, i: x.scatter_(0, i[:, None], 9.0),
         lambda x, i: x.index_put_((i,), x[0] + 1),
+        lambda x, i: x.index_fill_(0, i, 9.0),
     ],
 )
 def test_an_index_out_of_range_is_an_error_with_its_line_and_writes_nothing(use, bad, compiler):
@@ -201,6 +202,20 @@ def test_an_index_out_of_range_is_an_error_with_its_line_and_writes_nothing(use,
     with pytest.raises(IndexError, match=r"out of range for an axis of size 5.*\n.*test_generated_code.py:\d+: lambda"):
         program.run()
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("rows", [3, 2**17], ids=["small", "too large to keep whole"])
+def test_filling_through_an_index_is_compiled_and_counts_from_the_end(rows, compiler):
+    x, index = torch.zeros(rows, 4), torch.tensor([0, -1])
+
+    def fill():
+        x.index_fill_(0, index, 1.0).index_fill_(-1, index, 2)
+        return x[:2].long().index_fill(0, index[1], index[1])
+
+    program = built(fill, compiler)
+    x.zero_()
+    assert program.run().tolist() == [[2, 1, 1, 2], [-1] * 4]
+    assert x[[0, 1, -1]].tolist() == [[2, 1, 1, 2], [2, 0, 0, 2], [2, 1, 1, 2]]
 
 
 @pytest.mark.parametrize("other", [lambda: torch.rand(3), lambda: torch.randn(20).mul(torch.randint(9, (1,)))])

@@ -89,3 +89,12 @@ def write_elements(
 @row("index_put")
 def write_indexed(b: Builder, out: View, self: View, indices: Any, values: View, accumulate: bool) -> None:
     scatter(b, out, self, indexed(b, out, indices), values, accumulate)
+
+
+@row("index_fill")
+def fill_along(b: Builder, out: View, self: View, dim: int, index: View, value: Any) -> None:
+    """What newer releases of torch make of `x[index] = number`."""
+    if not self.shape:
+        raise Unsupported
+    indices = [*[None] * (dim % len(self.shape)), reshaped(index, [index.size])]
+    write_indexed(b, out, self, indices, b.copy(value, b.new((), out.dtype)), False)
