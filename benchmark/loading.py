@@ -8,11 +8,10 @@ from typing import Any
 from gpu_buffers.run.logs.metrics import read_rows
 from gpu_buffers.run.store import folder
 
-from .commands.evaluate.language_policies import is_language_run, language_policy
 from .commands.hub import local_run
 from .commands.report.groups import group_runs
 from .commands.report.runs import find_runs
-from .commands.trained import load_program
+from .commands.trained import is_language_run, language_policy, load_program
 
 Table = list[dict[str, Any]]
 

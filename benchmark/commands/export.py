@@ -18,9 +18,8 @@ from gpu_buffers.run.store.kept_policies import file_of
 from gpu_envs.errors import import_extra
 from gpu_envs.player import extra_inputs
 
-from .evaluate.language_policies import is_language_run, language_policy
 from .hub import is_remote, local_run
-from .trained import rebuild
+from .trained import is_language_run, language_policy, rebuild
 
 TOLERANCE = 1e-5
 

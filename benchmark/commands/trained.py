@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 import gpu_envs
-from gpu_algos.parts.stored import stand_in, stored_policy  # noqa: F401 (stand_in was released here)
+from gpu_algos.parts.stored import stored_policy
 from gpu_algos.parts.trust import refusal
 from gpu_buffers.run.messages.errors import first_line, notify
 from gpu_buffers.run.sources import ledger
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.export import export_policy
+
+from .hub import local_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,3 +56,16 @@ def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None, c
     rebuilt = rebuild(with_checkpoint() if with_checkpoint else run, checkpoint)
     notify(f"Using the checkpoint from step {rebuilt.step:,}.")
     return rebuilt.program
+
+
+def is_language_run(config: Mapping[str, Any]) -> bool:
+    return config["spaces"].get("actions") == "text"
+
+
+def language_policy(run: str, trust: bool, checkpoint: str) -> Any:
+    """`base` is the pretrained model with no adapter, under the run's own prompts and flags."""
+    kept = "last" if checkpoint == "base" else checkpoint
+    policy, _ = stored_policy(local_run(run, trust, kept, simulator=False), kept)
+    for weights in policy.parameters() if checkpoint == "base" else ():
+        weights.detach().zero_()
+    return policy

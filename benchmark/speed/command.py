@@ -25,7 +25,8 @@ from .measure import Measurements, measure
 from .plot import plot
 from .process import OUT_OF_TIME, Conditions
 from .report import tables
-from .suites import SUITES, Plan, Suite, build
+from .suites import SUITES, build, names_for
+from .suites.description import Plan, Suite
 
 # Leaves room within 8 minutes for the last repeats and the report.
 CUDA_SECONDS = 450
@@ -88,7 +89,7 @@ def speed(
         threads = machine.usable_cores() if plan.cuda else 1
     _check_flags(plan, only, threads)
     processor = machine.describe(device)
-    suites = {plan.key(name): build(name, plan) for name in plan.suites() if name in (only or SUITES)}
+    suites = {plan.key(name): build(name, plan) for name in names_for(plan) if name in (only or SUITES)}
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if docs:
         _check_docs(docs, record, suites, can_plot)
@@ -144,7 +145,7 @@ def _check_flags(plan: Plan, only: tuple[str, ...], threads: int) -> None:
     for name in only:
         if name not in SUITES:
             _refuse(f"there is no suite {name!r}", f"Give --only any of: {' '.join(SUITES)}")
-        if name not in plan.suites():
+        if name not in names_for(plan):
             _refuse(f"the suite {name} measures only a CPU", "Use --device cpu")
     if any(count < 1 for count in plan.agents):
         _refuse(f"--agents has {min(plan.agents)}", "Give counts of 1 or more")

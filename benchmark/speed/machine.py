@@ -2,6 +2,9 @@
 
 import os
 
+from gpu_buffers.run import RunError
+from gpu_buffers.run.startup.hardware import choose_device, describe_hardware
+
 
 def usable_cores() -> int:
     """How many cores this process may run on."""
@@ -10,9 +13,6 @@ def usable_cores() -> int:
 
 def describe(device: str) -> str:
     """The models of the GPU, if `device` is one, and of the processor. Exits if there is no such device."""
-    from gpu_buffers.run.messages.errors import RunError
-    from gpu_buffers.run.startup.hardware import choose_device, describe_hardware
-
     try:
         hardware = describe_hardware(choose_device(device))
     except RunError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import peers
 from .process import Conditions, NotMeasured, WorkerProcess
-from .suites import Case, Contender, Suite
+from .suites.description import Case, Contender, Suite
 
 
 @dataclass

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from .measure import Measurements
-from .suites import Suite
+from .suites.description import Suite
 
 
 def plot(suite: Suite, measurements: Measurements, hardware: str, path: Path) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from .measure import Measurement, Measurements
-from .suites import Comparison, Suite
+from .suites.description import Comparison, Suite
 
 NOT_MEASURED = "not measured"
 MOST_COLUMNS = 6

@@ -250,7 +250,6 @@ def test_only_an_earlier_reports_own_files_are_replaced():
         fake_run(f"runs/{seed}", seed=seed)
         gatherrl(["report", "runs"])
         assert len(table("runs.csv")) == seed and Path("report/improvement.pdf").read_text() == "mine"
-        Path("report/.report.json").unlink()  # version 0.1 kept none
     gatherrl(["report", "runs"])
     Path("report/report.md").write_text(edited := Path("report/report.md").read_text() + "My conclusion.")
     with pytest.raises(SystemExit, match="changed since"):

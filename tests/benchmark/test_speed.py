@@ -15,7 +15,8 @@ from gpu_benchmark.speed.command import speed
 from gpu_benchmark.speed.measure import Measurement, measure
 from gpu_benchmark.speed.process import OUT_OF_TIME, WORKER_PACKAGE, Conditions
 from gpu_benchmark.speed.report import Ratio, figure, ratio, tables
-from gpu_benchmark.speed.suites import SUITES, Case, Comparison, Contender, Plan, Suite, build
+from gpu_benchmark.speed.suites import SUITES, build, names_for
+from gpu_benchmark.speed.suites.description import Case, Comparison, Contender, Plan, Suite
 from gpu_benchmark.speed.workers import off_policy, priorities, sampling, script, stepping, timing, training
 
 FAKE_WORKERS = """
@@ -175,7 +176,7 @@ def test_peers_get_our_release_of_torch():
 def test_the_cuda_plan():
     plan = Plan(device="cuda:1")
     assert all(contender.peer is None for name in SUITES for contender in build(name, plan).contenders)
-    for suite in (build(name, plan) for name in plan.suites()):
+    for suite in (build(name, plan) for name in names_for(plan)):
         assert all((a.arguments | b.arguments)["device"] == "cuda:1" for a in suite.cases for b in suite.contenders)
     assert next(iter(SUITES)) == "training"
     suite = build("training", plan)
@@ -197,7 +198,7 @@ def test_a_cuda_run_out_of_time_reports_it_in_tables_of_its_own(tmp_path, monkey
     monkeypatch.setattr(command, "CUDA_SECONDS", 0)
     with pytest.raises(SystemExit, match=r"time was up.*--only training ppo"):
         speed(device="cuda", out=tmp_path)
-    assert list(json.loads((tmp_path / "speed.json").read_text())) == [f"{n}-cuda" for n in Plan("cuda").suites()]
+    assert list(json.loads((tmp_path / "speed.json").read_text())) == [f"{n}-cuda" for n in names_for(Plan("cuda"))]
     assert f"- GatherRL graph (3 agents, 12 agents, 48 agents): {OUT_OF_TIME}" in (tmp_path / "report.md").read_text()
 
 
@@ -227,7 +228,7 @@ def test_a_failure_of_ours_is_written_down_and_fails_the_command(tmp_path, monke
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_docs_have_a_place_for_every_suite(device):
     page = (Path(__file__).parents[2] / "docs" / "speed.md").read_text(encoding="utf-8")
-    for name in Plan(device).suites():
+    for name in names_for(Plan(device)):
         key = Plan(device).key(name)
         placed = docs.with_place_for(page, key)
         assert placed.startswith(page.rstrip()) and docs.with_place_for(placed, key) == placed

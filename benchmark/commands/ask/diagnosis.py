@@ -1,6 +1,5 @@
 """What a run's own records show. Only its JSON files are read."""
 
-import json
 import math
 import re
 import statistics
@@ -11,6 +10,7 @@ from typing import Any
 from gpu_buffers.run import RunError
 from gpu_buffers.run.store import folder
 
+from ..files import whole_rows
 from ..report.runs import LeftOut, read_run
 
 Rows = Sequence[dict[str, Any]]
@@ -30,9 +30,7 @@ def findings(path: Path) -> list[str]:
     config = folder.read_config(path)
     try:
         state = read_run(path, "")
-        # A live or killed run may end in half a line.
-        lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1] if (path / folder.METRICS).exists() else []
-        rows = [json.loads(line) for line in lines if line.strip()]
+        rows = whole_rows(path / folder.METRICS)
         unfinished = [f"The run is {state.state}. {state.reason}"] if isinstance(state, LeftOut) else []
         result = {} if unfinished else folder.read_json(path / folder.RESULT, ())
         return [*unfinished, *of_result(result), *of_returns(rows, result), *of_updates(rows, config)]

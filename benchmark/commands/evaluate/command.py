@@ -22,13 +22,14 @@ from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
 
 from ..hub import is_remote
 from ..report.runs import find_runs
+from ..trained import is_language_run, language_policy
 from .controllers import describe, is_controller
 from .intervals import mean_with_interval
-from .language_policies import describe_task, is_language_run, language_policy, score_recorded
+from .language_policies import describe_task, score_recorded
 from .matches import Match, teams_to_play
 from .recorded_steps import describe_scores
 from .stored_scores import store
-from .tasks import Policies, Task, player_for, require_spaces
+from .tasks import Policies, Task, player_for
 from .video import write_video
 
 MOST_TASKS = 10_000
@@ -222,8 +223,3 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
         notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
     layout = {} if config.get("privileged") else SAME_FOR_CRITICS
     return without_training_defaults(env_id, {name: x for name, x in chosen.items() if name in known}) | layout
-
-
-def require_fit(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any]) -> None:
-    """Refuse an environment whose spaces are not those of training."""
-    require_spaces(config, Task(env_id, dict(kwargs), 1))

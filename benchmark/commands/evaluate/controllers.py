@@ -1,6 +1,5 @@
 """Baselines for `gatherrl eval`: a user's function, and random actions."""
 
-import hashlib
 import inspect
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from gpu_buffers.run import RunError
 from gpu_envs import sources
 from gpu_envs.interface.spaces.action_layout import random_action
 
+from ..files import digest
+
 RANDOM = "random"
 
 
@@ -25,7 +26,7 @@ def is_controller(name: str) -> bool:
 def describe(name: str) -> dict[str, Any]:
     """What tells it from other controllers, and from an edit of itself."""
     file = None if name == RANDOM else sources.find(name)[1]
-    return {"controller": name, "controller_sha256": file and hashlib.sha256(Path(file).read_bytes()).hexdigest()}
+    return {"controller": name, "controller_sha256": digest(file)}
 
 
 class Controller:

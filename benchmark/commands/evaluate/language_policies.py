@@ -1,41 +1,24 @@
 """`gatherrl eval` for the runs of a language model."""
 
-import hashlib
 from collections.abc import Mapping
-from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
 import gpu_envs
-from gpu_algos.parts.stored import stored_policy
 from gpu_buffers.run import RunError
-from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.store import folder
 from gpu_envs.errors import closing
 from gpu_envs.registry import for_evaluation
 
 from ..hub import local_run
+from ..trained import is_language_run, language_policy
 from .recorded_steps import Question, read_questions, score_questions
-
-
-def is_language_run(config: Mapping[str, Any]) -> bool:
-    return config["spaces"].get("actions") == "text"
-
-
-def language_policy(run: str, trust: bool, checkpoint: str) -> Any:
-    """`base` is the pretrained model with no adapter, under the run's own prompts and flags."""
-    kept = "last" if checkpoint == "base" else checkpoint
-    policy, _ = stored_policy(local_run(run, trust, kept, simulator=False), kept)
-    for weights in policy.parameters() if checkpoint == "base" else ():
-        weights.detach().zero_()
-    return policy
+from .stored_scores import task_record
 
 
 def describe_task(env_id: str, kwargs: Mapping[str, Any], episodes: int) -> dict[str, Any]:
     with closing(gpu_envs.make_text(env_id, **for_evaluation(env_id, kwargs))) as env:
-        digest = env.source_file and hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
-    record = {"env_id": env_id, "env_kwargs": env.kwargs, "simulator_sha256": digest, "episodes": episodes}
-    return redacted(loads(dumps(record, default=str)))
+        return task_record(env_id, env.kwargs, env.source_file, episodes)
 
 
 def score_recorded(runs: list[str], file: Path, trust: bool, checkpoint: str) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """`gatherrl eval --recorded`: a language policy answers recorded steps as multiple choice."""
 
-import hashlib
 import re
 import string
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from gpu_envs import EnvError, Turn
 from gpu_envs.errors import import_extra
 from gpu_envs.json_lines import read_json_lines, text_in, texts_in
 
+from ..files import digest
 from .intervals import share_interval
 
 LETTERS, AT_ONCE = string.ascii_uppercase, 16
@@ -102,7 +102,7 @@ def score_questions(
     count, right = len(questions), sum(x == question.answer for x, question in zip(choices, questions, strict=True))
     return {
         "recorded": str(file),
-        "recorded_sha256": hashlib.sha256(file.read_bytes()).hexdigest(),
+        "recorded_sha256": digest(file),
         "steps": count,
         "accuracy": right / count,
         "interval": share_interval(right, count),

@@ -13,6 +13,8 @@ from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import KEY, Inputs, files_of
 from gpu_buffers.run.store import folder
 
+from ..files import digest
+
 EVALUATIONS = "evaluations"
 TASK = ("env_id", "env_kwargs", "simulator_sha256", "episodes", "seed")
 _inputs: list[Inputs] = []
@@ -26,6 +28,12 @@ def noting_inputs() -> Iterator[None]:
         yield
     finally:
         _inputs.pop().close()
+
+
+def task_record(env_id: str, kwargs: Mapping[str, Any], simulator: Path | str | None, episodes: int) -> dict[str, Any]:
+    """What tells a task from others, but for its seed."""
+    record = {"env_id": env_id, "env_kwargs": kwargs, "simulator_sha256": digest(simulator), "episodes": episodes}
+    return redacted(json.loads(json.dumps(record, default=str)))
 
 
 def store(place: Path, record: Mapping[str, Any]) -> None:

@@ -1,10 +1,7 @@
 """What `gatherrl eval` plays in, and the policy of a run or a controller that fits there."""
 
-import hashlib
 from collections.abc import Mapping
 from functools import cached_property, partial
-from json import dumps, loads
-from pathlib import Path
 from typing import Any
 
 import gpu_envs
@@ -25,6 +22,7 @@ from ..hub import local_run
 from ..trained import load_program, rebuild
 from .controllers import Controller, is_controller
 from .reordered import matched_by_name
+from .stored_scores import task_record
 
 
 class Task:
@@ -33,17 +31,11 @@ class Task:
     def __init__(self, env_id: str, kwargs: dict[str, Any], episodes: int) -> None:
         self.env_id, self.kwargs, self.episodes = env_id, (kwargs := for_evaluation(env_id, kwargs)), episodes
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
-            digest = env.source_file and hashlib.sha256(Path(env.source_file).read_bytes()).hexdigest()
-        self.outline, self.interface = env.outline(), env.interface()
+            self.outline, self.interface = env.outline(), env.interface()
         self.agents, self.source_file = env.agents, env.source_file
         # What only says how a simulator is read makes no other task.
-        used = {
-            name: value
-            for name, value in sorted(env.kwargs.items())
-            if name not in ("worker_processes", *READING_OPTIONS)
-        }
-        record = {"env_id": env_id, "env_kwargs": used, "simulator_sha256": digest, "episodes": episodes}
-        self.record = redacted(loads(dumps(record, default=str)))
+        used = {name: x for name, x in sorted(env.kwargs.items()) if name not in ("worker_processes", *READING_OPTIONS)}
+        self.record = task_record(env_id, used, env.source_file, episodes)
 
 
 class Policies:

@@ -19,6 +19,7 @@ from gpu_buffers.run.store.history import Event, history_of
 from gpu_buffers.run.store.settings import unsafe_defaults, without_secrets
 
 from ..evaluate.stored_scores import EVALUATIONS
+from ..files import whole_rows
 from ..sweep.plan import MANIFEST, SEARCH
 
 RECORDED = Path(__file__).parents[2] / "results"
@@ -151,8 +152,7 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
         return LeftOut(str(path), "failed", redacted(failure.read_text(encoding="utf-8", errors="replace")))
     if not config:
         return LeftOut(str(path), "not started", "")
-    whole_lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1] if (path / folder.METRICS).exists() else []
-    step = json.loads(whole_lines[-1])["step"] if whole_lines else 0
+    step = rows[-1]["step"] if (rows := whole_rows(path / folder.METRICS)) else 0
     return LeftOut(str(path), "unfinished", f"At step {step:,} of {config['args']['total_timesteps']:,}.")
 
 
@@ -201,9 +201,8 @@ def curves_of(rows: Iterable[Mapping[str, float]], metric: str = "") -> dict[str
     points: dict[str, list[tuple[float, float, float]]] = {}
     for row in rows:
         for name, value in row.items():
-            if (name == metric or (name.startswith(("charts/", "eval/")) and name != "charts/SPS")) and is_number(
-                value
-            ):
+            is_curve = name == metric or (name.startswith(("charts/", "eval/")) and name != "charts/SPS")
+            if is_curve and is_number(value):
                 points.setdefault(name, []).append((row["step"], row["wall_seconds"], value))
     return {name: thin(np.array(each).T, CURVE_POINTS) for name, each in points.items()}
 

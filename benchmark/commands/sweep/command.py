@@ -59,7 +59,7 @@ def sweep(
         for job in plan.jobs:
             print(f"{'# finished: ' * job.finished}{shlex.join(job.argv)}")
         for search in plan.searches:
-            command = shlex.join(search.jobs_for(search.setting, plan.out)[0].argv[:-2])
+            command = shlex.join(search.jobs({}, plan.out)[0].argv[:-2])
             print(f"# {search.options.trials} trials for {', '.join(search.setting.ranges)}, then: {command}")
         return
     if slurm and plan.searches:
@@ -113,9 +113,8 @@ def on_slurm(plan: Plan, jobs: list[Job], workers: int | None, name: str, queued
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     logs = plan.out / "slurm"
-    if re.search(
-        r"[%\\]", str(logs.resolve())
-    ):  # Slurm and submitit both fill in %a and its like, with no escape in common
+    # Slurm and submitit both fill in %a and its like, with no escape in common.
+    if re.search(r"[%\\]", str(logs.resolve())):
         logs = Path.home() / ".cache" / "gatherrl" / "slurm" / hashlib.sha256(os.fsencode(logs)).hexdigest()[:12]
         print(f"Slurm would misread the path {plan.out}, so its own files go to {logs}.")
     try:

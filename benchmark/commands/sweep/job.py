@@ -1,6 +1,5 @@
 """One run of a sweep as a process. It needs only the standard library, since a cluster's node unpickles it."""
 
-import hashlib
 import json
 import os
 import signal
@@ -9,14 +8,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..files import digest
 from ..processes import THREAD_COUNTS
 
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM)
 SECRET_FLAGS = "GATHERRL_FLAGS_"
-
-
-def digest(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 @dataclass(frozen=True)

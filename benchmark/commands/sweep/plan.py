@@ -21,15 +21,17 @@ from gpu_buffers.run.messages.redaction import redacted, without_literals
 from gpu_buffers.run.run import check_common_flags
 from gpu_buffers.run.sources import part_files
 from gpu_buffers.run.sources.inputs import edited_since
-from gpu_buffers.run.startup.parsing import field_values, spell
+from gpu_buffers.run.startup.flag import spell
+from gpu_buffers.run.startup.parsing import field_values
 from gpu_buffers.run.store import folder
 from gpu_envs import EnvError
 from gpu_envs.registry import factory_of
 from gpu_envs.sources import allow_imports_from
 
+from ..files import digest
 from ..scripts import find_script, import_script, parse_flags, shipped_scripts
 from .file import SearchOptions, Setting, read_sweep, require_distinct
-from .job import SECRET_FLAGS, Job, digest
+from .job import SECRET_FLAGS, Job
 
 MANIFEST, SEARCH = "sweep.json", "search"
 # These change neither what a run learns nor what it reports.
@@ -48,6 +50,7 @@ class Search:
     options: SearchOptions
     jobs_for: Callable[[Setting, Path], list[Job]]
     """Under that folder."""
+    directory: Path
     whole_numbers: set[str]
     """The flags that take them."""
     position: int
@@ -56,7 +59,8 @@ class Search:
     def jobs(self, flags: Mapping[str, Any], out: Path, seeds: list[int] | None = None) -> list[Job]:
         name = " ".join([self.setting.name, *(f"{name}={value}" for name, value in flags.items())]).strip()
         own = replace(self.setting, name=name, flags={**self.setting.flags, **flags}, seeds=seeds or self.setting.seeds)
-        return self.jobs_for(own, out)
+        with contextlib.chdir(self.directory):
+            return self.jobs_for(own, out)
 
     def extremes(self) -> list[dict[str, Any]]:
         """Every flag at its first value, and then each other end or choice in turn."""
@@ -116,7 +120,7 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
             source = same_code_as_before(plan.out, script, without_literals(script.read_bytes(), defaults_of(module)))
             copy = plan.out / "scripts" / hashlib.sha256(source).hexdigest()[:12] / script.name
             plan.sources[copy], plan.originals[copy] = source, script
-            jobs_for = partial(jobs_in, directory, script, copy, module, file.stem, track)
+            jobs_for = partial(jobs_of, script, copy, module, file.stem, track)
             hints = typing.get_type_hints(module.Args)
             whole = {flag for flag, hint in hints.items() if int in (hint, *typing.get_args(hint))}
             for setting in (setting for setting in sweep.settings if name in setting.scripts):
@@ -124,7 +128,9 @@ def make_plan(file: Path, out: Path, track: bool = False) -> Plan:
                     if not setting.ranges:
                         plan.jobs.extend(jobs_for(setting, plan.out))
                         continue
-                    plan.searches.append(search := Search(setting, sweep.search, jobs_for, whole, len(plan.jobs)))
+                    plan.searches.append(
+                        search := Search(setting, sweep.search, jobs_for, directory, whole, len(plan.jobs))
+                    )
                     for flags in search.extremes():
                         search.jobs(flags, plan.out)
                 except (RunError, EnvError) as error:
@@ -157,15 +163,8 @@ def code_of(source: bytes) -> str:
     return ast.dump(tree)
 
 
-def jobs_in(
-    directory: Path, script: Path, copy: Path, module: ModuleType, sweep: str, track: bool, setting: Setting, out: Path
-) -> list[Job]:
-    with contextlib.chdir(directory):
-        return jobs_of(script, copy, module, setting, out, sweep, track)
-
-
 def jobs_of(
-    script: Path, copy: Path, module: ModuleType, setting: Setting, out: Path, sweep: str, track: bool
+    script: Path, copy: Path, module: ModuleType, sweep: str, track: bool, setting: Setting, out: Path
 ) -> list[Job]:
     values = {"progress": False, **setting.flags, **({"track": True} if track else {})}
     args = parse_quietly(module, as_flags(values, module))

@@ -15,18 +15,13 @@ from optuna.trial import TrialState
 from gpu_buffers.run import RunError
 from gpu_buffers.run.store import folder
 
+from ..files import whole_rows
 from ..report.runs import column_of, is_number
 from .job import Job
 from .plan import SEARCH, Search
 
 FIRST_SEED, STAGES, TRIALS_BEFORE_PRUNING = 1_000_001, 10, 5
 RunJobs = Callable[[Sequence[Job], Callable[[Job], bool]], None]
-
-
-def whole_rows(run: Path) -> list[dict[str, Any]]:
-    """Of a run that may be writing one."""
-    path = run / folder.METRICS
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
 class Study:
@@ -121,7 +116,7 @@ class Study:
     def score_of(self, job: Job) -> float:
         """As in a report."""
         score, result = self.options.score, folder.read_json(job.folder / folder.RESULT, ())
-        logged = [row[score] for row in whole_rows(job.folder) if score in row]
+        logged = [row[score] for row in whole_rows(job.folder / folder.METRICS) if score in row]
         value: Any = result.get(f"eval_{score}", logged[-1] if logged else None)
         if not is_number(value):
             known = ", ".join(name.removeprefix("eval_") for name in result if name.startswith("eval_"))
@@ -137,7 +132,7 @@ class Study:
         self.seen[trial.number] = size
         total, score = folder.read_config(job.folder)["args"]["total_timesteps"], self.options.score
         columns = (score, f"charts/{column_of(score)}", f"eval/{column_of(score)}")
-        rows = whole_rows(job.folder)
+        rows = whole_rows(path)
         column = next((name for name in columns if any(name in row for row in rows)), None)
         stages = {STAGES * row["step"] // total: row[column] for row in reversed(rows) if column in row}
         with warnings.catch_warnings(action="ignore"):  # of stages that it has reported before

@@ -12,11 +12,10 @@ import gpu_envs
 from gpu_buffers.run.startup.process import refusals_as_messages
 
 from ...commands.evaluate.command import carried_kwargs
-from ...commands.evaluate.language_policies import is_language_run, language_policy
 from ...commands.report.runs import RECORDED, Record, find_runs, thin
 from ...commands.sweep.command import sweep
 from ...commands.sweep.plan import make_plan
-from ...commands.trained import load_program
+from ...commands.trained import is_language_run, language_policy, load_program
 from . import baselines, pages
 
 SWEEPS = RECORDED.with_name("sweeps")
