@@ -13,18 +13,16 @@ rather than its estimate from one sampled action. The defaults are sized for a C
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, Inputs, as_vector, check_parts, inputs_of
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients, join
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
 @dataclass
@@ -40,106 +38,60 @@ class Args(RunArgs):
     num_envs: int = 64
     """environments stepped together"""
 
-    advantage_coef: float = 0.25
+    advantage_coef: flag.NonNegative = 0.25
     """weight of the error of the actor's advantage head"""
-    learning_rate: float = 2e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.97
+    gamma: flag.Discount = 0.97
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: int = 32
+    num_steps: flag.RolloutSteps = 32
     """steps of each environment in a rollout"""
-    num_minibatches: int = 8
+    num_minibatches: flag.Minibatches = 8
     """minibatches in each epoch"""
-    update_epochs: int = 1
+    update_epochs: flag.Count = 1
     """the actor's epochs over each rollout"""
-    value_epochs: int = 4
+    value_epochs: flag.Count = 4
     """the critic's epochs over each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: float = 0.0
+    ent_coef: flag.NonNegative = 0.0
     """weight of the entropy bonus"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """largest norm of each update's gradient; 0 turns clipping off"""
-    norm_adv: bool = True
+    norm_adv: flag.BatchStatistics = True
     """standardise each minibatch's advantages"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation; images are divided by 255 instead"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
-    initial_log_std: float = 0.0
+    initial_log_std: flag.LogStd = 0.0
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of the actor and of the critic"""
-    encoder: str | None = None
+    encoder: flag.Part | None = None
     """the network for images: nature unless it is impala, drq or my_file.py:MyPart"""
-    channels: int = 16
+    channels: flag.Count = 16
     """channels of the encoder's first convolution"""
     image_layout: ImageLayout = "auto"
     """the order of an image's axes, if its shape is ambiguous: Frames, Colours, Height and Width"""
-    augmentation: str | None = None
+    augmentation: flag.Part | None = None
     """adds DrAC's regularisers: shift, crop and others for images, noise or amplitude, or my_file.py:MyPart"""
-    augment_coef: float = 0.1
+    augment_coef: flag.NonNegative = 0.1
     """weight of DrAC's regularisers"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps num_minibatches update_epochs value_epochs clip_coef hidden_size channels",
-            non_negative="learning_rate ent_coef max_grad_norm augment_coef advantage_coef",
-            fractions="gamma gae_lambda",
-        )
-        if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
-            raise RunError("--norm-adv needs minibatches of 2 or more: lower --num-minibatches, or add --no-norm-adv.")
+        super().__post_init__()
         check_parts(self)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "pendulum": {"env_id": "Pendulum-v1", "total_timesteps": 1_024_000, "gamma": 0.95},
-    "original": {  # the paper's settings for Procgen, which go with --encoder impala
-        "total_timesteps": 25_001_984,
-        "num_steps": 256,
-        "learning_rate": 5e-4,
-        "anneal_lr": False,
-        "gamma": 0.999,
-        "ent_coef": 0.01,
-        "hidden_size": 256,
-        "value_epochs": 9,
-    },
-}
+PRESETS = task_presets("daac_gpu")
 SUPPORTS = Supports(
     actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, optional_images=True
 )
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
 
 
 def body(inputs: Inputs, hidden: int) -> nn.Sequential:
@@ -166,11 +118,11 @@ class Policy(nn.Module):
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def see(self, obs: Tensor, learn_moments: bool = False) -> dict[str, Tensor]:
+    def see(self, obs: Tensor, learn: bool = False) -> dict[str, Tensor]:
         """Any images' bytes as `obs`, and any other numbers as `vector`. `reader.rows` makes inputs of them."""
         seen = self.reader.split(obs)
         if self.obs_moments:
-            seen["vector"] = self.obs_moments.standardise(seen["vector"], learn_moments)
+            seen["vector"] = self.obs_moments.standardise(seen["vector"], learn)
         return seen
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Any:
@@ -205,29 +157,26 @@ def half_squared_error(value: Tensor, target: Tensor) -> Tensor:
 
 
 def main(args: Args) -> dict[str, Any]:
-    batch_size, hidden = args.num_envs * args.num_steps, args.hidden_size
-    run = Run(args, __file__, product_size=batch_size / args.num_minibatches * hidden**2)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, stagger=True)
 
-    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
-    critic = nn.Sequential(body(policy.inputs.plus(state_size), hidden), orthogonal(OutputLinear(hidden, 1), 1.0))
+    policy, hidden = Policy(stream.env, args).to(run.device), args.hidden_size
+    critic = nn.Sequential(
+        body(policy.inputs.plus(stream.state_size), hidden), orthogonal(OutputLinear(hidden, 1), 1.0)
+    )
     critic, rows_of = critic.to(run.device), policy.reader.rows
     advantage_head = orthogonal(OutputLinear(hidden + policy.actions.size, 1), 1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *advantage_head.parameters()], args.learning_rate, eps=1e-5)
     critic_optimizer = Adam(critic.parameters(), args.learning_rate, eps=1e-5)
-    augment = Augmenter(args.augmentation, policy.reader, obs) if args.augmentation else None
-    return_moments = RunningMoments(1).to(run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
-    returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
-    masks = {name: info[name] for name in policy.extra_inputs}
-    carried = masks | ({"state": info["state"]} if state_size else {})
+    augment = Augmenter(args.augmentation, policy.reader, stream.now()["obs"]) if args.augmentation else None
+    return_moments, state_moments = RunningMoments(1).to(run.device), stream.state_moments()
+    returns = torch.zeros(stream.env.num_envs, device=run.device)  # discounted, of each episode so far
 
-    def see(obs: Tensor, state: Any, learn_moments: bool = False) -> dict[str, Tensor]:
+    def see(obs: Tensor, state: Any = None, learn: bool = False, **masks: Tensor) -> dict[str, Tensor]:
         """What the policy sees, and any privileged readings, which are the critic's alone."""
-        privileged = {"state": state_moments.standardise(state, learn_moments)} if state_moments else {}
-        return policy.see(obs, learn_moments) | privileged
+        seen = policy.see(obs, learn) | masks
+        return seen | ({"state": state_moments.standardise(state, learn)} if state_moments else {})
 
     def act(seen: dict[str, Tensor], rows: Tensor) -> tuple[Any, Tensor]:
         """The actor's distribution, and its features."""
@@ -239,29 +188,24 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             return critic(join(rows, seen.get("state"))).squeeze(1)
 
-    observed = see(obs, info.get("state")) | masks
-    example = {**observed, "action": act(observed, rows_of(observed))[0].mode.detach()}
-    example |= dict.fromkeys(["log_prob", "value", "next_value", "reward"], returns)
-    example |= dict.fromkeys(["terminated", "done"], returns.bool())
+    observed = see(**stream.now())
+    action = act(observed, rows_of(observed))[0].mode
+    example = stream.with_outcome("log_prob", "value", "next_value", **observed, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages, targets = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        seen = see(obs, carried.get("state"), learn_moments=True) | masks
+        seen = see(**stream.now(), learn=True)
         rows = rows_of(seen)
         distribution, value = act(seen, rows)[0], value_of(seen, rows)
         action = distribution.sample()
         choice = {**seen, "action": action, "log_prob": distribution.log_prob(action).sum(1), "value": value}
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        final, done = see(info["final_obs"], info.get("final_state")), terminated | truncated
-        outcome = {"reward": reward.float(), "next_value": value_of(final, rows_of(final))}
-        rollout.add(**choice, **outcome, terminated=terminated, done=done)
-        return_moments.update(returns.mul_(args.gamma).add_(reward))
-        returns.masked_fill_(done, 0.0)
-        obs.copy_(next_obs)
-        for name, entry in carried.items():
-            entry.copy_(info[name])
+        step = stream.step(policy.actions(action))
+        final = see(**step.final)
+        rollout.add(**choice, **step.outcome(), next_value=value_of(final, rows_of(final)))
+        return_moments.update(returns.mul_(args.gamma).add_(step.reward))
+        returns.masked_fill_(step.done, 0.0)
 
     @torch.no_grad()
     def prepare() -> None:
@@ -309,29 +253,28 @@ def main(args: Args) -> dict[str, Any]:
         critic_optimizer.step(clip_gradients(critic_optimizer.gradients(loss), args.max_grad_norm)[0])
         return {"losses/value_loss": critic_loss.detach(), "losses/values": value.detach().mean()}
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"return_moments": return_moments, "advantage_head": advantage_head}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
+    networks = {"policy": policy, "critic": critic, "advantage_head": advantage_head}
+    optimizers = {"optimizer": optimizer, "critic_optimizer": critic_optimizer}
+    normalisers = {"return_moments": return_moments, "state_moments": state_moments}
+    run.restore(stream, episode={"returns": returns}, **networks, **optimizers, **normalisers)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, actor_epoch = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
     critic_epoch = run.accelerate_and_log(update_critic, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             for each in (optimizer, critic_optimizer) if args.anneal_lr else ():
-                each.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                each.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             collect_fast()
-            run.step += batch_size
+            run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             prepare_fast()
             for epoch in [actor_epoch] * args.update_epochs + [critic_epoch] * args.value_epochs:
                 rollout.shuffle()
                 epoch()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

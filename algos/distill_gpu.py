@@ -15,9 +15,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -25,8 +22,8 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos.parts import Teacher
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
 @dataclass
@@ -44,68 +41,34 @@ class Args(RunArgs):
 
     teachers: tuple[str, ...] = ()
     """run folders, one for each task; {seed} stands for --seed, and opening one runs its script's code"""
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    num_steps: int = 16
+    num_steps: flag.RolloutSteps = 16
     """steps of each environment in a rollout"""
-    num_minibatches: int = 8
+    num_minibatches: flag.Minibatches = 8
     """minibatches in each epoch"""
-    update_epochs: int = 2
+    update_epochs: flag.Count = 2
     """epochs over each rollout"""
-    max_grad_norm: float = 1.0
+    max_grad_norm: flag.NonNegative = 1.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the student's two hidden layers"""
-    hidden_sizes: tuple[int, ...] = ()
+    hidden_sizes: tuple[flag.Count, ...] = ()
     """widths of any number of hidden layers, in place of --hidden-size"""
-    activation: Literal["tanh", "elu", "relu"] = "tanh"
+    activation: flag.Structural[Literal["tanh", "elu", "relu"]] = "tanh"
     """activation function of the hidden layers"""
-    initial_log_std: float = -1.0
+    initial_log_std: flag.LogStd = -1.0
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
-
-    def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps num_minibatches update_epochs hidden_size",
-            non_negative="learning_rate max_grad_norm",
-        )
-        if min(self.hidden_sizes, default=1) < 1:
-            raise RunError(f"--hidden-sizes must all be above 0, not {self.hidden_sizes}.")
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
-SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
+SUPPORTS = Supports(
+    actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, state="any"
+)
 
 
 def mlp(inputs: int, args: Args, outputs: int, output_gain: float) -> nn.Sequential:
@@ -129,10 +92,10 @@ class Policy(nn.Module):
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        return self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
@@ -168,42 +131,38 @@ def main(args: Args) -> dict[str, Any]:
     args = copy.copy(args)
     args.env_id, args.env_kwargs = env_id, env_kwargs  # so that the run records, and evaluates in, these tasks
     run = Run(args, __file__)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
-    own_envs = getattr(env, "envs", [env])
+    args = run.args
+    stream = run.open(SUPPORTS, stagger=True)
+    own_envs = getattr(stream.env, "envs", [stream.env])
     for teacher, own, (name, _) in zip(teachers, own_envs, tasks, strict=True):
         teacher.fit(own, name)
         teacher.to(run.device)
 
-    policy = Policy(env, args).to(run.device)
+    policy = Policy(stream.env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate, eps=1e-5)
-    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "action_mask") if name in info}
-    masks = {name: info[name] for name in policy.extra_inputs}
 
-    def teach() -> Tensor:
-        """What each teacher would do in its own task's environments."""
+    def see(raw: dict[str, Tensor], learn: bool = False) -> dict[str, Tensor]:
+        """What the student sees, and as `taught` what each teacher would do in its own task's environments."""
         edges = itertools.pairwise(itertools.accumulate([own.num_envs for own in own_envs], initial=0))
-        given = [{name: x[start:stop] for name, x in (carried | {"obs": obs}).items()} for start, stop in edges]
-        return torch.cat([parameters(teacher(**own)) for teacher, own in zip(teachers, given, strict=True)])
+        given = [{name: x[start:stop] for name, x in raw.items()} for start, stop in edges]
+        taught = torch.cat([parameters(teacher(**own)) for teacher, own in zip(teachers, given, strict=True)])
+        masks = {name: raw[name] for name in policy.extra_inputs}
+        return {"obs": policy.features(raw["obs"], learn), "taught": taught, **masks}
 
-    example = {"obs": policy.features(obs), "taught": teach(), **masks}
-    example |= {"next_obs": obs, "reward": torch.zeros(len(obs), device=run.device)}  # only watched for NaN
+    first, blank = see(stream.now()), stream.blank_step()
+    example = {**first, "next_obs": blank.final["obs"], "reward": blank.reward}  # those two are only watched for NaN
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
 
     @torch.no_grad()
     def collect() -> None:
-        features, taught = policy.features(obs, learn_moments=True), teach()
+        seen = see(stream.now(), learn=True)
         with run.autocast():
-            action = policy.distribution(features, **masks).sample()
-        next_obs, reward, _, _, info = env.step(policy.actions(action))
-        rollout.add(obs=features, taught=taught, next_obs=info["final_obs"], reward=reward.float(), **masks)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
+            action = policy.distribution(seen["obs"], seen.get("action_mask")).sample()
+        step = stream.step(policy.actions(action))
+        rollout.add(**seen, next_obs=step.final["obs"], reward=step.reward)
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", "taught", *masks)
+        batch = rollout.minibatch(*first)
         with run.autocast():
             student = policy.distribution(batch["obs"], batch.get("action_mask"))
         loss = reverse_kl(student, batch["taught"])
@@ -212,24 +171,23 @@ def main(args: Args) -> dict[str, Any]:
         entropy = student.entropy().sum(1).mean().detach()
         return {"losses/reverse_kl": loss.detach(), "losses/entropy": entropy, "losses/grad_norm": norm}
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    run.restore(env, obs, info=carried, policy=policy, optimizer=optimizer)
+    run.restore(stream, policy=policy, optimizer=optimizer)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     epoch_fast = run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

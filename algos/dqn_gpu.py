@@ -15,17 +15,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
 
 
 @dataclass
@@ -41,27 +39,27 @@ class Args(RunArgs):
     num_envs: int = 128
     """environments stepped together"""
 
-    learning_rate: float = 2e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: flag.Discount = 0.99
     """discount factor"""
-    tau: float = 0.2
+    tau: flag.Fraction = 0.2
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 128
+    batch_size: flag.BatchSize = 128
     """transitions in each update"""
-    buffer_size: int = 1_000_000
+    buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: int = 2_048
+    learning_starts: flag.WarmUp = 2_048
     """environment steps before the first update"""
-    steps_per_update: float = 32
+    steps_per_update: flag.UpdatePeriod = 32
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
-    n_step: int = 5
+    n_step: flag.Count = 5
     """n of the n-step returns"""
     double: bool = True
     """double Q-learning: the online network chooses the next action, and the target network values it"""
@@ -69,19 +67,19 @@ class Args(RunArgs):
     """duelling heads: one for the state's value, and one for each action's advantage"""
     prioritized: bool = False
     """prioritised replay: sample transitions by their TD errors"""
-    priority_alpha: float = 0.6
+    priority_alpha: flag.Fraction = 0.6
     """prioritised replay's exponent α; 0 samples uniformly"""
-    priority_beta: float = 0.4
+    priority_beta: flag.Fraction = 0.4
     """initial importance-sampling exponent β, which rises linearly to 1"""
-    start_e: float = 1.0
+    start_e: flag.Fraction = 1.0
     """initial ε of ε-greedy exploration"""
-    end_e: float = 0.2
+    end_e: flag.Fraction = 0.2
     """final ε"""
-    exploration_fraction: float = 0.2
+    exploration_fraction: flag.Positive = 0.2
     """fraction of the run over which ε decays"""
-    exploration_hold: int = 4
+    exploration_hold: flag.Count = 4
     """mean steps for which an environment repeats a random action, or stays greedy; 1 is plain ε-greedy"""
-    max_grad_norm: float = 10.0
+    max_grad_norm: flag.NonNegative = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
 
     log_interval: int = 4_000
@@ -90,67 +88,16 @@ class Args(RunArgs):
     """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size buffer_size steps_per_update hidden_size n_step exploration_fraction exploration_hold",
-            non_negative="learning_rate learning_starts max_grad_norm",
-            fractions="gamma tau priority_alpha priority_beta start_e end_e",
-        )
+        super().__post_init__()
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "acrobot": {
-        "env_id": "Acrobot-v1",
-        "total_timesteps": 768_000,
-        "learning_rate": 1e-3,
-        "tau": 0.02,
-        "n_step": 1,
-        "end_e": 0.05,
-        "exploration_hold": 8,
-    },
-    "mountaincar": {
-        "env_id": "MountainCar-v0",
-        "total_timesteps": 256_000,
-        "num_envs": 64,
-        "tau": 0.05,
-        "n_step": 3,
-        "end_e": 0.05,
-        "exploration_hold": 16,
-    },
-}
-SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
+PRESETS = task_presets("dqn_gpu")
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True, state="unused")
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
@@ -169,13 +116,13 @@ class Policy(nn.Module):
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.dueling = args.dueling
-        self.network = mlp(self.obs_size, args.hidden_size, self.actions.size + args.dueling)
+        self.network = relu_mlp(self.obs_size, args.hidden_size, self.actions.size + args.dueling)
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        return self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
 
     def action_values(self, output: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """[batch, actions]. A duelling network's output is the state's value, and then the advantages."""
@@ -210,24 +157,17 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, as_floats=True)
 
-    policy = Policy(env, args).to(run.device)
+    policy = Policy(stream.env, args).to(run.device)
     target_network = copy.deepcopy(policy.network).requires_grad_(False)
     optimizer = Adam(policy.parameters(), args.learning_rate)
     epsilon = torch.zeros((), device=run.device)
     held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
-    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
 
-    # Replay holds raw observations, so that a batch is normalised by today's moments.
-    obs = obs.float()
-    number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
-    example |= {"terminated": number.bool(), "done": number.bool()}
-    example |= masks | {f"final_{name}": mask for name, mask in masks.items()}
+    example = stream.example(action=held)  # replay holds raw observations, so that today's moments normalise a batch
     if args.prioritized:
         replay: ReplayBuffer = PrioritizedReplayBuffer(args.buffer_size, example, run.device, alpha=args.priority_alpha)
     else:
@@ -235,20 +175,18 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        now = stream.now()
         with run.autocast():
-            greedy = policy.action_values(policy.network(policy.features(obs, learn_moments=True)), **masks).argmax(1)
-        explores, changes = torch.rand_like(number) < epsilon, torch.rand_like(number) < 1 / args.exploration_hold
+            output = policy.network(policy.features(now["obs"], learn=True))
+            greedy = policy.action_values(output, now.get("action_mask")).argmax(1)
+        explores = torch.rand_like(held, dtype=torch.float32) < epsilon
+        changes = torch.rand_like(held, dtype=torch.float32) < 1 / args.exploration_hold
         held.copy_(torch.where(changes, explores * torch.randint_like(held, 1, policy.actions.size + 1), held))
         action = torch.where(held > 0, held - 1, greedy)
-        action = redraw_if_masked(action, **masks) if masks else action
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        ends = {"terminated": terminated, "done": terminated | truncated}
-        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in masks}
-        replay.add(obs=obs, **masks, action=action, reward=reward.float(), **final, **ends)
-        obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
-        return {"observation": info["final_obs"], "reward": reward}
+        action = redraw_if_masked(action, now["action_mask"]) if "action_mask" in now else action
+        step = stream.step(policy.actions(action))
+        replay.add(**now, action=action, **step.transition())
+        return step.readings()
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
@@ -270,27 +208,25 @@ def main(args: Args) -> dict[str, Any]:
             replay.update_priorities(batch["index"], error)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"target_network": target_network, "optimizer": optimizer, "replay": replay}
-    run.restore(env, obs, info=masks, episode={"held": held}, policy=policy, **parts)
+    networks = {"policy": policy, "target_network": target_network}
+    run.restore(stream, episode={"held": held}, **networks, optimizer=optimizer, replay=replay)
 
-    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+    collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 
     with run:
         while run.step < args.total_timesteps:
-            progress = run.step / args.total_timesteps
-            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, progress / args.exploration_fraction))
+            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             if isinstance(replay, PrioritizedReplayBuffer):
-                replay.beta.fill_(args.priority_beta + (1 - args.priority_beta) * progress)
+                replay.beta.fill_(args.priority_beta + (1 - args.priority_beta) * run.progress)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -18,16 +18,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import Categorical, OutputLinear, clip_gradients
 
 
@@ -41,79 +39,57 @@ class Args(RunArgs):
     """seed of the weights, the environments and the exploration"""
     total_timesteps: int = 640_000
     """environment steps, summed over environments, including steps spent waiting for the longest episode"""
-    num_envs: int = 64
+    num_envs: flag.Count = 64
     """episodes in a rollout"""
 
     group_size: int = 8
     """episodes that start from the same task"""
-    step_weight: float = 1.0
+    step_weight: flag.NonNegative = 1.0
     """weight of the step-level advantage, which compares steps from the same state; 0 is GRPO"""
     norm_adv: bool = True
     """divide each advantage by the standard deviation within its group"""
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.95
+    gamma: flag.Discount = 0.95
     """discount factor of the step-level returns"""
-    num_steps: int = 0
+    num_steps: flag.Whole = 0
     """steps after which an episode is cut, and judged by its rewards so far; 0 is the environment's time limit"""
-    num_minibatches: int = 4
+    num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch"""
-    update_epochs: int = 4
+    update_epochs: flag.Count = 4
     """epochs over each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: float = 0.01
+    ent_coef: flag.NonNegative = 0.01
     """weight of the entropy bonus"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     row_actions: bool = False
     """observations have a row for each action, such as a page's elements, and one network scores every row"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers"""
     critic: bool = False
     """GiGPPO: judge steps by a critic that also sees how the group's other episodes fared in similar states"""
-    step_gamma: float = 0.5
+    step_gamma: flag.Fraction = 0.5
     """with --critic, the discount of each step's rewards, in place of --gamma; the outcome has none"""
-    similarity: float = 0.5
+    similarity: flag.Positive = 0.5
     """with --critic, states are similar if they round to the same multiples of this many standard deviations"""
     step_penalties: bool = True
     """count negative rewards in the step-level returns, where a discount makes it pay to delay a failure"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_envs num_minibatches update_epochs clip_coef hidden_size similarity",
-            non_negative="step_weight learning_rate num_steps ent_coef max_grad_norm",
-            fractions="gamma step_gamma",
-        )
+        super().__post_init__()
         if self.group_size < 2 or self.num_envs % self.group_size:
             raise RunError(f"--group-size must be 2 or more and divide --num-envs, not be {self.group_size}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "miniwob": {
-        "env_id": "miniwob:click-button",
-        "total_timesteps": 10_000,
-        "num_envs": 32,
-        "row_actions": True,
-        "log_interval": 500,
-    },
-    "miniwob-typing": {
-        "env_id": "miniwob:login-user",
-        "env_kwargs": {"actions": "all"},
-        "total_timesteps": 8_000,
-        "step_penalties": False,
-        "num_envs": 32,
-        "row_actions": True,
-        "log_interval": 500,
-    },
-}
-SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete), masks=True)
+PRESETS = task_presets("gigpo_gpu")
+SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete), masks=True, state="unused")
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
@@ -131,7 +107,9 @@ class Policy(nn.Module):
         if args.row_actions and (len(shape) != 2 or shape[0] != choices):
             raise RunError(f"--row-actions needs observations of shape ({choices}, features), not {shape}.")
         self.embed = nn.Sequential(nn.Linear(shape[1], hidden), nn.ReLU()) if args.row_actions else None
-        self.actor = mlp(2 * hidden, hidden, 1, 0.01) if self.embed else mlp(self.obs_size, hidden, choices, 0.01)
+        self.actor = (
+            tanh_mlp(2 * hidden, hidden, 1, 0.01) if self.embed else tanh_mlp(self.obs_size, hidden, choices, 0.01)
+        )
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def logits(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
@@ -196,7 +174,7 @@ def advantages_of(
     return advantage + args.step_weight * among_steps.view_as(reward)
 
 
-def standardised(x: Tensor, real: Tensor) -> Tensor:
+def standardised_over_real(x: Tensor, real: Tensor) -> Tensor:
     """By the moments of the real rows. `x` is [rows, features] and `real` [rows]."""
     weight = (real / real.sum())[:, None]
     centred = torch.where(real[:, None], x - (torch.where(real[:, None], x, 0.0) * weight).sum(0), 0.0)
@@ -213,7 +191,10 @@ def among_others(target: Tensor, label: Tensor, own_label: Tensor, real: Tensor)
 def critic_data(obs: Tensor, rewards: Tensor, playing: Tensor, salt: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """The critic's inputs and targets, a row for each step. `rewards` is [steps, episodes, 2]: return, and outcome."""
     real, episode = playing.flatten(), torch.arange(playing.shape[1], device=playing.device).repeat(len(playing))
-    state, target = standardised(obs.reshape(len(real), -1).float(), real), standardised(rewards.flatten(0, 1), real)
+    state, target = (
+        standardised_over_real(obs.reshape(len(real), -1).float(), real),
+        standardised_over_real(rewards.flatten(0, 1), real),
+    )
     cell = (state / args.similarity).round()
     # An episode's own steps are left out, so that its baseline does not depend on its own actions.
     labels = label_states(cell, episode // args.group_size, salt), label_states(cell, episode, salt)
@@ -226,23 +207,22 @@ def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"group_size": args.group_size})
-    SUPPORTS.check(env, args.env_id)
-    if not (num_steps := args.num_steps or env.max_episode_steps):
+    args = run.args
+    stream = run.open(SUPPORTS, group_size=args.group_size)
+    if not (num_steps := args.num_steps or stream.env.max_episode_steps):
         raise RunError(f"GiGPO compares whole episodes, and {args.env_id} has no time limit: set --num-steps.")
 
-    policy = Policy(env, args).to(run.device)
-    critic = mlp(3 + policy.obs_size, args.hidden_size, 2, 0.01).to(run.device) if args.critic else None
+    policy = Policy(stream.env, args).to(run.device)
+    critic = tanh_mlp(3 + policy.obs_size, args.hidden_size, 2, 0.01).to(run.device) if args.critic else None
     optimizer = Adam([*policy.parameters(), *(critic.parameters() if critic else ())], args.learning_rate, eps=1e-5)
     salt = (torch.randint(2**62, (policy.obs_size + 1,)) * 2 + 1).to(run.device)
     playing = torch.ones(args.num_envs, dtype=torch.bool, device=run.device)
-    masks = {name: info[name] for name in policy.extra_inputs}
 
-    number = torch.zeros(args.num_envs, device=run.device)
-    padding = {"obs": obs, **masks, "action": number.long()[:, None].repeat(1, policy.actions.entries)}
+    first, number = stream.now(), torch.zeros(args.num_envs, device=run.device)
+    padding = {**first, "action": number.long()[:, None].repeat(1, policy.actions.entries)}
     padding |= {"log_prob": number, "reward": number, "playing": number.bool()}
-    figures = [name for name in ("chunk_return", "chunk_steps", *["score_success"] * args.critic) if name in info]
+    wanted = "chunk_return", "chunk_steps", *["score_success"] * args.critic
+    figures = [name for name in wanted if name in stream.env.info_shapes]
     padding |= dict.fromkeys(figures, number)
     rollout = RolloutBuffer(num_steps, padding, run.device, args.num_minibatches)
     returns, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
@@ -256,17 +236,15 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> None:
+        now = stream.now()
         with run.autocast():
-            distribution = Categorical(policy.logits(obs, **masks))
+            distribution = Categorical(policy.logits(**now))
         action = distribution.sample()
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        log_prob, reward = distribution.log_prob(action).sum(1), torch.where(playing, reward.float(), 0.0)
-        noted = {name: torch.where(playing, info[name].float().nan_to_num(), 0.0) for name in figures}
-        rollout.add(obs=obs, **masks, action=action, log_prob=log_prob, reward=reward, playing=playing, **noted)
-        playing.logical_and_(~(terminated | truncated))
-        obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        step = stream.step(policy.actions(action))
+        log_prob, reward = distribution.log_prob(action).sum(1), torch.where(playing, step.reward, 0.0)
+        noted = {name: torch.where(playing, step.info[name].float().nan_to_num(), 0.0) for name in figures}
+        rollout.add(**now, action=action, log_prob=log_prob, reward=reward, playing=playing, **noted)
+        playing.logical_and_(~step.done)
 
     @torch.no_grad()
     def prepare() -> dict[str, Tensor]:
@@ -289,7 +267,7 @@ def main(args: Args) -> dict[str, Any]:
         }
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch("obs", *masks, "action", "log_prob", "playing", advantage=advantages, **for_critic)
+        batch = rollout.minibatch(*first, "action", "log_prob", "playing", advantage=advantages, **for_critic)
         weight = batch["playing"] / batch["playing"].sum().clamp(min=1)
         with run.autocast():
             distribution = Categorical(policy.logits(batch["obs"], batch.get("action_mask")))
@@ -310,31 +288,26 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critic": critic} if critic else {}
-    run.restore(env, obs, info=masks, policy=policy, optimizer=optimizer, **parts)
+    run.restore(stream, policy=policy, optimizer=optimizer, critic=critic)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
-            first_obs, info = env.reset(options={"group_size": args.group_size})
-            obs.copy_(first_obs)
-            for name, mask in masks.items():
-                mask.copy_(info[name])
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+            stream.reset(group_size=args.group_size)
             playing.fill_(True)
             for _ in range(num_steps):
                 # Stopping early saves an outside simulator's steps. On a GPU, asking whether to would cost more.
-                if env.capturable or playing.any():
+                if stream.env.capturable or playing.any():
                     collect_fast()
                     run.step += args.num_envs
                 else:
                     rollout.add(**padding)
             if not rollout.replace_lost_episodes(args.group_size):  # a crashed worker's episodes have no outcome
-                run.end_iteration(evaluate)
+                run.end_iteration()
                 continue
             # Rolled, so that a fault is reported at the step that produced it.
             run.watch({"observation": rollout["obs"].roll(-1, 0), "reward": rollout["reward"]}, steps=num_steps)
@@ -345,8 +318,8 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

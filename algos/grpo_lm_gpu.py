@@ -14,15 +14,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import numpy as np
 import torch
 from torch import Tensor
 
 import gpu_envs
-from gpu_buffers.run import Adam, LanguageModel, Lookahead, Run, RunArgs, RunError, check_flags, launch
+from gpu_algos import task_presets
+from gpu_buffers.run import Adam, LanguageModel, Lookahead, Run, RunArgs, RunError, flag, launch
 from gpu_buffers.run.networks import clip_gradients
 
 Episode = list[gpu_envs.Turn]
@@ -38,51 +36,51 @@ class Args(RunArgs):
     """seed of the adapter, the tasks and the exploration"""
     total_timesteps: int = 3_840
     """environment steps, each of which is one reply"""
-    num_envs: int = 128
+    num_envs: flag.Count = 128
     """episodes in a rollout"""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: flag.Structural[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """a chat model, with or without vision: its name on the Hugging Face Hub, or its folder"""
     trust_remote_code: bool = False
     """run the code that comes with the model, if it has any"""
-    lora_rank: int = 8
+    lora_rank: flag.Count = 8
     """rank of the adapter on each linear layer of the decoder"""
     score_actions: bool = True
     """in a turn that lists admissible actions, choose among those by their likelihood, and generate nothing"""
-    max_new_tokens: int = 16
+    max_new_tokens: flag.Count = 16
     """longest generated reply; charts/cut_replies has the share that is cut there"""
-    temperature: float = 1.0
+    temperature: flag.Positive = 1.0
     """sampling temperature in training; evaluation takes the likeliest token or action"""
-    history: int | None = None
+    history: flag.Whole | None = None
     """earlier turns that a prompt shows; None is all of them"""
-    pass_tokens: int = 768
+    pass_tokens: flag.Count = 768
     """tokens in one pass through the model; it changes memory and speed, and not the gradient"""
 
     group_size: int = 8
     """episodes that start from the same task"""
-    step_weight: float = 0.0
+    step_weight: flag.NonNegative = 0.0
     """weight of the step-level advantage, which compares steps from the same state; 1 is GiGPO"""
     norm_adv: bool = True
     """divide each advantage by the standard deviation within its group"""
-    learning_rate: float = 5e-4
+    learning_rate: flag.NonNegative = 5e-4
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.95
+    gamma: flag.Discount = 0.95
     """discount factor of the step-level returns"""
     step_penalties: bool = True
     """count negative rewards in the step-level returns, where a discount makes it pay to delay a failure"""
-    update_epochs: int = 1
+    update_epochs: flag.Count = 1
     """updates on each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    trust_sigma: float = 0.0
+    trust_sigma: flag.NonNegative = 0.0
     """width of GIPO's trust weight over the log ratio, such as 0.5; 0 clips instead"""
-    kl_coef: float = 0.01
+    kl_coef: flag.NonNegative = 0.01
     """weight of the penalty for leaving the pretrained model"""
-    max_grad_norm: float = 1.0
+    max_grad_norm: flag.NonNegative = 1.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
-    max_staleness: int = 0
+    max_staleness: flag.Whole = 0
     """rollouts that a thread generates ahead of the learner, with weights that much older; 0 has no overlap"""
 
     execution: Literal["eager"] = "eager"
@@ -93,29 +91,12 @@ class Args(RunArgs):
     """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_envs lora_rank max_new_tokens temperature pass_tokens update_epochs clip_coef",
-            non_negative="history step_weight learning_rate trust_sigma kl_coef max_grad_norm max_staleness",
-            fractions="gamma",
-        )
+        super().__post_init__()
         if self.group_size < 2 or self.num_envs % self.group_size:
             raise RunError(f"--group-size must be 2 or more and divide --num-envs, not be {self.group_size}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "miniwob": {
-        "env_id": "miniwob:enter-text",
-        "env_kwargs": {"max_episode_steps": 4},
-        "total_timesteps": 800,
-        "num_envs": 16,
-        "history": 0,
-        "learning_rate": 1e-3,
-        "step_weight": 1.0,
-        "log_interval": 100,
-        "eval_episodes": 50,
-    },
-}
+PRESETS = task_presets("grpo_lm_gpu")
 
 
 class Step(NamedTuple):
@@ -191,7 +172,7 @@ def relative(value: Tensor, label: Tensor, real: Tensor, normalise: bool) -> Ten
     return (difference / (deviation + 1e-6) if normalise else difference).float()
 
 
-def advantages_of(episodes: list[Episode], args: Args) -> Tensor:
+def advantages_of_turns(episodes: list[Episode], args: Args) -> Tensor:
     """One for each step, episode after episode."""
     owners, returns, labels, states = [], [], [], dict[Any, int]()
     for number, episode in enumerate(episodes):
@@ -222,6 +203,7 @@ def kl_penalty(log_prob: Tensor, base_log_prob: Tensor) -> Tensor:
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
+    args = run.args
     env = gpu_envs.make_text(args.env_id, args.num_envs, **args.env_kwargs)
     policy = Policy(env, args, run.device, run.precision)
     behaviour = policy.twin() if args.max_staleness else policy
@@ -280,18 +262,18 @@ def main(args: Args) -> dict[str, Any]:
         with ahead.paused():
             return gpu_envs.evaluate_text(policy, args.env_id, args.eval_episodes, kwargs)
 
-    run.restore(env, None, policy=policy, optimizer=optimizer, rollouts=rollouts)
+    run.restore(env, policy=policy, optimizer=optimizer, rollouts=rollouts)
 
     with run:
         with ahead:
             while run.step < args.total_timesteps:
                 if args.anneal_lr:
-                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
                 (episodes, steps), lag = ahead.take(int(rollouts))
                 rollouts += 1
                 run.step += len(steps)
                 run.log({**charts(episodes, steps), "charts/policy_lag": lag})
-                advantages = advantages_of(episodes, args).to(run.device)
+                advantages = advantages_of_turns(episodes, args).to(run.device)
                 with policy.base(), run.autocast():
                     base_log_probs = policy.log_probs_of(steps)
                 for _ in range(args.update_epochs):

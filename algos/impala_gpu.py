@@ -12,13 +12,9 @@ normalised observations and rewards, a bound on the lag, and a time limit that b
 
 import collections
 import copy
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
-
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
 
 import torch
 from gymnasium import spaces
@@ -26,8 +22,8 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
 @dataclass
@@ -40,51 +36,51 @@ class Args(RunArgs):
     """seed of the weights, the environments and the exploration; it repeats a run only in lockstep"""
     total_timesteps: int = 122_880
     """environment steps, summed over environments, dropped trajectories included"""
-    num_envs: int = 16
+    num_envs: flag.Count = 16
     """number of environments"""
 
     no_async: bool = False
     """lockstep: every step waits for all environments, and learning takes turns with them"""
-    max_batch: int = 4
+    max_batch: flag.Count = 4
     """inference runs when this many environments wait"""
-    max_wait_ms: float = 1.0
+    max_wait_ms: flag.NonNegative = 1.0
     """inference also runs when one environment has waited this many milliseconds"""
-    max_staleness: int = 16
+    max_staleness: flag.Whole = 16
     """drop trajectories that began more than this many updates ago"""
-    queue_size: int = 16
+    queue_size: flag.Whole = 16
     """capacity of the trajectory queue; when it is full, environments wait for the learner"""
-    step_timeout: float = 60.0
+    step_timeout: flag.Positive = 60.0
     """seconds after which a worker counts as hung, and is restarted"""
-    max_failures: int = 5
+    max_failures: flag.Count = 5
     """crashes or hangs of one worker, each within 1,000 steps of the last, that end the run"""
 
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: flag.Discount = 0.99
     """discount factor"""
-    num_steps: int = 16
+    num_steps: flag.RolloutSteps = 16
     """steps in a trajectory"""
-    batch_size: int = 8
+    batch_size: flag.BatchSize = 8
     """trajectories in an update; it must divide --num-envs"""
-    rho_clip: float = 1.0
+    rho_clip: flag.Positive = 1.0
     """V-trace's ρ̄: the clip on the importance weight of each TD error"""
-    c_clip: float = 1.0
+    c_clip: flag.Positive = 1.0
     """V-trace's c̄: the clip on the trace coefficients"""
-    ent_coef: float = 0.001
+    ent_coef: flag.NonNegative = 0.001
     """weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_reward: bool = True
     """multiply rewards by sqrt(1 - gamma) over their running root mean square"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of the actor and of the critic"""
-    trust_sigma: float = 0.0
+    trust_sigma: flag.NonNegative = 0.0
     """width of GIPO's trust weight over the log ratio, such as 0.5; 0 clips the actor's ratio at --rho-clip"""
-    extra_lag: int = 0
+    extra_lag: flag.Whole = 0
     """delay the acting weights by this many more updates, to test a setting under policy lag"""
 
     log_interval: int = 2_000
@@ -95,13 +91,7 @@ class Args(RunArgs):
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_envs max_batch step_timeout max_failures num_steps batch_size rho_clip c_clip hidden_size",
-            non_negative="max_wait_ms max_staleness queue_size learning_rate ent_coef vf_coef max_grad_norm",
-            fractions="gamma",
-        )
-        check_flags(self, non_negative="trust_sigma extra_lag")
+        super().__post_init__()
         if self.extra_lag > 10_000:
             raise RunError("--extra-lag keeps that many copies of the weights, so it can be 10,000 at most.")
         if self.num_envs % self.batch_size:
@@ -114,34 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {}
 SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
@@ -155,14 +118,14 @@ class Policy(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size)
-        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size, output_gain=0.01)
+        self.actor = tanh_mlp(self.obs_size, args.hidden_size, self.actions.size, output_gain=0.01)
         if not self.actions.discrete:
             self.log_std = nn.Parameter(torch.full((self.actions.size,), -0.5))
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
-        return self.obs_moments.standardise(obs, learn=False)
+        return self.obs_moments.standardise(obs)
 
     def distribution(self, features: Tensor, action_mask: Tensor | None = None) -> Categorical | Normal:
         """Over actions [batch, entries], whose entries are independent."""
@@ -200,27 +163,18 @@ def vtrace(
 
 
 def main(args: Args) -> dict[str, Any]:
-    size = args.batch_size * args.num_steps
-    run = Run(args, __file__, product_size=size * args.hidden_size**2)
-    make = functools.partial(gpu_envs.make_async, step_timeout=args.step_timeout, max_failures=args.max_failures)
-    env = make(args.env_id, args.num_envs, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args, size = run.args, args.batch_size * args.num_steps
+    stream = run.open_pool(SUPPORTS, step_timeout=args.step_timeout, max_failures=args.max_failures)
 
-    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
+    policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
     behaviour = copy.deepcopy(policy)  # the paper's μ: it acts while the policy learns, and so lags behind
-    critic = mlp(policy.obs_size + state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+    critic = tanh_mlp(policy.obs_size + stream.state_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     reward_moments = RunningMoments(1).to(run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
-    masks = {name: info[name] for name in policy.extra_inputs}
-    carried = masks | ({"state": info["state"]} if state_size else {})
 
-    number = torch.zeros(args.num_envs)
-    action = policy.distribution(policy.features(obs.to(run.device))).mode.detach()
-    example = {"obs": obs, **carried, "action": action, "log_prob": number, "reward": number, "next_obs": obs}
-    example |= {"terminated": number.bool(), "done": number.bool()}
-    example |= {"final_state": info["state"]} if state_size else {}
+    example = stream.example(policy.distribution(policy.features(stream.now()["obs"].to(run.device))).mode)
+    example = {name: x for name, x in example.items() if name != "final_action_mask"} | {"log_prob": example["reward"]}
     batch = RolloutBuffer(args.num_steps, {name: x[: args.batch_size] for name, x in example.items()}, run.device)
 
     def act(obs: Tensor, action_mask: Tensor | None = None, **for_critic: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -239,10 +193,10 @@ def main(args: Args) -> dict[str, Any]:
         features = critic_input = policy.features(torch.stack([batch["obs"], batch["next_obs"]]))
         if state_moments:
             state_moments.update(batch["state"].reshape(size, -1))
-            states = state_moments.standardise(torch.stack([batch["state"], batch["final_state"]]), learn=False)
+            states = state_moments.standardise(torch.stack([batch["state"], batch["final_state"]]))
             critic_input = torch.cat([features, states], 1)
         with run.autocast():
-            distribution = policy.distribution(features[:size], batch["action_mask"] if masks else None)
+            distribution = policy.distribution(features[:size], batch["action_mask"] if policy.extra_inputs else None)
             value, next_value = critic(critic_input).view(2, *reward.shape)
         log_prob = distribution.log_prob(batch["action"].flatten(0, 1)).sum(1).view_as(reward)
         with torch.no_grad():
@@ -263,21 +217,10 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    def make_on_cpu(env_id: str, num_envs: int, device: str, **kwargs: Any) -> gpu_envs.Env:
-        return make(env_id, num_envs, **kwargs)
-
-    def evaluate() -> gpu_envs.Evaluation:
-        """With no more workers than training has."""
-        on_cpu = copy.deepcopy(policy).cpu()
-        kwargs = gpu_envs.without_training_defaults(args.env_id, args.env_kwargs)
-        kwargs |= {"worker_processes": env.processes} if env.processes else {}
-        return gpu_envs.evaluate(on_cpu, args.env_id, args.eval_episodes, "cpu", kwargs, make=make_on_cpu)
-
-    inputs = {"obs": obs, **carried}
-    collector = AsyncCollector(env, inputs, act, batch, queue_size=args.queue_size, max_staleness=args.max_staleness)
-    parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "reward_moments": reward_moments}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, policy=policy, version=collector.version, **parts)
+    limits = {"queue_size": args.queue_size, "max_staleness": args.max_staleness}
+    collector = AsyncCollector(stream.env, stream.inputs, act, batch, **limits)
+    normalisers = {"reward_moments": reward_moments, "state_moments": state_moments}
+    run.restore(stream, policy=policy, critic=critic, optimizer=optimizer, version=collector.version, **normalisers)
     behaviour.load_state_dict(policy.state_dict())
 
     update_fast, updates = run.accelerate(update), 0
@@ -287,7 +230,7 @@ def main(args: Args) -> dict[str, Any]:
         with collector:
             while run.step < args.total_timesteps:
                 if args.anneal_lr:
-                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
                 # The first updates compile and capture, which no other thread may disturb, so they are in lockstep.
                 if updates >= 4 and not args.no_async:
                     collector.start(args.max_batch, args.max_wait_ms / 1000)
@@ -303,8 +246,8 @@ def main(args: Args) -> dict[str, Any]:
                 with collector.paused() as lag_and_idle_shares:
                     lag_and_idle_shares["charts/policy_lag"] += len(versions) - 1
                     run.log(lag_and_idle_shares)
-                    run.end_iteration(evaluate)
-        return run.finish(evaluate)
+                    run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -22,27 +22,14 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers import BufferSizeError, ReplayBuffer
-from gpu_buffers.run import (
-    Adam,
-    Run,
-    RunArgs,
-    RunError,
-    Supports,
-    check_flags,
-    half_if_it_fits,
-    launch,
-    warn_if_unscaled,
-)
-from gpu_buffers.run.networks import StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
+from gpu_algos import task_presets
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import RunningMoments, StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
 
 
 @dataclass
@@ -58,37 +45,37 @@ class Args(RunArgs):
     num_envs: int = 256
     """environments stepped together"""
 
-    learning_rate: float = 5e-3
+    learning_rate: flag.NonNegative = 5e-3
     """Adam's learning rate, for actors and critics"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.8
+    gamma: flag.Discount = 0.8
     """discount factor"""
-    tau: float = 0.05
+    tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 256
+    batch_size: flag.BatchSize = 256
     """joint transitions in each update"""
-    buffer_size: int = 1_000_000
+    buffer_size: flag.Count = 1_000_000
     """joint transitions in the replay buffer"""
-    buffer_in_half: bool = False
+    buffer_in_half: flag.HalfStorage = False
     """store observations as float16, if its precision (three digits) and range (65,504) are enough"""
-    learning_starts: int = 12_800
+    learning_starts: flag.WarmUp = 12_800
     """environment steps before the first update"""
-    steps_per_update: float = 128
+    steps_per_update: flag.UpdatePeriod = 128
     """environment steps for each update of all agents"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every actor and critic"""
     squash: Literal["sigmoid", "softmax"] = "sigmoid"
     """how logits become continuous actions: each entry alone, or shares that sum to 1; discrete actions use softmax"""
-    exploration_noise: float = 1.0
+    exploration_noise: flag.NonNegative = 1.0
     """scale of the noise on the logits: Gaussian before a sigmoid, Gumbel before a softmax"""
-    logit_penalty: float = 1e-3
+    logit_penalty: flag.NonNegative = 1e-3
     """weight of the mean squared logit in each actor's loss"""
-    max_grad_norm: float = 0.0
+    max_grad_norm: flag.NonNegative = 0.0
     """largest gradient norm of each agent's part of each tensor; 0 turns clipping off"""
-    buffer_on_cpu: bool = False
+    buffer_on_cpu: flag.Free[bool] = False
     """keep replay in main memory while learning on a GPU"""
-    signalling: float | None = None
+    signalling: flag.NonNegative | None = None
     """weight of the bonus for informative discrete messages; by default 1 if agents communicate, else 0"""
     norm_obs: bool | None = None
     """standardise each actor's observations by their running moments; by default on with --signalling"""
@@ -98,63 +85,9 @@ class Args(RunArgs):
     eval_episodes: int = 1_000
     """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size buffer_size steps_per_update hidden_size",
-            non_negative="learning_rate learning_starts exploration_noise logit_penalty max_grad_norm signalling",
-            fractions="gamma tau",
-        )
 
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "original": {
-        "total_timesteps": 1_500_000,
-        "num_envs": 100,
-        "learning_rate": 0.01,
-        "anneal_lr": False,
-        "gamma": 0.95,
-        "tau": 0.01,
-        "batch_size": 1024,
-        "learning_starts": 25_600,
-        "steps_per_update": 100,
-        "hidden_size": 64,
-        "squash": "softmax",
-        "exploration_noise": 1.0,
-        "logit_penalty": 1e-3,
-        "max_grad_norm": 0.5,
-        "signalling": 0.0,
-    },
-    "long": {"total_timesteps": 4_000_000, "learning_rate": 3e-3, "eval_interval": 1_000_000},
-}
+PRESETS = task_presets("maddpg_gpu")
 SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
 
 
 def stacked_mlp(agents: int, *sizes: int) -> nn.Sequential:
@@ -183,7 +116,7 @@ class Policy(nn.Module):
 
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""
-        obs = self.obs_moments.standardise(obs, learn=False).view_as(obs) if self.obs_moments else obs
+        obs = self.obs_moments.standardise(obs).view_as(obs) if self.obs_moments else obs
         return self.actors(obs.permute(1, 2, 0))
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
@@ -250,10 +183,10 @@ def living(x: Tensor, alive: Tensor | None) -> Tensor:
     return x if alive is None else torch.where(alive[..., None], x, 0.0)
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """The paper's y. Reward and value are [agents, batch]; `terminated` is [batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    return torch.where(terminated, reward, reward + gamma * next_value)
+    return torch.where(terminated, reward, reward + discount * next_value)
 
 
 def critic_loss(value: Tensor, target: Tensor) -> Tensor:
@@ -287,42 +220,17 @@ def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__, distributed=True)
-    args.signalling = 0.0 if run.began_in_release else args.signalling
-    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
-    num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
-    env_kwargs = args.env_kwargs
-    if "continuous_actions" in gpu_envs.default_kwargs(args.env_id):  # the particle environments offer both kinds
-        env_kwargs = {"continuous_actions": True, **env_kwargs}
-    env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
-    obs, info = env.reset(seed=ranks.seed)
-    SUPPORTS.check(env, args.env_id)
-    if args.signalling and isinstance(env.single_action_space, spaces.Box):
+    args, ranks = run.args, run.ranks  # under torchrun; a process that is alone exchanges nothing
+    stream = run.open(SUPPORTS, env_defaults={"continuous_actions": True}, as_floats=True)
+    if args.signalling and isinstance(stream.env.single_action_space, spaces.Box):
         raise RunError(f"--signalling is for discrete actions, and those of {args.env_id} are continuous.")
-    assert env.agents is not None
-    obs, agents, action_size = obs.float(), len(env.agents), max(env.agents.action_sizes)
-    state_size = gpu_envs.state_size(env)
-    carried = {"state": info["state"]} if state_size else {}
-    carried |= {"alive": info["alive"]} if "alive" in info and not run.began_in_release else {}
-    warn_if_unscaled({"observations": obs, **carried}, "rescale them in the simulator, or use maddpg_swarm_gpu")
+    stream.warn_if_unscaled("rescale them in the simulator, or use maddpg_swarm_gpu")
+    advice = "For many agents, use maddpg_swarm_gpu."
+    replay = stream.team_replay(ranks.share("buffer_size"), args.buffer_on_cpu, args.buffer_in_half, advice=advice)
 
-    example = {
-        "obs": obs,
-        "action": obs.new_zeros(num_envs, agents, action_size),
-        "reward": obs.new_zeros(num_envs, agents),
-        "next_obs": obs,
-        "terminated": obs.new_zeros(num_envs, dtype=torch.bool),
-        **{prefix + name: value for name, value in carried.items() for prefix in ("", "final_")},
-    }
-    storage = "cpu" if args.buffer_on_cpu else None
-    half = half_if_it_fits(obs, env.single_observation_space) if args.buffer_in_half else {}
-    successors = {"obs": "next_obs"} | ({"state": "final_state"} if state_size else {})
-    try:  # `successors` stores an observation once, though it is in two transitions
-        replay = ReplayBuffer(buffer_size, example, run.device, storage, successors=successors, storage_dtypes=half)
-    except BufferSizeError as error:
-        raise RunError(f"{error} For many agents, use maddpg_swarm_gpu.") from None
-
-    policy = Policy(env, args).to(run.device)
-    critics = Critics(agents, obs.shape[2], action_size, args.hidden_size, state_size).to(run.device)
+    policy, batch_size = Policy(stream.env, args).to(run.device), ranks.share("batch_size")
+    _, agents, obs_size = stream.now()["obs"].shape
+    critics = Critics(agents, obs_size, policy.action_size, args.hidden_size, stream.state_size).to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     target_policy.obs_moments, signalling = policy.obs_moments, torch.zeros((), device=run.device)
@@ -336,19 +244,14 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        now = stream.now()
         if policy.obs_moments:
-            policy.obs_moments.update(obs.flatten(1))
+            policy.obs_moments.update(now["obs"].flatten(1))
         with run.autocast():
-            action = policy.act(obs, args.exploration_noise)
-        next_obs, reward, terminated, _, info = env.step(policy.to_env(action))
-        final_obs = info["final_obs"].float()  # where an episode ended, next_obs is already the next one's first
-        final = {f"final_{name}": info[f"final_{name}"] for name in carried}
-        outcome = {"reward": reward.float(), "next_obs": final_obs, "terminated": terminated, **final}
-        replay.add(obs=obs, action=living(action, carried.get("alive")), **carried, **outcome)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"action": action, "observation": final_obs, "reward": reward, **final}
+            action = policy.act(now["obs"], args.exploration_noise)
+        step = stream.step(policy.to_env(action))
+        replay.add(**now, action=living(action, now.get("alive")), **step.transition(done=False))
+        return {"action": action, **step.readings()}
 
     def update() -> dict[str, Tensor]:
         batch = replay.sample(batch_size)
@@ -390,29 +293,26 @@ def main(args: Args) -> dict[str, Any]:
             "losses/actor_loss": actor_losses.detach(),
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critics": critics, "target_policy": target_policy, "target_critics": target_critics}
-    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(env, obs, info=carried, policy=policy, **parts, replay=replay)
+    networks = {"policy": policy, "critics": critics, "target_policy": target_policy, "target_critics": target_critics}
+    optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(stream, **networks, **optimizers, replay=replay)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
 
     with run:
         while run.step < args.total_timesteps:
-            if args.anneal_lr:
-                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
-                actor_optimizer.learning_rate.fill_(learning_rate)
-                critic_optimizer.learning_rate.fill_(learning_rate)
-            signalling.fill_(policy.signalling * max(0, 1 - 2 * run.step / args.total_timesteps))  # gone halfway
+            for optimizer in optimizers.values() if args.anneal_lr else ():
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+            signalling.fill_(policy.signalling * max(0, 1 - 2 * run.progress))  # gone halfway
             run.step += args.num_envs
             run.watch(collect_fast())
             ranks.merge_moments(policy.obs_moments)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

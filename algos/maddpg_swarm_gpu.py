@@ -13,17 +13,13 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, half_if_it_fits, launch
-from gpu_buffers.run.networks import OutputLinear, clip_gradients, gumbel_noise, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
+from gpu_buffers.run.networks import AgentMoments, OutputLinear, clip_gradients, gumbel_noise, soft_update
 
 
 @dataclass
@@ -38,42 +34,42 @@ class Args(RunArgs):
     """environment steps, summed over environments but not over agents"""
     num_envs: int = 64
     """environments stepped together"""
-    neighbors: int = 5
+    neighbors: flag.Whole = 5
     """nearest agents and landmarks that each agent sees, where the environment can limit that; 0 sees all"""
     train_on: Literal["shaped", "difference", "own"] = "shaped"
     """the training reward; an environment without a shaped one uses its own"""
     norm_reward: bool = True
     """divide training rewards by their running standard deviation"""
 
-    learning_rate: float = 5e-3
+    learning_rate: flag.NonNegative = 5e-3
     """Adam's learning rate, for the actor and the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.8
+    gamma: flag.Discount = 0.8
     """discount factor"""
-    tau: float = 0.05
+    tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 48
+    batch_size: flag.BatchSize = 48
     """joint transitions in each update; each holds a row for every agent"""
-    buffer_size: int = 100_000
+    buffer_size: flag.Count = 100_000
     """joint transitions in the replay buffer"""
-    buffer_in_half: bool | None = None
+    buffer_in_half: flag.HalfStorage | None = None
     """store observations as float16; by default only simple_spread's, for which its three digits are known to do"""
-    learning_starts: int = 3_200
+    learning_starts: flag.WarmUp = 3_200
     """environment steps before the first update"""
-    steps_per_update: float = 32
+    steps_per_update: flag.UpdatePeriod = 32
     """environment steps for each update"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of every hidden layer"""
-    exploration_noise: float = 1.0
+    exploration_noise: flag.NonNegative = 1.0
     """scale of the noise on the logits: Gaussian for continuous actions, Gumbel for discrete ones"""
-    logit_penalty: float = 1e-3
+    logit_penalty: flag.NonNegative = 1e-3
     """weight of the mean squared logit in the actor's loss"""
-    max_grad_norm: float = 0.0
+    max_grad_norm: flag.NonNegative = 0.0
     """largest norm of the actor's whole gradient, and of the critic's; 0 turns clipping off"""
-    buffer_on_cpu: bool = False
+    buffer_on_cpu: flag.Free[bool] = False
     """keep replay in main memory while learning on a GPU"""
-    n_step: int = 3
+    n_step: flag.Count = 3
     """n of the n-step returns"""
     geometry: bool = True
     """add features of the neighbours' and landmarks' layout, where the environment describes its surroundings"""
@@ -86,12 +82,7 @@ class Args(RunArgs):
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="n_step batch_size buffer_size steps_per_update hidden_size",
-            non_negative="neighbors learning_rate learning_starts exploration_noise logit_penalty max_grad_norm",
-            fractions="gamma tau",
-        )
+        super().__post_init__()
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
 
@@ -103,38 +94,6 @@ SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 def living(x: Tensor, alive: Tensor | None) -> Tensor:
     """[..., agents, features], with zeros for the agents that are out."""
     return x if alive is None else torch.where(alive[..., None], x, 0.0)
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far, in float64. Rows stay in float32: every agent has one."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor, alive: Tensor | None = None) -> None:
-        """Only the rows of living agents count."""
-        count = rows.shape[0] if alive is None else alive.sum().clamp(min=1)
-
-        def average(x: Tensor) -> Tensor:
-            return x.mean(0) if alive is None else living(x, alive.flatten()).sum(0) / count
-
-        share, mean = count / self.count.add_(count), average(rows)
-        self.variance.lerp_(average((rows - mean).square()) + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean.double(), share)
-
-    def standardise(self, x: Tensor) -> Tensor:
-        # What is added shrinks for readings under 0.001, which it would drown.
-        variance = self.variance + (self.variance + self.mean.square()).clamp(1e-30, 1e-6)
-        return ((x.float() - self.mean.float()) * variance.rsqrt().float()).clamp(-10, 10)
-
-    def scale(self, reward: Tensor) -> Tensor:
-        """By the deviation. Once that is under a tenth of the mean, the mean takes over: a constant becomes 1."""
-        deviation, size = self.variance.sqrt(), self.mean.abs()
-        variance = torch.maximum(self.variance, (size - 9 * deviation).clamp(min=0).square())
-        return reward * (variance + variance.clamp(1e-30, 1e-6)).rsqrt().float()
 
 
 def kinds_of(agents: gpu_envs.Agents) -> Tensor:
@@ -186,8 +145,9 @@ class Policy(nn.Module):
         radii = torch.tensor([1 / 3, 2 / 3, 1, 1.2, 1.5]) * (self.where.contact if self.where else 0)
         self.radii = nn.Buffer(radii, persistent=False)
         self.inputs = self.describe(torch.zeros(1, 1, max(env.agents.obs_sizes))).shape[2]
-        self.obs_moments = RunningMoments(self.inputs)
-        first = KindLinear(kinds_of(env.agents), self.inputs, hidden, args.agent_ids)
+        self.obs_moments = AgentMoments(self.inputs)
+        self.kinds = kinds_of(env.agents)
+        first = KindLinear(self.kinds, self.inputs, hidden, args.agent_ids)
         last = OutputLinear(hidden, self.real.shape[1])
         self.actor = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last)
 
@@ -216,7 +176,7 @@ class Policy(nn.Module):
         return self.to_env(self.sample(self.actor(self.features(obs)), noise=0.0))
 
 
-class Critic(nn.Module):
+class PooledCritic(nn.Module):
     """An agent's value, from its own embedding, the mean embedding of each kind of agent, and any state."""
 
     def __init__(
@@ -256,62 +216,35 @@ class Critic(nn.Module):
         return self.head(self.of_own(own) + self.pool(replayed, state) + change).squeeze(2)
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: Tensor | float) -> Tensor:
-    """Reward and value are [batch, agents]; `terminated` is [batch]. For several steps, `gamma` is γ to that power."""
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
+    """Reward and value are [batch, agents], and `terminated` [batch, 1]. After n steps, `discount` is γ to the n."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    return torch.where(terminated[:, None], reward, reward + gamma * next_value)
+    return torch.where(terminated, reward, reward + discount * next_value)
 
 
-def actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float) -> Tensor:
+def shared_actor_loss(value: Tensor, logits: Tensor, real: Tensor, logit_penalty: float) -> Tensor:
     """The negated value, plus a penalty that keeps the real logits from saturating."""
     return logit_penalty * (logits.square().mean(0) * real).sum() / real.sum() - value.mean()
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args := copy.copy(args), __file__, distributed=True)  # the run stores what is resolved in its copy
-    if run.began_in_release:
-        args.geometry, args.n_step = False, 1
-    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
-    num_envs, batch_size, buffer_size = map(ranks.share, ("num_envs", "batch_size", "buffer_size"))
-    wanted: dict[str, Any] = {"continuous_actions": True}
-    wanted |= dict.fromkeys(("num_agent_neighbors", "num_landmark_neighbors"), args.neighbors or None)
-    known = gpu_envs.default_kwargs(args.env_id)
-    env_kwargs = {**{name: value for name, value in wanted.items() if name in known}, **args.env_kwargs}
-    env = gpu_envs.make(args.env_id, num_envs, run.device, **env_kwargs)
-    obs, info = env.reset(seed=ranks.seed, options={"training_rewards": args.train_on != "own"})
-    SUPPORTS.check(env, args.env_id)
-    if args.train_on == "difference" and "difference_reward" not in env.info_shapes:
+    run = Run(args, __file__, distributed=True)
+    args, ranks = run.args, run.ranks  # under torchrun; a process that is alone exchanges nothing
+    defaults: dict[str, Any] = {"continuous_actions": True}
+    defaults |= dict.fromkeys(("num_agent_neighbors", "num_landmark_neighbors"), args.neighbors or None)
+    stream = run.open(SUPPORTS, env_defaults=defaults, as_floats=True, training_rewards=args.train_on != "own")
+    if args.train_on == "difference" and "difference_reward" not in stream.env.info_shapes:
         raise RunError(f"{args.env_id} gives no info['difference_reward']: use --train-on own.")
-    if args.agent_ids is None:
-        args.agent_ids = TeamCheck(
-            run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **env_kwargs)
-        ).needs_ids()
-    assert env.agents is not None
-    obs, agents, action_size = obs.float(), len(env.agents), max(env.agents.action_sizes)
-    state_size = gpu_envs.state_size(env)
-    carried = {"state": info["state"]} if state_size else {}
-    carried |= {"alive": info["alive"]} if "alive" in info and not run.began_in_release else {}
+    run.settle("agent_ids", TeamCheck(run, stream).needs_ids)
     spans = args.n_step > 1  # a sum of rewards must know where episodes end
-
-    example = {
-        "obs": obs,
-        "action": obs.new_zeros(num_envs, agents, action_size),
-        "reward": obs.new_zeros(num_envs, agents),
-        "next_obs": obs,
-        **dict.fromkeys(["terminated", *["done"] * spans], obs.new_zeros(num_envs, dtype=torch.bool)),
-        **{prefix + name: value for name, value in carried.items() for prefix in ("", "final_")},
-    }
-    storage = "cpu" if args.buffer_on_cpu else None
     in_half = args.env_id == "simple_spread" if args.buffer_in_half is None else args.buffer_in_half
-    half = half_if_it_fits(obs, env.single_observation_space) if in_half else {}
-    successors = {"obs": "next_obs"} | ({"state": "final_state"} if state_size else {})
-    replay = ReplayBuffer(buffer_size, example, run.device, storage, successors=successors, storage_dtypes=half)
+    replay = stream.team_replay(ranks.share("buffer_size"), args.buffer_on_cpu, in_half, done=spans)
 
-    policy = Policy(env, args).to(run.device)
-    sizes = policy.inputs, action_size, args.hidden_size, state_size
-    critic = Critic(kinds_of(env.agents), *sizes, args.agent_ids).to(run.device)
-    reward_moments = RunningMoments(1).to(run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
+    policy, batch_size = Policy(stream.env, args).to(run.device), ranks.share("batch_size")
+    sizes = policy.inputs, policy.real.shape[1], args.hidden_size, stream.state_size
+    critic = PooledCritic(policy.kinds, *sizes, bool(args.agent_ids)).to(run.device)
+    reward_moments = AgentMoments(1).to(run.device)
+    state_moments = AgentMoments(stream.state_size).to(run.device) if stream.state_size else None
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critic = copy.deepcopy(critic).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
@@ -319,27 +252,22 @@ def main(args: Args) -> dict[str, Any]:
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        policy.obs_moments.update((described := policy.describe(obs)).flatten(0, 1), alive := carried.get("alive"))
+        now = stream.now()
+        policy.obs_moments.update((described := policy.describe(now["obs"])).flatten(0, 1), now.get("alive"))
         if state_moments:
-            state_moments.update(carried["state"].float().reshape(-1, state_size))
+            state_moments.update(now["state"].float().reshape(-1, stream.state_size))
         with run.autocast():
             action = policy.sample(policy.actor(policy.obs_moments.standardise(described)), args.exploration_noise)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-        signal = info.get(f"{args.train_on}_reward", reward).float()
+        step = stream.step(policy.to_env(action))
+        signal = step.info.get(f"{args.train_on}_reward", step.reward).float()
         if args.norm_reward:
             reward_moments.update(signal.flatten())
-        final_obs, final = info["final_obs"].float(), {f"final_{name}": info[f"final_{name}"] for name in carried}
-        outcome = {"reward": signal, "next_obs": final_obs, "terminated": terminated, **final}
-        outcome |= {"done": terminated | truncated} if spans else {}
-        replay.add(obs=obs, action=living(action, alive), **carried, **outcome)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"action": action, "observation": final_obs, "reward": reward, "training reward": signal, **final}
+        replay.add(**now, action=living(action, now.get("alive")), **step._replace(reward=signal).transition(spans))
+        return {"action": action, **step.readings(), "training reward": signal}
 
     def view(obs: Tensor, state: Any, alive: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Replay holds raw values, so that old rows are scaled by today's moments. The state is the critic's alone."""
-        state = state_moments.standardise(state.reshape(-1, state_size)) if state_moments else None
+        state = state_moments.standardise(state.reshape(-1, stream.state_size)) if state_moments else None
         return living(policy.features(obs), alive), state
 
     def update() -> dict[str, Tensor]:
@@ -351,7 +279,9 @@ def main(args: Args) -> dict[str, Any]:
             next_action = target_policy.sample(target_policy.actor(next_seen), args.exploration_noise)
             next_value = target_critic(next_seen, living(next_action, next_alive), next_state)
             discount = batch["discount"][:, None] if "discount" in batch else args.gamma
-            target = td_target(reward_moments.scale(batch["reward"]), next_value, batch["terminated"], discount)
+            target = td_target(
+                reward_moments.scale(batch["reward"]), next_value, batch["terminated"][:, None], discount
+            )
 
         with run.autocast():
             replayed = critic.embed(seen, batch["action"])
@@ -362,7 +292,7 @@ def main(args: Args) -> dict[str, Any]:
         critic_loss = (value - target).square().mean()
         if alive is not None:  # an agent that is out has no say; its value goes on, to credit any later reward
             own_value, logits = own_value * alive, living(logits, alive)
-        policy_loss = actor_loss(own_value, logits, policy.real, args.logit_penalty)
+        policy_loss = shared_actor_loss(own_value, logits, policy.real, args.logit_penalty)
 
         critic_gradients = ranks.average(critic_optimizer.gradients(critic_loss))
         actor_gradients = ranks.average(actor_optimizer.gradients(policy_loss))
@@ -380,29 +310,26 @@ def main(args: Args) -> dict[str, Any]:
             "losses/actor_grad_norm": actor_norm,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critic": critic, "target_policy": target_policy, "target_critic": target_critic}
-    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, policy=policy, **parts, reward_moments=reward_moments, replay=replay)
+    networks = {"policy": policy, "critic": critic, "target_policy": target_policy, "target_critic": target_critic}
+    optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    normalisers = {"reward_moments": reward_moments, "state_moments": state_moments}
+    run.restore(stream, **networks, **optimizers, **normalisers, replay=replay)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable and not args.buffer_on_cpu)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
 
     with run:
         while run.step < args.total_timesteps:
-            if args.anneal_lr:
-                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
-                actor_optimizer.learning_rate.fill_(learning_rate)
-                critic_optimizer.learning_rate.fill_(learning_rate)
+            for optimizer in optimizers.values() if args.anneal_lr else ():
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             run.step += args.num_envs
             run.watch(collect_fast())
             ranks.merge_moments(policy.obs_moments, reward_moments, state_moments)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

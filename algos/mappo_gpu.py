@@ -10,22 +10,18 @@ is linear in the agents.
     python mappo_gpu.py --preset foraging
 """
 
-import copy
-import math
 from dataclasses import dataclass, field
 from typing import Any
-
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, TeamCheck, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, TeamMoments, clip_gradients
 
 
 @dataclass
@@ -43,31 +39,31 @@ class Args(RunArgs):
 
     central_critic: bool = True
     """let critics see every agent (MAPPO), rather than their own alone (IPPO)"""
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.9
+    gamma: flag.Discount = 0.9
     """discount factor"""
-    gae_lambda: float = 0.8
+    gae_lambda: flag.Fraction = 0.8
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: int = 16
+    num_steps: flag.RolloutSteps = 16
     """steps of each environment in a rollout"""
-    num_minibatches: int = 4
+    num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch"""
-    update_epochs: int = 4
+    update_epochs: flag.Count = 4
     """epochs over each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: float = 0.01
+    ent_coef: flag.NonNegative = 0.01
     """weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """largest norm of each team's gradient; 0 turns clipping off"""
     norm_reward: bool = True
     """divide each team's rewards by the running standard deviation of its discounted returns"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every actor and critic"""
     clip_vloss: bool = False
     """clip the value loss too, with the range --clip-coef"""
@@ -75,13 +71,13 @@ class Args(RunArgs):
     """standardise each team's advantages in each minibatch"""
     norm_obs: bool = False
     """standardise each agent's observations, and the critics' state, by their running mean and standard deviation"""
-    initial_log_std: float = -0.5
+    initial_log_std: flag.LogStd = -0.5
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
     norm_value: bool = False
     """value normalisation: critics learn returns standardised by each team's running moments, as in the paper"""
     share_reward: bool = False
     """train each agent on its team's mean reward, as in the paper; scores stay the environment's"""
-    final_ent_coef: float | None = None
+    final_ent_coef: flag.Finite | None = None
     """anneal --ent-coef linearly to this; below 0 it makes the policy deterministic, as the exported one is"""
     agent_ids: bool | None = None
     """add each agent's one-hot index to its observation; by default, if agents see the same or have different roles"""
@@ -89,96 +85,13 @@ class Args(RunArgs):
     eval_episodes: int = 500
     """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps num_minibatches update_epochs clip_coef hidden_size",
-            non_negative="learning_rate ent_coef vf_coef max_grad_norm",
-            fractions="gamma gae_lambda",
-        )
-        if math.isinf(self.final_ent_coef or 0):
-            raise RunError("--final-ent-coef must be finite.")
+
+PRESETS = task_presets("mappo_gpu")
+ACTIONS = spaces.MultiDiscrete, spaces.Box
+SUPPORTS = Supports(agents="teams", actions=ACTIONS, unbounded=True, masks=True, several_choices=True, state="any")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "tag": {
-        "env_id": "tag_continuous",
-        "total_timesteps": 30_720,
-        "num_envs": 16,
-        "update_epochs": 2,
-        "gamma": 0.97,
-        "eval_episodes": 16,
-        "agent_ids": False,
-    },
-    "epidemic": {
-        "env_id": "epidemic_economy",
-        "env_kwargs": {"days_per_step": 10},
-        "total_timesteps": 51_840,
-        "num_envs": 32,
-        "num_steps": 27,
-        "update_epochs": 2,
-        "gamma": 0.995,
-        "gae_lambda": 0.9,
-        "eval_episodes": 32,
-        "agent_ids": False,
-    },
-    "spread": {
-        "total_timesteps": 20_480_000,
-        "num_envs": 512,
-        "num_steps": 8,
-        "learning_rate": 6e-3,
-        "gamma": 0.85,
-        "update_epochs": 2,
-        "ent_coef": 0.02,
-        "final_ent_coef": -0.02,
-        **dict.fromkeys(["norm_obs", "share_reward", "agent_ids"], True),
-    },
-    "foraging": {
-        "env_id": "foraging",
-        "total_timesteps": 10_240_000,
-        "num_envs": 512,
-        "learning_rate": 6e-3,
-        "gamma": 0.88,
-        "update_epochs": 2,
-        "ent_coef": 0.02,
-        "final_ent_coef": -0.03,
-        "norm_reward": False,
-        **dict.fromkeys(["norm_obs", "norm_value", "share_reward", "agent_ids"], True),
-    },
-}
-SUPPORTS = Supports(
-    agents="teams", actions=(spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, several_choices=True
-)
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), OutputLinear(hidden, outputs)]
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
@@ -199,7 +112,7 @@ class Policy(nn.Module):
         self.teams = nn.Buffer(torch.tensor([[float(own == kind) for kind in dict.fromkeys(kinds)] for own in kinds]))
         self.order = nn.Buffer(self.teams.argmax(1).argsort(stable=True))
         self.place, self.counts = nn.Buffer(self.order.argsort()), self.teams.sum(0).long().tolist()
-        self.actors = nn.ModuleList(mlp(self.inputs, args.hidden_size, size, 0.01) for _ in self.counts)
+        self.actors = nn.ModuleList(tanh_mlp(self.inputs, args.hidden_size, size, 0.01) for _ in self.counts)
         self.real = nn.Buffer(torch.arange(size) < torch.tensor(agents.action_sizes)[:, None])
         self.log_stds = nn.ParameterList()
         if not self.actions.discrete:
@@ -207,11 +120,9 @@ class Policy(nn.Module):
         self.obs_moments = RunningMoments(len(agents), max(agents.obs_sizes)) if args.norm_obs else None
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, agents, obs]."""
-        if self.obs_moments and learn_moments:
-            self.obs_moments.update(obs)
-        obs = self.obs_moments.scale(obs.double() - self.obs_moments.mean) if self.obs_moments else obs.float()
+        obs = self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
         return obs if self.ids is None else torch.cat([obs, self.ids.expand(obs.shape[0], -1, -1)], dim=2)
 
     def by_team(self, networks: nn.ModuleList, x: Tensor, *shared: Tensor) -> Tensor:
@@ -246,7 +157,7 @@ class Critic(nn.Module):
 
     def __init__(self, obs_size: int, hidden: int, shares: Tensor, state_size: int, central: bool) -> None:
         super().__init__()
-        self.own, self.shares = mlp(obs_size, hidden, 1, output_gain=1.0), nn.Buffer(shares)
+        self.own, self.shares = tanh_mlp(obs_size, hidden, 1, output_gain=1.0), nn.Buffer(shares)
         self.embed = nn.Sequential(nn.Linear(state_size or obs_size, hidden), nn.Tanh()) if central else None
         self.context = nn.Linear(hidden * (1 if state_size else len(shares)), hidden) if central else None
 
@@ -270,18 +181,6 @@ def gae(
     return advantage
 
 
-def sums(x: Tensor) -> Tensor:
-    """Each agent's count, sum and sum of squares, [3, agents], from [rows, agents]."""
-    return torch.stack([torch.ones_like(x := x.double()), x, x * x]).sum(1)
-
-
-def team_moments(sums: Tensor, teams: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and variance of each agent's team, from its agents' `sums`."""
-    count, total, squares = sums @ teams.double() @ teams.double().T
-    mean = total / count.clamp(min=1)
-    return mean.float(), (squares / count.clamp(min=1) - mean.square()).clamp(min=1e-8).float()
-
-
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
 
@@ -294,21 +193,17 @@ def value_error(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: flo
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args := copy.copy(args), __file__, distributed=True)  # the run stores what is resolved in its copy
-    ranks = run.ranks  # under torchrun; a process that is alone has the whole share, and exchanges nothing
-    env = gpu_envs.make(args.env_id, ranks.share("num_envs"), run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=ranks.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
-    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
+    run = Run(args, __file__, distributed=True)
+    args, ranks = run.args, run.ranks  # under torchrun; a process that is alone exchanges nothing
+    stream = run.open(SUPPORTS, stagger=True)
     if args.share_reward:
-        team_check.require_common_goal("add --no-share-reward")
-    if args.agent_ids is None:
-        args.agent_ids = team_check.needs_ids()
-    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
-    warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
+        TeamCheck(run, stream).require_common_goal("add --no-share-reward")
+    run.settle("agent_ids", TeamCheck(run, stream).needs_ids)
+    if not args.norm_obs:
+        stream.warn_if_unscaled("add --norm-obs")
 
-    policy = Policy(env, args).to(run.device)
-    teams, state_size = policy.teams, math.prod(env.info_shapes.get("state", [0]))
+    policy = Policy(stream.env, args).to(run.device)
+    teams, state_size = policy.teams, stream.state_size
     sizes = (policy.inputs, args.hidden_size, (teams / teams.sum(0)).T, state_size, args.central_critic)
     critics = nn.ModuleList(Critic(*sizes) for _ in policy.counts).to(run.device)
     team_weights = [
@@ -316,71 +211,62 @@ def main(args: Args) -> dict[str, Any]:
         for team, (actor, critic) in enumerate(zip(policy.actors, critics, strict=True))
     ]
     optimizer = Adam([weight for team in team_weights for weight in team], args.learning_rate, eps=1e-5)
-    scales_state = state_size and args.norm_obs and not run.began_in_release
-    state_moments = RunningMoments(state_size).to(run.device) if scales_state else None
+    state_moments = stream.state_moments() if args.norm_obs else None
     ent_coef = torch.tensor(float(args.ent_coef), device=run.device)
-    returns = torch.zeros(obs.shape[:2], device=run.device)  # discounted, of each episode so far
-    moments = torch.zeros(3, len(teams), dtype=torch.float64, device=run.device)  # their `sums`
-    value_moments = torch.zeros_like(moments)  # those of the critics' targets
+    returns = torch.zeros(stream.env.num_envs, len(teams), device=run.device)  # discounted, of each episode so far
+    return_moments, value_moments = TeamMoments(teams, ranks.average), TeamMoments(teams, ranks.average)
 
-    def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "", learn: bool = False) -> dict[str, Tensor]:
+    def see(raw: dict[str, Tensor], learn: bool = False) -> dict[str, Tensor]:
         """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
-        features, seen = policy.features(obs, learn), {name: info[prefix + name] for name in carried}
-        seen |= {"state": state_moments.standardise(seen["state"], learn)} if state_moments else {}
-        return seen | {"obs": torch.where(seen["alive"][..., None], features, 0.0) if "alive" in seen else features}
+        features = policy.features(raw["obs"], learn)
+        seen = raw | {"obs": torch.where(raw["alive"][..., None], features, 0.0) if "alive" in raw else features}
+        return seen | ({"state": state_moments.standardise(raw["state"], learn)} if state_moments else {})
 
     def value_of(seen: dict[str, Tensor]) -> Tensor:
         world = seen["state"].float().reshape(-1, state_size) if state_size else seen["obs"]
         with run.autocast():
             return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
-    seen, number, flag = view(obs, carried), torch.zeros_like(returns), returns[:, :1].bool()
-    example = {**seen, "action": policy.distribution(seen["obs"]).mode.detach(), "log_prob": number}
-    example |= {"reward": number, "next_value": number, "terminated": flag, "done": flag}
+    first = see(stream.now())
+    example = stream.with_outcome("log_prob", "next_value", **first, action=policy.distribution(first["obs"]).mode)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        seen = view(obs, carried, learn=True)
+        seen = see(stream.now(), learn=True)
         with run.autocast():
             distribution = policy.distribution(seen["obs"], seen.get("action_mask"))
         action = distribution.sample()
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        reward = reward.float() @ teams / teams.sum(0) @ teams.T if args.share_reward else reward
-        ends = {"terminated": terminated[:, None], "done": (terminated | truncated)[:, None]}
-        log_prob = policy.sum_entries(distribution.log_prob(action))
-        next_value = value_of(view(info["final_obs"], info, "final_"))
-        rollout.add(**seen, action=action, log_prob=log_prob, reward=reward.float(), next_value=next_value, **ends)
-        moments.add_(sums(returns.mul_(args.gamma).add_(reward)))
-        returns.masked_fill_(ends["done"], 0.0)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
+        log_prob, step = policy.sum_entries(distribution.log_prob(action)), stream.step(policy.actions(action))
+        step = step._replace(reward=step.reward @ teams / teams.sum(0) @ teams.T) if args.share_reward else step
+        rollout.add(**seen, action=action, log_prob=log_prob, next_value=value_of(see(step.final)), **step.outcome())
+        return_moments.update(returns.mul_(args.gamma).add_(step.reward))
+        returns.masked_fill_(step.done[:, None], 0.0)
 
     @torch.no_grad()
     def prepare() -> None:
         reward = rollout["reward"]
         if args.norm_reward:
-            _, variance = team_moments(ranks.average([moments])[0], teams)
+            _, variance = return_moments.mean_and_variance()
             # A deviation near zero would clip every reward to the same 10, so it is at least a fifth of their size.
             least = teams @ (reward.abs().mean((0, 1)) @ teams / teams.sum(0) / 5)
             reward = (reward * variance.clamp(min=least.square()).rsqrt()).clamp(-10, 10)
-        value = value_of({name: rollout[name].flatten(0, 1) for name in seen}).view_as(reward)
-        next_value, ends = rollout["next_value"], (rollout["terminated"], rollout["done"])
+        value = value_of({name: rollout[name].flatten(0, 1) for name in first}).view_as(reward)
+        next_value, ends = rollout["next_value"], (rollout["terminated"][..., None], rollout["done"][..., None])
         if args.norm_value:  # from the critics' units to the rewards'
-            mean, variance = team_moments(ranks.average([value_moments])[0], teams)
+            mean, variance = value_moments.mean_and_variance()
             value, next_value = mean + variance.sqrt() * value, mean + variance.sqrt() * next_value
         advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
         if args.norm_value:  # and back, by moments that include the new targets
-            value_moments.add_(sums((value + advantage).flatten(0, 1)))
-            mean, variance = team_moments(ranks.average([value_moments])[0], teams)
+            value_moments.update((value + advantage).flatten(0, 1))
+            mean, variance = value_moments.mean_and_variance()
             value, advantage = (value - mean) * variance.rsqrt(), advantage * variance.rsqrt()
         values.copy_(value)
         advantages.copy_(advantage)
 
     def update() -> dict[str, Tensor]:
-        batch = rollout.minibatch(*seen, "action", "log_prob", value=values, advantage=advantages)
+        batch = rollout.minibatch(*first, "action", "log_prob", value=values, advantage=advantages)
         everyone = torch.ones_like(batch["value"])
         acting = batch["alive"].float() if "alive" in batch else everyone
         advantage, target, all_acting = batch["advantage"], batch["value"] + batch["advantage"], ranks.join(acting)
@@ -417,21 +303,19 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": torch.stack([norm for _, norm in clipped]),
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critics": critics, "optimizer": optimizer, "moments": moments}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    parts |= {"value_moments": value_moments} if args.norm_value else {}
-    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
+    norms = {"moments": return_moments.sums, "state_moments": state_moments}
+    norms |= {"value_moments": value_moments.sums} if args.norm_value else {}
+    run.restore(stream, episode={"returns": returns}, policy=policy, critics=critics, optimizer=optimizer, **norms)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             if args.final_ent_coef is not None:
-                ent_coef.fill_(args.ent_coef + (args.final_ent_coef - args.ent_coef) * run.step / args.total_timesteps)
+                ent_coef.fill_(args.ent_coef + (args.final_ent_coef - args.ent_coef) * run.progress)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
@@ -440,8 +324,8 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

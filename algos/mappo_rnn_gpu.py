@@ -9,21 +9,18 @@ the critic's error is squared rather than Huber's, and a minibatch holds all the
     python mappo_rnn_gpu.py --env-id foraging --env-kwargs sight=2
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
-
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
 @dataclass
@@ -41,31 +38,31 @@ class Args(RunArgs):
 
     central_critic: bool = True
     """let the critic see the state, or else all observations (MAPPO), rather than its own agent's alone (IPPO)"""
-    learning_rate: float = 2e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.97
+    gamma: flag.Discount = 0.97
     """discount factor"""
-    gae_lambda: float = 0.9
+    gae_lambda: flag.Fraction = 0.9
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: int = 20
+    num_steps: flag.RolloutSteps = 20
     """steps of each environment in a rollout"""
-    chunk_length: int = 10
+    chunk_length: flag.Count = 10
     """steps in a chunk, at most a rollout's: how far back gradients reach"""
-    num_minibatches: int = 4
+    num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch, each with all the chunks of some environments"""
-    update_epochs: int = 2
+    update_epochs: flag.Count = 2
     """epochs over each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
     clip_vloss: bool = False
     """clip the loss of the standardised values too, with the range --clip-coef"""
-    ent_coef: float = 0.01
+    ent_coef: flag.NonNegative = 0.01
     """weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations, and the critic's state, by their running mean and standard deviation"""
@@ -77,66 +74,23 @@ class Args(RunArgs):
     """train each agent on the team's mean reward; scores stay the environment's"""
     agent_ids: bool = True
     """add each agent's one-hot index to its observation"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """size of each GRU's hidden state, and of the layer before it"""
-    initial_log_std: float = -0.5
+    initial_log_std: flag.LogStd = -0.5
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
 
     eval_episodes: int = 500
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps chunk_length num_minibatches update_epochs clip_coef hidden_size",
-            non_negative="learning_rate ent_coef vf_coef max_grad_norm",
-            fractions="gamma gae_lambda",
-        )
+        super().__post_init__()
         if self.num_steps % min(self.chunk_length, self.num_steps):
             raise RunError(f"--chunk-length {self.chunk_length} must divide --num-steps {self.num_steps}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "smax": {
-        "env_id": "jaxmarl:HeuristicEnemySMAX",
-        "env_kwargs": {"scenario": "2s3z"},
-        "total_timesteps": 768_000,
-        "num_envs": 128,
-        "gamma": 0.99,
-        "eval_interval": 0,
-        "eval_episodes": 128,
-    },
-}
-SUPPORTS = Supports(
-    agents="one team", actions=(spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, several_choices=True
-)
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
+PRESETS = task_presets("mappo_rnn_gpu")
+ACTIONS = spaces.MultiDiscrete, spaces.Box
+SUPPORTS = Supports(agents="one team", actions=ACTIONS, unbounded=True, masks=True, several_choices=True, state="any")
 
 
 class Recurrent(nn.Module):
@@ -167,7 +121,7 @@ class Recurrent(nn.Module):
         states = []
         for step, ended in zip(encoded, done, strict=True):
             states.append(self.remember(step, hidden))
-            hidden = torch.where(ended[..., None], 0.0, states[-1])
+            hidden = torch.where(ended[:, None, None], 0.0, states[-1])
         return torch.cat(states)
 
 
@@ -185,9 +139,9 @@ class Policy(nn.Module):
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(size))
         self.extra_inputs = {"hidden": torch.zeros(self.agents, args.hidden_size), **gpu_envs.mask_inputs(env)}
 
-    def features(self, obs: Tensor, alive: Tensor | None = None, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, alive: Tensor | None = None, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, agents, inputs]. The dead see only their index."""
-        x = self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        x = self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
         x = x.reshape(-1, self.agents, self.obs_size)
         x = x if alive is None else torch.where(alive[..., None], x, 0.0)
         return torch.cat([x, self.ids.expand(x.shape[0], -1, -1)], dim=2) if self.ids.numel() else x
@@ -243,63 +197,56 @@ def mean_of(x: Tensor, acting: Tensor) -> Tensor:
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
-    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
+    args = run.args
+    stream = run.open(SUPPORTS, stagger=True)
     if args.share_reward:
-        team_check.require_common_goal("add --no-share-reward")
-    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
-    warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
+        TeamCheck(run, stream).require_common_goal("add --no-share-reward")
+    if not args.norm_obs:
+        stream.warn_if_unscaled("add --norm-obs")
 
-    policy, state_size = Policy(env, args).to(run.device), math.prod(env.info_shapes.get("state", [0]))
+    policy, state_size = Policy(stream.env, args).to(run.device), stream.state_size
     actor, inputs = policy.actor, policy.actor.first.in_features
     world_size = (state_size or policy.agents * inputs) * args.central_critic
     critic = Recurrent(inputs, args.hidden_size, 1, output_gain=1.0, state_size=world_size).to(run.device)
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size and args.norm_obs else None
+    state_moments = stream.state_moments() if args.norm_obs else None
     value_moments = RunningMoments(1).to(run.device)
     hidden = torch.zeros(args.num_envs, 2, policy.agents, args.hidden_size, device=run.device)  # actor's, critic's
 
-    def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "", learn: bool = False) -> dict[str, Tensor]:
+    def see(raw: dict[str, Tensor], learn: bool = False) -> dict[str, Tensor]:
         """What the networks take. The critic of the dead goes on, to credit any later reward."""
-        seen = {name: info[prefix + name] for name in carried}
+        seen = raw | {"obs": policy.features(raw["obs"], raw.get("alive"), learn)}
         if state_size:
-            state = seen["state"].reshape(-1, state_size)
+            state = raw["state"].reshape(-1, state_size)
             seen["state"] = state_moments.standardise(state, learn) if state_moments else state.float()
-        return seen | {"obs": policy.features(obs, seen.get("alive"), learn)}
+        return seen
 
     def critic_input(seen: dict[str, Tensor]) -> Tensor:
         return critic.encode(seen["obs"], seen["state"] if state_size else seen["obs"].flatten(-2))
 
-    seen, number = view(obs, carried), hidden[:, 0, :, 0]
-    example = {**seen, "hidden": hidden, "action": policy.distribution(hidden[:, 0]).mode.detach()}
-    example |= dict.fromkeys(["log_prob", "reward", "value", "next_value"], number)
-    example |= dict.fromkeys(["terminated", "done"], number[:, :1].bool())
+    first, action = see(stream.now()), policy.distribution(hidden[:, 0]).mode
+    example = stream.with_outcome("log_prob", "value", "next_value", **first, hidden=hidden, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        seen = view(obs, carried, learn=True)
+        seen = see(stream.now(), learn=True)
         with run.autocast():
             memory = actor.remember(actor.encode(seen["obs"]), hidden[:, 0])
             distribution = policy.distribution(memory, seen.get("action_mask"))
         action = distribution.sample()
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        reward = reward.float().mean(1, keepdim=True).expand_as(reward) if args.share_reward else reward
+        step = stream.step(policy.actions(action))
+        if args.share_reward:
+            step = step._replace(reward=step.reward.mean(1, keepdim=True).expand_as(step.reward))
         with run.autocast():
             critic_memory = critic.remember(critic_input(seen), hidden[:, 1])
             # From the memory before any reset: the successor belongs to the episode that ended.
-            next_memory = critic.remember(critic_input(view(info["final_obs"], info, "final_")), critic_memory)
+            next_memory = critic.remember(critic_input(see(step.final)), critic_memory)
             value, next_value = critic.last(torch.stack([critic_memory, next_memory])).squeeze(3)
         choice = {"action": action, "log_prob": policy.sum_entries(distribution.log_prob(action)), "value": value}
-        ends = {"terminated": terminated[:, None], "done": (terminated | truncated)[:, None]}
-        rollout.add(**seen, hidden=hidden, **choice, reward=reward.float(), next_value=next_value, **ends)
-        hidden.copy_(torch.where(ends["done"][..., None, None], 0.0, torch.stack([memory, critic_memory], dim=1)))
-        obs.copy_(next_obs)
-        for name, entry in carried.items():
-            entry.copy_(info[name])
+        rollout.add(**seen, hidden=hidden, **choice, next_value=next_value, **step.outcome())
+        hidden.copy_(torch.where(step.done[:, None, None, None], 0.0, torch.stack([memory, critic_memory], dim=1)))
 
     def value_units() -> tuple[Tensor, Tensor]:
         """The return that the critic's 0 stands for, and how much more its 1 does."""
@@ -309,7 +256,7 @@ def main(args: Args) -> dict[str, Any]:
     def prepare() -> None:
         mean, deviation = value_units()
         value, next_value = mean + deviation * rollout["value"], mean + deviation * rollout["next_value"]
-        ends = rollout["terminated"], rollout["done"]
+        ends = rollout["terminated"][..., None], rollout["done"][..., None]
         advantage = gae(rollout["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
         if args.norm_value:
             value_moments.update((value + advantage).view(-1, 1))
@@ -318,7 +265,7 @@ def main(args: Args) -> dict[str, Any]:
         advantages.copy_(advantage / deviation)
 
     def update() -> dict[str, Tensor]:
-        steps = rollout.minibatch(*seen, "hidden", "done", "action", "log_prob", old=values, advantage=advantages)
+        steps = rollout.minibatch(*first, "hidden", "done", "action", "log_prob", old=values, advantage=advantages)
         length = min(args.chunk_length, args.num_steps)
         starts = steps.pop("hidden")[::length].flatten(0, 1)
         steps = {name: chunks(x, length) for name, x in steps.items()}
@@ -350,18 +297,16 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "value_moments": value_moments}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, episode={"hidden": hidden}, policy=policy, **parts)
+    normalisers = {"value_moments": value_moments, "state_moments": state_moments}
+    run.restore(stream, episode={"hidden": hidden}, policy=policy, critic=critic, optimizer=optimizer, **normalisers)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
@@ -369,8 +314,8 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -14,17 +14,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import OutputLinear, StackedLinear, StackedOutputLinear, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
 
 
 @dataclass
@@ -40,42 +37,42 @@ class Args(RunArgs):
     num_envs: int = 4
     """environments stepped together"""
 
-    learning_rate: float = 5e-3
+    learning_rate: flag.NonNegative = 5e-3
     """Adam's learning rate, for the actor, the critics and the ensemble"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.98
+    gamma: flag.Discount = 0.98
     """discount factor"""
-    tau: float = 0.02
+    tau: flag.Fraction = 0.02
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 128
+    batch_size: flag.BatchSize = 128
     """transitions in each update, of SAC and of each member of the ensemble"""
-    buffer_size: int = 100_000
+    buffer_size: flag.Count = 100_000
     """transitions in each replay buffer: the real one, and the imagined one"""
-    learning_starts: int = 200
+    learning_starts: flag.WarmUp = 200
     """real steps before the first update"""
-    steps_per_update: float = 0.25
+    steps_per_update: flag.UpdatePeriod = 0.25
     """real steps for each update; 0.25 makes four updates a step"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every network"""
-    alpha: float = 0.05
+    alpha: flag.Positive = 0.05
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
-    target_entropy_scale: float = 1.0
+    target_entropy_scale: flag.NonNegative = 1.0
     """the target entropy is minus this times the action's dimension, with actions scaled to -1 to 1"""
     norm_reward: bool = True
     """divide rewards by their running root mean square"""
 
-    ensemble_size: int = 5
+    ensemble_size: flag.Count = 5
     """models of the dynamics"""
-    horizon: int = 8
+    horizon: flag.Count = 8
     """imagined steps from a real state"""
-    num_rollouts: int = 16
+    num_rollouts: flag.Count = 16
     """rollouts imagined before each update"""
-    random_share: float = 0.25
+    random_share: flag.Fraction = 0.25
     """fraction of imagined actions that are uniformly random, so that the critics see more than the policy's"""
-    real_share: float = 0.05
+    real_share: flag.Fraction = 0.05
     """the share of SAC's batch that is real"""
 
     log_interval: int = 200
@@ -84,12 +81,7 @@ class Args(RunArgs):
     """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size buffer_size steps_per_update hidden_size alpha ensemble_size horizon num_rollouts",
-            non_negative="learning_rate learning_starts target_entropy_scale",
-            fractions="gamma tau random_share real_share",
-        )
+        super().__post_init__()
         if self.horizon > 1000:
             raise RunError("Every update imagines --horizon steps, so it can be 1,000 at most.")
         if self.buffer_size < (least := max(self.num_envs, self.num_rollouts)):
@@ -100,39 +92,12 @@ PRESETS: dict[str, dict[str, Any]] = {}
 SUPPORTS = Supports(actions=(spaces.Box,))
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_mlp(count: int, inputs: int, hidden: int, outputs: int, activation: type[nn.Module]) -> nn.Sequential:
+def stacked_layers(count: int, inputs: int, hidden: int, outputs: int, activation: type[nn.Module]) -> nn.Sequential:
     """Separate networks: [count, inputs, batch] to [count, outputs, batch]."""
     first, second = StackedLinear(count, inputs, hidden), StackedLinear(count, hidden, hidden)
     return nn.Sequential(first, activation(), second, activation(), StackedOutputLinear(count, hidden, outputs))
@@ -146,11 +111,11 @@ class Policy(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size)
-        self.actor = mlp(self.obs_size, args.hidden_size, 2 * self.actions.size)
+        self.actor = relu_mlp(self.obs_size, args.hidden_size, 2 * self.actions.size)
 
     def gaussian(self, obs: Tensor) -> Tensor:
         """Means and log deviations, side by side."""
-        return self.actor(self.obs_moments.standardise(obs, learn=False))
+        return self.actor(self.obs_moments.standardise(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The deterministic action, for evaluation and export."""
@@ -164,14 +129,16 @@ class Ensemble(nn.Module):
         super().__init__()
         self.count, self.size = args.ensemble_size, state_size + 1
         self.state_moments, self.outcome_moments = RunningMoments(state_size), RunningMoments(self.size)
-        self.members = stacked_mlp(self.count, state_size + action_size, args.hidden_size, 2 * self.size + 1, nn.SiLU)
+        self.members = stacked_layers(
+            self.count, state_size + action_size, args.hidden_size, 2 * self.size + 1, nn.SiLU
+        )
 
     def forward(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each member takes an equal stretch of the rows.
 
         Returns the standardised outcome's mean and log deviation, each [rows, size], and termination's logit [rows].
         """
-        inputs = torch.cat([self.state_moments.standardise(state, learn=False), action], 1)
+        inputs = torch.cat([self.state_moments.standardise(state), action], 1)
         output = self.members(inputs.unflatten(0, (self.count, -1)).transpose(1, 2)).transpose(1, 2).flatten(0, 1)
         log_std = -5 + 5.5 * output[:, self.size : -1].sigmoid()  # bounded, for states far from the data
         return output[:, : self.size], log_std, output[:, -1] - 5  # terminations are rare
@@ -226,22 +193,21 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
     return torch.where(terminated, reward, reward + discount * next_value)
 
 
-def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
     """Its gradient lowers the temperature while the entropy is above the target."""
     return log_alpha * (entropy.detach() - target_entropy)
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS)
 
     # A state is the observation, and after it any privileged readings. The actor sees only the first part.
-    policy, carried = Policy(env, args).to(run.device), {"state": info["state"]} if gpu_envs.state_size(env) else {}
-    obs_size, state_size = policy.obs_size, policy.obs_size + gpu_envs.state_size(env)
+    policy = Policy(stream.env, args).to(run.device)
+    obs_size, state_size = policy.obs_size, policy.obs_size + stream.state_size
     ensemble = Ensemble(state_size, policy.actions.size, args).to(run.device)
-    critics = stacked_mlp(2, state_size + policy.actions.size, args.hidden_size, 1, nn.ReLU).to(run.device)
+    critics = stacked_layers(2, state_size + policy.actions.size, args.hidden_size, 1, nn.ReLU).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     model_optimizer = Adam(ensemble.parameters(), args.learning_rate)
@@ -258,28 +224,25 @@ def main(args: Args) -> dict[str, Any]:
     imagined = ReplayBuffer(args.buffer_size, example(args.num_rollouts), run.device)
     is_real = torch.arange(args.batch_size, device=run.device) < round(args.real_share * args.batch_size)
 
-    def state_of(*readings: Tensor) -> Tensor:
-        return torch.cat([each.reshape(args.num_envs, -1).float() for each in readings], 1)
+    def state_of(readings: dict[str, Tensor]) -> Tensor:
+        return torch.cat([each.reshape(args.num_envs, -1).float() for each in readings.values()], 1)
 
     def act(state: Tensor) -> tuple[Tensor, Tensor]:
         return squashed_gaussian(policy.gaussian(state[:, :obs_size]))
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        state = state_of(obs, *carried.values())
+        state = state_of(stream.now())
         policy.obs_moments.update(state[:, :obs_size])
         with run.autocast():
             action, _ = act(state)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, _, info = env.step(policy.actions(action))
-        next_state = state_of(info["final_obs"], *(info[f"final_{name}"] for name in carried))
-        replay.add(state=state, action=action, reward=reward.float(), next_state=next_state, terminated=terminated)
+        step = stream.step(policy.actions(action))
+        next_state = state_of(step.final)
+        replay.add(state=state, action=action, reward=step.reward, next_state=next_state, terminated=step.terminated)
         ensemble.state_moments.update(state)
-        ensemble.outcome_moments.update(outcome_of(state, reward.float(), next_state))
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"action": action, "observation": info["final_obs"], **carried, "reward": reward}
+        ensemble.outcome_moments.update(outcome_of(state, step.reward, next_state))
+        return {"action": action, **step.readings()}
 
     def fit() -> dict[str, Tensor]:
         batch = replay.sample(args.ensemble_size * args.batch_size)
@@ -306,8 +269,8 @@ def main(args: Args) -> dict[str, Any]:
     def update() -> dict[str, Tensor]:
         real, dreamt, alpha = replay.sample(args.batch_size), imagined.sample(args.batch_size), log_alpha.detach().exp()
         batch = {name: torch.where(is_real.view(-1, *[1] * (x.dim() - 1)), x, dreamt[name]) for name, x in real.items()}
-        features = ensemble.state_moments.standardise(batch["state"], learn=False)
-        next_features = ensemble.state_moments.standardise(batch["next_state"], learn=False)
+        features = ensemble.state_moments.standardise(batch["state"])
+        next_features = ensemble.state_moments.standardise(batch["next_state"])
         with torch.no_grad(), run.autocast():
             next_action, next_log_prob = act(batch["next_state"])
             next_value = q_values(target_critics, next_features, next_action).amin(0) - alpha * next_log_prob
@@ -334,20 +297,19 @@ def main(args: Args) -> dict[str, Any]:
             "losses/alpha": alpha,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
-    parts |= {"model_optimizer": model_optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"actor_optimizer": actor_optimizer}
-    run.restore(env, obs, info=carried, policy=policy, ensemble=ensemble, replay=replay, imagined=imagined, **parts)
+    networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
+    optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    optimizers["model_optimizer"] = model_optimizer
+    run.restore(stream, **networks, **optimizers, ensemble=ensemble, replay=replay, imagined=imagined)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     fit_fast, imagine_fast, update_fast = run.accelerate(fit), run.accelerate(imagine), run.accelerate(update)
 
     with run:
         while run.step < args.total_timesteps:
             acts_randomly.fill_(run.step < args.learning_starts)
-            for optimizer in (model_optimizer, critic_optimizer, actor_optimizer) if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+            for optimizer in optimizers.values() if args.anneal_lr else ():
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:
@@ -355,8 +317,8 @@ def main(args: Args) -> dict[str, Any]:
                     run.log(fit_fast())
                     imagine_fast()
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -13,18 +13,16 @@ Each camera has an encoder of its own. Numbers beside the images are standardise
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, check_parts, make_encoder
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, clip_gradients, join
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
 @dataclass
@@ -42,31 +40,31 @@ class Args(RunArgs):
 
     augment: bool | None = None
     """DrAC: regularise the policy and the value on augmented images; by default, if --augmentation is not shift"""
-    augmentation: str = "shift"
+    augmentation: flag.Part = "shift"
     """a name such as crop or jitter, or my_file.py:MyPart; it must not change the right action"""
-    augment_coef: float = 0.1
+    augment_coef: flag.NonNegative = 0.1
     """weight of DrAC's regularisers"""
-    learning_rate: float = 1e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: flag.Discount = 0.99
     """discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: int = 32
+    num_steps: flag.RolloutSteps = 32
     """steps of each environment in a rollout"""
-    num_minibatches: int = 4
+    num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch"""
-    update_epochs: int = 4
+    update_epochs: flag.Count = 4
     """epochs over each rollout"""
-    clip_coef: float = 0.2
+    clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: float = 0.01
+    ent_coef: flag.NonNegative = 0.01
     """weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: flag.NonNegative = 0.5
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
@@ -74,56 +72,34 @@ class Args(RunArgs):
     """learn from the sign of each reward; reported returns are not clipped"""
     life_ends_episode: bool = False
     """learn as if an Atari game ended with each life; reported returns are of whole games"""
-    channels: int = 16
+    channels: flag.Count = 16
     """channels of the encoder's first convolution"""
-    hidden_size: int = 128
+    hidden_size: flag.Width = 128
     """width of the layer after the convolutions"""
     clip_vloss: bool = False
     """clip the value loss too, with the range --clip-coef"""
-    norm_adv: bool = True
+    norm_adv: flag.BatchStatistics = True
     """standardise each minibatch's advantages"""
     norm_obs: bool = False
     """refused here: bytes are divided by 255 instead"""
-    initial_log_std: float = 0.0
+    initial_log_std: flag.LogStd = 0.0
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
     image_layout: ImageLayout = "auto"
     """the order of an image's axes, if its shape is ambiguous: Frames, Colours, Height and Width"""
-    encoder: str = "nature"
+    encoder: flag.Part = "nature"
     """the network for images: nature, impala, drq or my_file.py:MyPart"""
 
     eval_episodes: int = 50
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps num_minibatches update_epochs clip_coef channels hidden_size",
-            non_negative="augment_coef learning_rate ent_coef vf_coef max_grad_norm",
-            fractions="gamma gae_lambda",
-        )
-        if self.norm_adv and self.num_envs * self.num_steps < 2 * self.num_minibatches:
-            raise RunError("--norm-adv needs minibatches of 2 or more: lower --num-minibatches, or add --no-norm-adv.")
+        super().__post_init__()
         if self.norm_obs:
             raise RunError("--norm-obs is for vectors: this script divides bytes by 255 instead.")
         check_parts(self)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "atari": {
-        "env_id": "envpool:Pong-v5",
-        "total_timesteps": 10_000_384,
-        "num_envs": 8,
-        "num_steps": 128,
-        "learning_rate": 2.5e-4,
-        "clip_coef": 0.1,
-        "norm_reward": False,
-        "clip_reward": True,
-        "life_ends_episode": True,
-        "channels": 32,
-        "hidden_size": 512,
-        "eval_episodes": 8,
-    },
-}
+PRESETS = task_presets("ppo_pixels_gpu")
 SUPPORTS = Supports(
     actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box),
     unbounded=True,
@@ -132,33 +108,6 @@ SUPPORTS = Supports(
     any_layout=True,
 )
 BUILT_IN_PIXELS = {"pixels": True, "image_size": 40}
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
 
 
 def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -191,11 +140,11 @@ class Policy(nn.Module):
             self.log_std = nn.Parameter(args.initial_log_std * torch.ones(self.actions.size))
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def see(self, obs: Tensor, learn_moments: bool = False) -> dict[str, Tensor]:
+    def see(self, obs: Tensor, learn: bool = False) -> dict[str, Tensor]:
         """The images' bytes as `obs`, and any other numbers, standardised, as `vector`."""
         seen = self.reader.split(obs)
         if self.vector_moments:
-            seen["vector"] = self.vector_moments.standardise(seen["vector"], learn_moments)
+            seen["vector"] = self.vector_moments.standardise(seen["vector"], learn)
         return seen
 
     def features(self, images: list[Tensor], vector: Tensor | None) -> Tensor:
@@ -246,32 +195,24 @@ def drac_loss(distribution: Any, value: Tensor, augmented_distribution: Any, aug
 
 
 def main(args: Args) -> dict[str, Any]:
-    batch_size = args.num_envs * args.num_steps
-    args = replace(args, augment=args.augmentation != "shift") if args.augment is None else args
-    run = Run(args, __file__)
-    draws_itself = BUILT_IN_PIXELS.keys() <= gpu_envs.default_kwargs(args.env_id).keys()
-    env_kwargs = {**(BUILT_IN_PIXELS if draws_itself else {}), **args.env_kwargs}
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
-    if args.life_ends_episode and "life_lost" not in env.info_shapes:
+    run = Run(replace(args, augment=args.augmentation != "shift") if args.augment is None else args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, env_defaults=BUILT_IN_PIXELS, stagger=True)
+    if args.life_ends_episode and "life_lost" not in stream.env.info_shapes:
         raise RunError(f"{args.env_id} does not tell of lives, as envpool's Atari does: add --no-life-ends-episode.")
 
-    policy, state_size, hidden = Policy(env, args).to(run.device), gpu_envs.state_size(env), args.hidden_size
+    policy, state_size, hidden = Policy(stream.env, args).to(run.device), stream.state_size, args.hidden_size
     critic: nn.Module = head(hidden, 1, gain=1.0)
     critic = (nn.Sequential(dense(hidden + state_size, hidden), critic) if state_size else critic).to(run.device)
-    augment = Augmenter(args.augmentation, policy.reader, obs) if args.augment else None
+    augment = Augmenter(args.augmentation, policy.reader, stream.now()["obs"]) if args.augment else None
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
-    return_moments = RunningMoments(1).to(run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
-    returns = torch.zeros(args.num_envs, device=run.device)  # discounted, of each episode so far
-    masks = {name: info[name] for name in policy.extra_inputs}
-    carried = masks | ({"state": info["state"]} if state_size else {})
+    return_moments, state_moments = RunningMoments(1).to(run.device), stream.state_moments()
+    returns = torch.zeros(stream.env.num_envs, device=run.device)  # discounted, of each episode so far
 
-    def see(obs: Tensor, state: Any, learn_moments: bool = False) -> dict[str, Tensor]:
-        """What the policy sees, and any privileged readings for the critic."""
-        privileged = {"state": state_moments.standardise(state, learn_moments)} if state_moments else {}
-        return policy.see(obs, learn_moments) | privileged
+    def see(obs: Tensor, state: Any = None, learn: bool = False, **masks: Tensor) -> dict[str, Tensor]:
+        """What the policy sees, and any privileged readings, which are the critic's alone."""
+        seen = policy.see(obs, learn) | masks
+        return seen | ({"state": state_moments.standardise(state, learn)} if state_moments else {})
 
     def distribution_and_value(seen: dict[str, Tensor], images: list[Tensor] | None = None) -> tuple[Any, Tensor]:
         with run.autocast():
@@ -279,33 +220,28 @@ def main(args: Args) -> dict[str, Any]:
             distribution = policy.distribution(features, seen.get("action_mask"))
             return distribution, critic(join(features, seen.get("state"))).squeeze(1)
 
-    inputs = see(obs, info.get("state")) | masks
-    example = {**inputs, "action": distribution_and_value(inputs)[0].mode.detach()}
-    example |= dict.fromkeys(["log_prob", "value", "reward", "final_value"], returns)
-    example |= dict.fromkeys(["terminated", "done"], returns.bool())
+    inputs = see(**stream.now())
+    action = distribution_and_value(inputs)[0].mode
+    example = stream.with_outcome("log_prob", "value", "final_value", **inputs, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages = torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
-        seen = see(obs, carried.get("state"), learn_moments=True) | masks
+        seen = see(**stream.now(), learn=True)
         distribution, value = distribution_and_value(seen)
         action = distribution.sample()
-        choice = {**seen, "action": action, "log_prob": distribution.log_prob(action).sum(1)}
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        reward = torch.where(reward.isfinite(), reward.sign(), reward) if args.clip_reward else reward
-        terminated = terminated | info["life_lost"] if args.life_ends_episode else terminated
+        choice = {**seen, "action": action, "log_prob": distribution.log_prob(action).sum(1), "value": value}
+        step = stream.step(policy.actions(action))
+        reward = step.reward.sign().where(step.reward.isfinite(), step.reward) if args.clip_reward else step.reward
+        terminated = step.terminated | step.info["life_lost"] if args.life_ends_episode else step.terminated
         # Only a time limit needs this value. Looking for one is free only on a CPU, beside an outside simulator.
-        final_value = torch.zeros_like(value)
-        if env.capturable or truncated.is_cuda or truncated.any():
-            final_value = distribution_and_value(see(info["final_obs"], info.get("final_state")))[1]
-        ends = {"final_value": final_value, "terminated": terminated, "done": terminated | truncated}
-        rollout.add(**choice, value=value, reward=reward.float(), **ends)
+        final_value, done = torch.zeros_like(value), terminated | step.truncated
+        if stream.env.capturable or done.is_cuda or step.truncated.any():
+            final_value = distribution_and_value(see(**step.final))[1]
+        rollout.add(**choice, reward=reward, final_value=final_value, terminated=terminated, done=done)
         return_moments.update(returns.mul_(args.gamma).add_(reward))
-        returns.masked_fill_(ends["done"], 0.0)
-        obs.copy_(next_obs)
-        for name, entry in carried.items():
-            entry.copy_(info[name])
+        returns.masked_fill_(done, 0.0)
 
     @torch.no_grad()
     def prepare() -> None:
@@ -313,7 +249,7 @@ def main(args: Args) -> dict[str, Any]:
         return_moments.variance.clamp_(min=(rollout["reward"].abs().mean() / 5).square())
         reward = return_moments.scale(rollout["reward"]) if args.norm_reward else rollout["reward"]
         value, terminated, done = rollout["value"], rollout["terminated"], rollout["done"]
-        following = torch.cat([value[1:], distribution_and_value(see(obs, carried.get("state")))[1][None]])
+        following = torch.cat([value[1:], distribution_and_value(see(**stream.now()))[1][None]])
         next_value = torch.where(done, rollout["final_value"], following)
         advantages.copy_(gae(reward, value, next_value, terminated, done, args.gamma, args.gae_lambda))
 
@@ -346,27 +282,25 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critic": critic, "optimizer": optimizer, "return_moments": return_moments}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, episode={"returns": returns}, policy=policy, **parts)
+    normalisers = {"return_moments": return_moments, "state_moments": state_moments}
+    run.restore(stream, episode={"returns": returns}, policy=policy, critic=critic, optimizer=optimizer, **normalisers)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             collect_fast()
-            run.step += batch_size
+            run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             prepare_fast()
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

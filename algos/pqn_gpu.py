@@ -13,17 +13,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
-from gpu_buffers.run.networks import OutputLinear, clip_gradients
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients
 
 
 @dataclass
@@ -39,71 +36,36 @@ class Args(RunArgs):
     num_envs: int = 128
     """environments stepped together"""
 
-    learning_rate: float = 1e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: flag.Discount = 0.99
     """discount factor"""
-    q_lambda: float = 0.9
+    q_lambda: flag.Fraction = 0.9
     """λ of the Q(λ) returns; 0 is one-step Q-learning"""
-    num_steps: int = 32
+    num_steps: flag.RolloutSteps = 32
     """steps of each environment in a rollout"""
-    num_minibatches: int = 16
+    num_minibatches: flag.Minibatches = 16
     """minibatches in each epoch"""
-    update_epochs: int = 2
+    update_epochs: flag.Count = 2
     """epochs over each rollout"""
-    start_e: float = 1.0
+    start_e: flag.Fraction = 1.0
     """initial ε of ε-greedy exploration"""
-    end_e: float = 0.05
+    end_e: flag.Fraction = 0.05
     """final ε"""
-    exploration_fraction: float = 0.2
+    exploration_fraction: flag.Positive = 0.2
     """fraction of the run over which ε decays"""
-    max_grad_norm: float = 10.0
+    max_grad_norm: flag.NonNegative = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers"""
-
-    def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps num_minibatches update_epochs exploration_fraction hidden_size",
-            non_negative="learning_rate max_grad_norm",
-            fractions="gamma q_lambda start_e end_e",
-        )
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
-SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
+SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True, state="unused")
 
 
 def only_allowed(values: Tensor, action_mask: Tensor | None) -> Tensor:
@@ -127,10 +89,10 @@ class Policy(nn.Module):
         )
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        return self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
 
     def action_values(self, features: Tensor, action_mask: Tensor | None = None) -> Tensor:
         return only_allowed(self.network(features), action_mask)
@@ -160,43 +122,31 @@ def lambda_returns(
 
 
 def main(args: Args) -> dict[str, Any]:
-    product_size = args.num_envs * args.num_steps / args.num_minibatches * args.hidden_size**2
-    run = Run(args, __file__, product_size=product_size)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed, options={"stagger": True})
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, as_floats=True, stagger=True)
 
-    policy = Policy(env, args).to(run.device)
+    policy = Policy(stream.env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate)
     epsilon = torch.zeros((), device=run.device)
-    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
 
-    obs = obs.float()
-    number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs}
-    example |= {"terminated": number.bool(), "done": number.bool()}
-    example |= {f"final_{name}": mask for name, mask in masks.items()}
+    example = stream.example(action=torch.zeros(args.num_envs, dtype=torch.int64))
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets = torch.zeros_like(rollout["reward"])
 
     @torch.no_grad()
     def collect() -> None:
+        now = stream.now()
         with run.autocast():
-            greedy = policy.action_values(policy.features(obs, learn_moments=True), **masks).argmax(1)
-        explores = torch.rand_like(number) < epsilon
+            greedy = policy.action_values(policy.features(now["obs"], learn=True), now.get("action_mask")).argmax(1)
+        explores = torch.rand_like(greedy, dtype=torch.float32) < epsilon
         action = torch.where(explores, torch.randint_like(greedy, policy.actions.size), greedy)
-        action = redraw_if_masked(action, **masks) if masks else action
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        ends = {"terminated": terminated, "done": terminated | truncated}
-        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in masks}
-        rollout.add(obs=obs, action=action, reward=reward.float(), **final, **ends)
-        obs.copy_(next_obs)
-        for name, mask in masks.items():
-            mask.copy_(info[name])
+        action = redraw_if_masked(action, now["action_mask"]) if "action_mask" in now else action
+        rollout.add(**now, action=action, **stream.step(policy.actions(action)).transition())
 
     @torch.no_grad()
     def prepare() -> None:
-        next_mask = rollout["final_action_mask"].flatten(0, 1) if masks else None
+        next_mask = rollout["final_action_mask"].flatten(0, 1) if "action_mask" in rollout else None
         with run.autocast():
             next_value = policy.action_values(policy.features(rollout["next_obs"]), next_mask).amax(1).view_as(targets)
         ends = rollout["terminated"], rollout["done"]
@@ -211,18 +161,16 @@ def main(args: Args) -> dict[str, Any]:
         optimizer.step(gradients)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    run.restore(env, obs, info=masks, policy=policy, optimizer=optimizer)
+    run.restore(stream, policy=policy, optimizer=optimizer)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
         while run.step < args.total_timesteps:
-            progress = run.step / args.total_timesteps
-            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, progress / args.exploration_fraction))
+            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
@@ -230,8 +178,8 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

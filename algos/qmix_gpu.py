@@ -14,17 +14,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, check_flags, launch, warn_if_unscaled
-from gpu_buffers.run.networks import OutputLinear, clip_gradients, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
+from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
 
 
 @dataclass
@@ -42,33 +40,33 @@ class Args(RunArgs):
 
     mixer: Literal["qmix", "vdn"] = "qmix"
     """how the agents' Q-values are mixed into the team's"""
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.8
+    gamma: flag.Discount = 0.8
     """discount factor"""
-    tau: float = 0.05
+    tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 64
+    batch_size: flag.BatchSize = 64
     """sequences in each update"""
-    sequence_length: int = 3
+    sequence_length: flag.Count = 3
     """steps in a sequence: how far back gradients reach"""
-    buffer_size: int = 100_000
+    buffer_size: flag.Count = 100_000
     """joint transitions in the replay buffer"""
-    learning_starts: int = 6_400
+    learning_starts: flag.WarmUp = 6_400
     """environment steps before the first update"""
-    steps_per_update: float = 128
+    steps_per_update: flag.UpdatePeriod = 128
     """environment steps for each update"""
-    start_e: float = 1.0
+    start_e: flag.Fraction = 1.0
     """initial ε of each agent's ε-greedy exploration"""
-    end_e: float = 0.05
+    end_e: flag.Fraction = 0.05
     """final ε"""
-    exploration_fraction: float = 0.3
+    exploration_fraction: flag.Positive = 0.3
     """fraction of the run over which ε decays"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the agents' network and its GRU; the mixer has half of it"""
-    max_grad_norm: float = 10.0
+    max_grad_norm: flag.NonNegative = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     whole_episodes: bool = False
     """replay sequences as long as the time limit, each from the start of an episode, in place of --sequence-length"""
@@ -78,9 +76,9 @@ class Args(RunArgs):
     """tell each agent its index"""
     norm_obs: bool = False
     """standardise observations, and the mixer's state, by their running mean and standard deviation"""
-    td_lambda: float = 0.0
+    td_lambda: flag.Fraction = 0.0
     """λ of Peng's Q(λ) targets; 0 gives one-step targets"""
-    reward_scale: float = 1.0
+    reward_scale: flag.Positive = 1.0
     """multiplies the training rewards; raise it if they are sparse and small"""
 
     eval_interval: int = 200_000
@@ -89,13 +87,7 @@ class Args(RunArgs):
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size sequence_length buffer_size steps_per_update hidden_size exploration_fraction "
-            "reward_scale",
-            non_negative="learning_rate learning_starts max_grad_norm",
-            fractions="gamma tau start_e end_e td_lambda",
-        )
+        super().__post_init__()
         least = (self.sequence_length + 1) * self.num_envs
         if not self.whole_episodes and min(self.learning_starts, self.buffer_size) < least:
             raise RunError(
@@ -103,50 +95,8 @@ class Args(RunArgs):
             )
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "foraging": {
-        "env_id": "foraging",
-        "total_timesteps": 1_984_000,
-        "num_envs": 64,
-        "learning_rate": 2e-3,
-        "gamma": 0.9,
-        "batch_size": 16,
-        "buffer_size": 200_000,
-        "steps_per_update": 192,
-        "exploration_fraction": 0.1,
-        "td_lambda": 0.7,
-        "reward_scale": 20.0,
-        **dict.fromkeys(["whole_episodes", "last_action", "norm_obs"], True),
-    },
-}
-SUPPORTS = Supports(actions=(spaces.MultiDiscrete,), masks=True, agents="one team")
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
+PRESETS = task_presets("qmix_gpu")
+SUPPORTS = Supports(actions=(spaces.MultiDiscrete,), masks=True, agents="one team", state="any")
 
 
 class Policy(nn.Module):
@@ -233,19 +183,19 @@ class Sum(nn.Module):
 
 def standardised(x: Tensor, moments: RunningMoments | None) -> Tensor:
     """Replay holds raw values, so that old rows are scaled by today's moments."""
-    return moments.standardise(x, learn=False).view_as(x) if moments else x
+    return moments.standardise(x).view_as(x) if moments else x
 
 
-def chosen(values: Tensor, action: Tensor, alive: Tensor | None) -> Tensor:
+def chosen_if_alive(values: Tensor, action: Tensor, alive: Tensor | None) -> Tensor:
     """Each agent's value of its action, [..., agents]. The dead add nothing to the team's."""
     value = values.gather(-1, action[..., None]).squeeze(-1)
     return value if alive is None else torch.where(alive, value, 0.0)
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """Of the team. Every tensor is [steps, batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    return torch.where(terminated, reward, reward + gamma * next_value)
+    return torch.where(terminated, reward, reward + discount * next_value)
 
 
 def lambda_return(one_step: Tensor, next_value: Tensor, done: Tensor, decay: float) -> Tensor:
@@ -258,13 +208,12 @@ def lambda_return(one_step: Tensor, next_value: Tensor, done: Tensor, decay: flo
 
 def main(args: Args) -> dict[str, Any]:
     run = Run(args, __file__)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
-    team_check = TeamCheck(run, env, lambda count: gpu_envs.make(args.env_id, count, run.device, **args.env_kwargs))
-    team_check.require_common_goal("use mappo_gpu, which trains each agent on its own")
-    carried: dict[str, Tensor] = {name: info[name] for name in ("state", "alive", "action_mask") if name in info}
-    warn_if_unscaled({} if args.norm_obs else {"observations": obs, **carried}, "add --norm-obs")
+    args = run.args
+    stream = run.open(SUPPORTS)
+    TeamCheck(run, stream).require_common_goal("use mappo_gpu, which trains each agent on its own")
+    if not args.norm_obs:
+        stream.warn_if_unscaled("add --norm-obs")
+    env, first = stream.env, stream.now()
     length = (env.max_episode_steps or 0) if args.whole_episodes else args.sequence_length
     if not length:
         raise RunError(f"--whole-episodes needs the time limit of {args.env_id}: add --env-kwargs max_episode_steps=N.")
@@ -278,40 +227,41 @@ def main(args: Args) -> dict[str, Any]:
             "--buffer-size, or else a lower --num-envs."
         )
 
-    def view(obs: Tensor, info: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
-        """What the networks take. The dead see zeros."""
-        seen = {name: info[prefix + name] for name in carried}
-        seen["obs"] = torch.where(seen["alive"][..., None], obs, 0.0) if "alive" in seen else obs
+    def see(raw: dict[str, Tensor], obs: Tensor, prefix: str = "") -> dict[str, Tensor]:
+        """What the networks take, with this `obs`. The dead see zeros."""
+        seen = {name: x for name, x in raw.items() if name != "obs"}
+        seen["obs"] = torch.where(raw["alive"][..., None], obs, 0.0) if "alive" in raw else obs
         return {prefix + name: value for name, value in seen.items()}
 
     def state_of(batch: dict[str, Tensor], prefix: str = "") -> Tensor:
-        if "state" in carried:
+        if stream.state_size:
             return standardised(batch[prefix + "state"].float().flatten(2), state_moments)
         return standardised(batch[prefix + "obs"], policy.obs_moments).flatten(2)
 
-    policy = Policy(env, args).to(run.device)
-    state_size = math.prod(env.info_shapes.get("state", (obs.shape[1], policy.first.in_features)))
-    mixer = Mixer(obs.shape[1], state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
+    policy, agents = Policy(env, args).to(run.device), first["obs"].shape[1]
+    state_size = stream.state_size or agents * policy.first.in_features
+    mixer = Mixer(agents, state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
     mixer = mixer.to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_mixer = copy.deepcopy(mixer).requires_grad_(False)
     target_policy.obs_moments = policy.obs_moments
-    state_moments = RunningMoments(state_size).to(run.device) if args.norm_obs and "state" in carried else None
+    state_moments = stream.state_moments() if args.norm_obs else None
     optimizer = Adam([*policy.parameters(), *mixer.parameters()], args.learning_rate)
-    hidden = torch.zeros(*obs.shape[:2], args.hidden_size + policy.recalled, device=run.device)
+    hidden = torch.zeros(args.num_envs, agents, args.hidden_size + policy.recalled, device=run.device)
     epsilon = torch.zeros((), device=run.device)
 
-    number, (given, memory) = hidden[:, 0, 0], policy.recall(obs.float(), hidden)
+    given, memory = policy.recall(first["obs"].float(), hidden)
     half = {} if args.whole_episodes else {"hidden": torch.float16}
-    example = {**view(given, info), **view(given, info, "final_"), **dict.fromkeys(half, memory)}
-    example |= {"action": hidden[..., 0].long(), "reward": number, "terminated": number.bool(), "done": number.bool()}
+    example = {**see(first, given), **see(first, given, "final_"), **dict.fromkeys(half, memory)}
+    example = stream.with_outcome(**example, action=hidden[..., 0].long()) | {"reward": hidden[:, 0, 0]}
     successors: dict[str, str] = {name: f"final_{name}" for name in ("obs", "state") if name in example}
     replay = ReplayBuffer(args.buffer_size, example, run.device, successors=successors, storage_dtypes=half)
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
-        given, memory = policy.recall(obs.float(), hidden)
-        seen = view(given, carried)
+        now = stream.now()
+        given, memory = policy.recall(now["obs"].float(), hidden)
+        seen = see(now, given)
         if policy.obs_moments:
             policy.obs_moments.update(seen["obs"].flatten(0, 1))
         if state_moments:
@@ -321,28 +271,24 @@ def main(args: Args) -> dict[str, Any]:
         values, mask = policy.last(next_memory), seen.get("action_mask")
         greedy, random = policy.best(values, mask), policy.best(torch.rand_like(values), mask)
         action = torch.where(torch.rand_like(hidden[..., 0]) < epsilon, random, greedy)
-        next_obs, reward, terminated, truncated, info = env.step(policy.actions(action))
-        final = view(policy.with_action(info["final_obs"].float(), action), info, "final_")
-        done = terminated | truncated
-        outcome = {"reward": reward.float().mean(1), "terminated": terminated, "done": done}
+        step = stream.step(policy.actions(action))
+        final = see(step.final, policy.with_action(step.final["obs"].float(), action), "final_")
+        outcome = step.outcome() | {"reward": step.reward.mean(1)}
         replay.add(**seen, **dict.fromkeys(half, memory), action=action, **final, **outcome)
-        hidden.copy_(torch.where(done[:, None, None], 0.0, policy.with_action(next_memory, action)))
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"hidden state": next_memory, "observation": final["final_obs"], "reward": reward}
+        hidden.copy_(torch.where(step.done[:, None, None], 0.0, policy.with_action(next_memory, action)))
+        return {"hidden state": next_memory, "observation": final["final_obs"], "reward": step.reward}
 
     def update() -> dict[str, Tensor]:
         batch = (replay.sample_episodes if args.whole_episodes else replay.sample_sequences)(args.batch_size, length)
-        start = batch["hidden"][0] if half else hidden.new_zeros(args.batch_size, obs.shape[1], args.hidden_size)
+        start = batch["hidden"][0] if half else hidden.new_zeros(args.batch_size, agents, args.hidden_size)
         sequence = batch["obs"], batch["final_obs"], start, batch["done"]
         with run.autocast():
             values, next_values = policy.unroll(*sequence)
-            value = mixer(chosen(values, batch["action"], batch.get("alive")), state_of(batch))
+            value = mixer(chosen_if_alive(values, batch["action"], batch.get("alive")), state_of(batch))
         with torch.no_grad(), run.autocast():
             next_action = policy.best(next_values, batch.get("final_action_mask"))
             _, target_values = target_policy.unroll(*sequence)
-            next_own = chosen(target_values, next_action, batch.get("final_alive"))
+            next_own = chosen_if_alive(target_values, next_action, batch.get("final_alive"))
             next_value = target_mixer(next_own, state_of(batch, "final_"))
         target = td_target(args.reward_scale * batch["reward"], next_value, batch["terminated"], args.gamma)
         loss = (value - lambda_return(target, next_value, batch["done"], args.gamma * args.td_lambda)).square().mean()
@@ -352,27 +298,24 @@ def main(args: Args) -> dict[str, Any]:
         soft_update(target_mixer, mixer, args.tau)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    networks: dict[str, Any] = {"policy": policy, "mixer": mixer}
-    networks |= {"target_policy": target_policy, "target_mixer": target_mixer}
-    networks |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, episode={"hidden": hidden}, optimizer=optimizer, replay=replay, **networks)
+    networks = {"policy": policy, "mixer": mixer, "target_policy": target_policy, "target_mixer": target_mixer}
+    episode = {"hidden": hidden}
+    run.restore(stream, episode=episode, **networks, state_moments=state_moments, optimizer=optimizer, replay=replay)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 
     with run:
         while run.step < args.total_timesteps:
-            progress = run.step / args.total_timesteps
-            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, progress / args.exploration_fraction))
+            epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - progress))
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -14,17 +14,21 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, check_flags, launch
-from gpu_buffers.run.networks import Categorical, OutputLinear, StackedLinear, StackedOutputLinear, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run.networks import (
+    Categorical,
+    OutputLinear,
+    RunningMoments,
+    StackedLinear,
+    StackedOutputLinear,
+    soft_update,
+)
 
 
 @dataclass
@@ -40,31 +44,31 @@ class Args(RunArgs):
     num_envs: int = 32
     """environments stepped together"""
 
-    learning_rate: float = 3e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: flag.Discount = 0.99
     """discount factor"""
-    tau: float = 0.3
+    tau: flag.Fraction = 0.3
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 128
+    batch_size: flag.BatchSize = 128
     """transitions in each update"""
-    buffer_size: int = 1_000_000
+    buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: int = 2_048
+    learning_starts: flag.WarmUp = 2_048
     """environment steps before the first update"""
-    steps_per_update: float = 16
+    steps_per_update: flag.UpdatePeriod = 16
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
-    alpha: float = 0.2
+    alpha: flag.Positive = 0.2
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
-    target_entropy_scale: float = 0.8
+    target_entropy_scale: flag.Fraction = 0.8
     """the target entropy, as a share of the uniform policy's over the allowed actions"""
 
     log_interval: int = 4_000
@@ -72,52 +76,17 @@ class Args(RunArgs):
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
 
-    def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size buffer_size steps_per_update hidden_size alpha",
-            non_negative="learning_rate learning_starts",
-            fractions="gamma tau target_entropy_scale",
-        )
-
 
 PRESETS: dict[str, dict[str, Any]] = {}
 SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def stacked_critics(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
     first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
     last = StackedOutputLinear(critics, hidden, outputs)
@@ -130,13 +99,13 @@ class Policy(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, self.actions.size)
+        self.actor = relu_mlp(self.obs_size, args.hidden_size, self.actions.size)
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        return self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
 
     def masked(self, logits: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """Logits [batch, actions] that give a masked action no chance."""
@@ -151,7 +120,7 @@ class Policy(nn.Module):
         return self.actions(self.masked(self.actor(self.features(obs)), action_mask).argmax(1))
 
 
-def q_values(critics: nn.Sequential, features: Tensor) -> Tensor:
+def q_values_of_every_action(critics: nn.Sequential, features: Tensor) -> Tensor:
     """Both critics' values of every action, [2, actions, batch]."""
     return critics(features.T.expand(2, -1, -1))
 
@@ -161,10 +130,10 @@ def soft_value(log_probs: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
     return (log_probs.exp() * (values.amin(0) - alpha * log_probs)).sum(0)
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """Every tensor is [batch]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    return torch.where(terminated, reward, reward + gamma * next_value)
+    return torch.where(terminated, reward, reward + discount * next_value)
 
 
 def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
@@ -173,47 +142,38 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor 
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, as_floats=True)
 
-    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
-    critics = stacked_mlp(2, policy.obs_size + state_size, args.hidden_size, policy.actions.size).to(run.device)
+    policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
+    critic_inputs = policy.obs_size + stream.state_size
+    critics = stacked_critics(2, critic_inputs, args.hidden_size, policy.actions.size).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
-    masks = {name: info[name] for name in policy.extra_inputs}  # empty unless the environment masks actions
-    carried = masks | ({"state": info["state"]} if state_size else {})
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
-    obs = obs.float()
-    number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": number.long(), "reward": number, "next_obs": obs, "terminated": number.bool()}
-    example |= carried | {f"final_{name}": value for name, value in carried.items()}
+    example = stream.example(action=torch.zeros(args.num_envs, dtype=torch.int64), done=False)
     replay = ReplayBuffer(args.buffer_size, example, run.device)
 
     def critic_input(features: Tensor, state: Any) -> Tensor:
         """The actor's features, and after them any privileged readings."""
-        return torch.cat([features, state_moments.standardise(state, learn=False)], 1) if state_moments else features
+        return torch.cat([features, state_moments.standardise(state)], 1) if state_moments else features
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        now = stream.now()
         if state_moments:
-            state_moments.update(carried["state"].reshape(-1, state_size))
+            state_moments.update(now["state"].reshape(-1, stream.state_size))
         with run.autocast():
-            logits = policy.actor(policy.features(obs, learn_moments=True))
-        action = Categorical(policy.masked(torch.where(acts_randomly, 0.0, logits), **masks)).sample()
-        next_obs, reward, terminated, _, info = env.step(policy.actions(action))
-        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
-        replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, terminated=terminated)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"observation": final["next_obs"], **({"state": info["state"]} if state_size else {}), "reward": reward}
+            logits = policy.actor(policy.features(now["obs"], learn=True))
+        action = Categorical(policy.masked(torch.where(acts_randomly, 0.0, logits), now.get("action_mask"))).sample()
+        step = stream.step(policy.actions(action))
+        replay.add(**now, action=action, **step.transition(done=False))
+        return step.readings()
 
     def update() -> dict[str, Tensor]:
         batch, alpha = replay.sample(args.batch_size), log_alpha.detach().exp()
@@ -222,10 +182,10 @@ def main(args: Args) -> dict[str, Any]:
         next_seen, next_mask = critic_input(next_features, batch.get("final_state")), batch.get("final_action_mask")
         with torch.no_grad(), run.autocast():
             next_log_probs = policy.log_probs(next_features, next_mask)
-            next_value = soft_value(next_log_probs, q_values(target_critics, next_seen), alpha)
+            next_value = soft_value(next_log_probs, q_values_of_every_action(target_critics, next_seen), alpha)
         target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
         with run.autocast():
-            every_value, log_probs = q_values(critics, seen), policy.log_probs(features, mask)
+            every_value, log_probs = q_values_of_every_action(critics, seen), policy.log_probs(features, mask)
         value = every_value.gather(1, batch["action"].expand(2, 1, -1)).squeeze(1)
         critic_losses = (value - target).square().mean(1)
         # No weight belongs to both critics, so the gradient of the sum is each critic's gradient of its own loss.
@@ -245,28 +205,24 @@ def main(args: Args) -> dict[str, Any]:
             "losses/alpha": alpha,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
-    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
+    networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
+    optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    run.restore(stream, **networks, **optimizers, state_moments=state_moments, replay=replay)
 
-    collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
+    collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 
     with run:
         while run.step < args.total_timesteps:
             acts_randomly.fill_(run.step < args.learning_starts)
-            if args.anneal_lr:
-                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
-                actor_optimizer.learning_rate.fill_(learning_rate)
-                critic_optimizer.learning_rate.fill_(learning_rate)
+            for optimizer in optimizers.values() if args.anneal_lr else ():
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -16,18 +16,16 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-if __name__ == "__main__":
-    import gpu_algos.startup  # noqa: F401 (for signals that come while torch is imported)
-
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_algos.parts import Inputs, check_parts, find_part
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, check_flags, launch
-from gpu_buffers.run.networks import OutputLinear, StackedLinear, StackedOutputLinear, soft_update
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
 
 
 @dataclass
@@ -43,43 +41,43 @@ class Args(RunArgs):
     num_envs: int = 32
     """environments stepped together"""
 
-    learning_rate: float = 4e-3
+    learning_rate: flag.NonNegative = 4e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.98
+    gamma: flag.Discount = 0.98
     """discount factor"""
-    tau: float = 0.05
+    tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
-    batch_size: int = 128
+    batch_size: flag.BatchSize = 128
     """transitions in each update"""
-    buffer_size: int = 1_000_000
+    buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: int = 1_024
+    learning_starts: flag.WarmUp = 1_024
     """environment steps before the first update"""
-    steps_per_update: float = 8
+    steps_per_update: flag.UpdatePeriod = 8
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: int = 64
+    hidden_size: flag.Width = 64
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
-    alpha: float = 0.2
+    alpha: flag.Positive = 0.2
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
-    target_entropy_scale: float = 1.0
+    target_entropy_scale: flag.NonNegative = 1.0
     """the target entropy is minus this times the action's dimension, with actions scaled to -1 to 1"""
-    n_step: int = 1
+    n_step: flag.Count = 1
     """n of the n-step returns"""
     her: bool = False
     """hindsight replay: replace goals by ones reached later in the episode; needs an environment with goals"""
-    her_share: float = 0.8
+    her_share: flag.Fraction = 0.8
     """the share of a batch whose goals are replaced"""
-    bonus: str | None = None
+    bonus: flag.Part | None = None
     """a reward for novelty: rnd, icm, re3, e3b, pseudo-counts, ngu, ride and others, or my_file.py:MyPart"""
-    bonus_coef: float = 0.1
+    bonus_coef: flag.NonNegative = 0.1
     """weight of the bonus, after it is divided by its running standard deviation"""
-    bonus_fraction: float = 0.5
+    bonus_fraction: flag.Fraction = 0.5
     """fraction of the run over which --bonus-coef decays to 0; 0 keeps it constant"""
 
     log_interval: int = 4_000
@@ -88,12 +86,7 @@ class Args(RunArgs):
     """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="batch_size buffer_size steps_per_update hidden_size n_step alpha",
-            non_negative="learning_rate learning_starts target_entropy_scale bonus_coef",
-            fractions="gamma tau her_share bonus_fraction",
-        )
+        super().__post_init__()
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
         if self.her and self.n_step > 1:
@@ -103,71 +96,16 @@ class Args(RunArgs):
         check_parts(self)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "mujoco": {
-        "env_id": "envpool:HalfCheetah-v5",
-        "total_timesteps": 192_000,
-        "num_envs": 16,
-        "learning_rate": 2e-3,
-        "tau": 0.05,
-        "batch_size": 256,
-        "learning_starts": 10_000,
-        "steps_per_update": 6,
-        "hidden_size": 128,
-        "precision": "auto",
-        "eval_episodes": 20,
-    },
-    "mujoco-1m": {
-        "env_id": "envpool:HalfCheetah-v5",
-        "total_timesteps": 1_000_000,
-        "num_envs": 16,
-        "learning_rate": 1e-3,
-        "gamma": 0.99,
-        "tau": 0.02,
-        "batch_size": 256,
-        "learning_starts": 10_000,
-        "hidden_size": 192,
-        "precision": "auto",
-        "eval_interval": 0,
-        "eval_episodes": 20,
-    },
-}
+PRESETS = task_presets("sac_gpu")
 SUPPORTS = Supports(actions=(spaces.Box,))
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far. In float64, since a count passes float32's 2**24 in minutes."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-
-    def update(self, rows: Tensor) -> None:
-        share = rows.shape[0] / self.count.add_(rows.shape[0])
-        mean = rows.double().mean(0)
-        variance = (rows.double() - mean).square().mean(0)
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def scale(self, x: Tensor) -> Tensor:
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
-        return torch.where(x.isinf(), x, x.clamp(-10, 10))  # an infinity stays, to be reported
-
-    def standardise(self, rows: Tensor, learn: bool) -> Tensor:
-        rows = rows.reshape(-1, len(self.mean))
-        if learn:
-            self.update(rows)
-        return self.scale(rows.double() - self.mean)
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_mlp(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def stacked_critics(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
     first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
     last = StackedOutputLinear(critics, hidden, outputs)
@@ -182,12 +120,12 @@ class Policy(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
-        self.actor = mlp(self.obs_size, args.hidden_size, 2 * self.actions.size)
+        self.actor = relu_mlp(self.obs_size, args.hidden_size, 2 * self.actions.size)
 
-    def features(self, obs: Tensor, learn_moments: bool = False) -> Tensor:
+    def features(self, obs: Tensor, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them, [batch, obs_size]."""
         obs = obs.reshape(-1, self.obs_size)
-        return self.obs_moments.standardise(obs, learn_moments) if self.obs_moments else obs.float()
+        return self.obs_moments.standardise(obs, learn) if self.obs_moments else obs.float()
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.actions(action)
@@ -219,19 +157,19 @@ def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: 
     return torch.where(terminated, reward, reward + discount * next_value)
 
 
-def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: Tensor | float) -> Tensor:
     """Its gradient lowers the temperature while the entropy is above the target."""
     return log_alpha * (entropy.detach() - target_entropy)
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__, product_size=args.batch_size * args.hidden_size**2)
-    env = gpu_envs.make(args.env_id, args.num_envs, run.device, **args.env_kwargs)
-    obs, info = env.reset(seed=args.seed)
-    SUPPORTS.check(env, args.env_id)
+    run = Run(args, __file__)
+    args = run.args
+    stream = run.open(SUPPORTS, as_floats=True, goals=args.her)
 
-    policy, state_size = Policy(env, args).to(run.device), gpu_envs.state_size(env)
-    critics = stacked_mlp(2, policy.obs_size + state_size + policy.actions.size, args.hidden_size, 1).to(run.device)
+    policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
+    critic_inputs = policy.obs_size + stream.state_size + policy.actions.size
+    critics = stacked_critics(2, critic_inputs, args.hidden_size, 1).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
@@ -241,26 +179,16 @@ def main(args: Args) -> dict[str, Any]:
     bonus_moments, bonus_coef = RunningMoments(1).to(run.device), torch.tensor(args.bonus_coef, device=run.device)
     critic_optimizer = Adam([*critics.parameters(), *bonus_weights], args.learning_rate)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
-    state_moments = RunningMoments(state_size).to(run.device) if state_size else None
-    carried = {"state": info["state"]} if state_size else {}
     target_entropy = -args.target_entropy_scale * policy.actions.size
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
-    obs = obs.float()
-    number = obs.new_zeros(args.num_envs)
-    example = {"obs": obs, "action": obs.new_zeros(args.num_envs, policy.actions.size), "reward": number}
-    example |= {"next_obs": obs, "terminated": number.bool()} | ({"bonus": number} if bonus else {})
-    example |= carried | {f"final_{name}": value for name, value in carried.items()}
-    if args.her or args.n_step > 1:
-        example["done"] = number.bool()  # both follow an episode past one step, so they must know where it ends
-    judged = ["goal_info"] if args.her and "goal_info" in info and not run.began_in_release else []
-    example |= {name: info[name] for name in judged}  # what a reward depends on besides the goals
-    if not args.her:
-        replay = ReplayBuffer(args.buffer_size, example, run.device)
-    elif env.goals:
-        replay = HindsightReplayBuffer(args.buffer_size, example, run.device, **vars(env.goals))
+    spans = args.her or args.n_step > 1  # both follow an episode past one step, so they must know where it ends
+    example = stream.example(torch.zeros(args.num_envs, policy.actions.size), done=spans)
+    example |= {"bonus": example["reward"]} if bonus else {}
+    if args.her:
+        replay: ReplayBuffer = HindsightReplayBuffer(args.buffer_size, example, run.device, **vars(stream.env.goals))
     else:
-        raise RunError(f"--her needs an environment that declares its goals, such as reach. {args.env_id} does not.")
+        replay = ReplayBuffer(args.buffer_size, example, run.device)
 
     def sample() -> dict[str, Tensor]:
         if isinstance(replay, HindsightReplayBuffer):
@@ -271,31 +199,25 @@ def main(args: Args) -> dict[str, Any]:
 
     def critic_input(features: Tensor, state: Any) -> Tensor:
         """The actor's features, and after them any privileged readings."""
-        return torch.cat([features, state_moments.standardise(state, learn=False)], 1) if state_moments else features
+        return torch.cat([features, state_moments.standardise(state)], 1) if state_moments else features
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
+        now = stream.now()
         if state_moments:
-            state_moments.update(carried["state"].reshape(-1, state_size))
-        features = policy.features(obs, learn_moments=True)
+            state_moments.update(now["state"].reshape(-1, stream.state_size))
+        features = policy.features(now["obs"], learn=True)
         with run.autocast():
             action, _ = squashed_gaussian(policy.actor(features))
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
-        next_obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-        ends = {"terminated": terminated}
-        if "done" in example:
-            ends["done"] = terminated | truncated
-        final = {"next_obs": info["final_obs"].float()} | {f"final_{name}": info[f"final_{name}"] for name in carried}
-        final |= {name: info[name] for name in judged}
+        step = stream.step(policy.to_env(action))
+        transition = step.transition(done=spans)
         if bonus:
-            step = features, action.view(-1, *policy.actions.shape), policy.features(info["final_obs"])
-            final["bonus"] = bonus.reward(*step, terminated | truncated)
-            bonus_moments.update(final["bonus"])
-        replay.add(obs=obs, **carried, action=action, reward=reward.float(), **final, **ends)
-        obs.copy_(next_obs)
-        for name, value in carried.items():
-            value.copy_(info[name])
-        return {"action": action, "observation": info["final_obs"], **carried, "reward": reward}
+            taken = features, action.view(-1, *policy.actions.shape), policy.features(step.final["obs"])
+            transition["bonus"] = bonus.reward(*taken, step.done)
+            bonus_moments.update(transition["bonus"])
+        replay.add(**now, action=action, **transition)
+        return {"action": action, **step.readings()}
 
     def update() -> dict[str, Tensor]:
         batch, alpha = sample(), log_alpha.detach().exp()
@@ -334,32 +256,29 @@ def main(args: Args) -> dict[str, Any]:
             "losses/alpha": alpha,
         }
 
-    evaluate = gpu_envs.evaluator(policy, args.env_id, args.eval_episodes, run.device, args.env_kwargs, run.accelerate)
-    parts: dict[str, Any] = {"critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
-    parts |= {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"state_moments": state_moments} if state_moments else {}
-    parts |= {"bonus": bonus, "bonus_moments": bonus_moments} if bonus else {}
-    run.restore(env, obs, info=carried, policy=policy, replay=replay, **parts)
+    networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
+    optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
+    for_bonus = {"bonus": bonus, "bonus_moments": bonus_moments} if bonus else {}
+    run.restore(stream, **networks, **optimizers, **for_bonus, state_moments=state_moments, replay=replay)
 
-    collect_fast = run.accelerate(collect, capturable=env.capturable)
-    update_fast = run.accelerate(update, capturable=env.capturable or not args.her)  # relabelling asks the environment
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
+    # Relabelling asks the environment for rewards.
+    update_fast = run.accelerate(update, capturable=stream.env.capturable or not args.her)
 
     with run:
         while run.step < args.total_timesteps:
             acts_randomly.fill_(run.step < args.learning_starts)
-            if args.anneal_lr:
-                learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
-                actor_optimizer.learning_rate.fill_(learning_rate)
-                critic_optimizer.learning_rate.fill_(learning_rate)
+            for optimizer in optimizers.values() if args.anneal_lr else ():
+                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
             if bonus and args.bonus_fraction:
-                bonus_coef.fill_(args.bonus_coef * max(0, 1 - run.step / args.total_timesteps / args.bonus_fraction))
+                bonus_coef.fill_(args.bonus_coef * max(0, 1 - run.progress / args.bonus_fraction))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())
-            run.end_iteration(evaluate)
-        return run.finish(evaluate)
+            run.end_iteration()
+        return run.finish()
 
 
 if __name__ == "__main__":

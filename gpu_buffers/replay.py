@@ -162,16 +162,20 @@ class ReplayBuffer(StepStore):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved, own = (state["capacity"], state["fields"]), (self.capacity, self._describe_fields())
+        saved, own = (state["capacity"], sorted(state["fields"])), (self.capacity, sorted(self._describe_fields()))
         # Shared values have a ring of their own, so ones that were saved rounded can go on unrounded.
-        unrounded = [(*field[:3], field[2], field[4]) if field[4] else field for field in state["fields"]]
+        unrounded = [(*field[:3], field[2], field[4]) if field[4] else field for field in saved[1]]
         if own not in (saved, (state["capacity"], unrounded)):
             raise ValueError(f"The saved buffer's capacity and fields are {saved}, but this one's are {own}.")
         self._added.fill_(state["added"])
         self._oldest.fill_(state["oldest"])
         self._empty, self._whole_steps = state["added"] == 0, state["whole_steps"]
-        for dtype, block in self._blocks.items():
-            block[: state["added"]] = state["blocks"][str(dtype)]
+        # The example may list its fields in another order than it did. Slots come last.
+        stored, order = self._layout.unpack(self._blocks), [field[0] for field in state["fields"]]
+        names = [name for name in order if name in stored and name not in self._shared] + list(self._shared)
+        blocks = {dtype: state["blocks"][str(dtype)] for dtype in self._blocks}
+        for name, rows in RowLayout({name: stored[name] for name in names}).unpack(blocks).items():
+            stored[name][: len(rows)] = rows
         for name, shared in self._shared.items():
             shared.load_state_dict(state["shared"][name])
 

@@ -1,4 +1,4 @@
-"""A script imports this before torch, whose import takes seconds, so that a signal in that time does no harm.
+"""A script may import this before torch, whose import takes seconds, so that a signal in that time does no harm.
 
 There is nothing to save yet. So Ctrl-C ends the process at once, with no traceback, and SIGUSR1 is ignored.
 `launch` takes over from here. This is not in `gpu_buffers.run`, since importing that imports torch.
@@ -6,10 +6,6 @@ There is nothing to save yet. So Ctrl-C ends the process at once, with no traceb
 
 import signal
 import threading
-import time
-
-STARTED = time.perf_counter() - time.thread_time()
-"""When Python started. The process may be far older, as a shell that did other work before its `exec`."""
 
 if threading.current_thread() is threading.main_thread():
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -1,4 +1,4 @@
-"""Mechanics that no paper describes: flags, logs, checkpoints, compilation and capture."""
+"""`Run`, which joins the mechanics that no paper describes, and the names that scripts import."""
 
 from .execution import accelerate
 from .language import LanguageModel
@@ -11,10 +11,13 @@ from .parallel.lookahead import Lookahead
 from .parallel.ranks import Ranks
 from .precision_checks import half_if_it_fits, warn_if_unscaled
 from .run import Run
+from .startup import flag
 from .startup.args import RunArgs
-from .startup.parsing import check_flags, parse_args
+from .startup.flag import check_flags
+from .startup.parsing import parse_args
 from .startup.process import launch
 from .startup.supports import Supports
+from .stream import PoolStream, Step, Stream
 from .team_check import TeamCheck
 
 __all__ = [
@@ -25,15 +28,19 @@ __all__ = [
     "ImageReader",
     "LanguageModel",
     "Lookahead",
+    "PoolStream",
     "Ranks",
     "Run",
     "RunArgs",
     "RunError",
     "StackCheck",
+    "Step",
+    "Stream",
     "Supports",
     "TeamCheck",
     "accelerate",
     "check_flags",
+    "flag",
     "half_if_it_fits",
     "launch",
     "parse_args",

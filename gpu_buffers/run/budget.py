@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from .networks.adam import Adam
+from .startup.flag import Role, Roles, spell
 
 
-def budget_warning(args: Any) -> str | None:
-    """For a script with --learning-starts, which from then on updates at each multiple of --steps-per-update."""
-    if (starts := getattr(args, "learning_starts", None)) is None:
+def budget_warning(roles: Roles) -> str | None:
+    """For a script with a `WarmUp`, which from then on updates at each multiple of its `UpdatePeriod`."""
+    args, starts = roles.args, roles.value(Role.WARM_UP)
+    if starts is None:
         return None
 
     def iteration_reaching(step: float) -> int:
@@ -19,10 +21,10 @@ def budget_warning(args: Any) -> str | None:
         return max(math.ceil(step / args.num_envs), 1) * args.num_envs
 
     first, last = iteration_reaching(starts), iteration_reaching(args.total_timesteps)
-    flags = f"--learning-starts {starts}"
-    if period := getattr(args, "steps_per_update", 0):
-        flags += f" or --steps-per-update {period:g}" * (first <= last)
-        period *= getattr(args, "policy_frequency", 1)
+    flags = f"{spell(roles.names(Role.WARM_UP)[0])} {starts}"
+    if period := roles.value(Role.UPDATE_PERIOD):
+        flags += f" or {spell(roles.names(Role.UPDATE_PERIOD)[0])} {period:g}" * (first <= last)
+        period *= roles.value(Role.UPDATE_DELAY, 1)
         first = iteration_reaching((math.floor((first - args.num_envs) / period) + 1) * period)
     if first <= last:
         return None

@@ -23,12 +23,10 @@ RECORDED = ("capture", "graph")
 LONG_EVALUATION = 10_000
 
 
-def accelerate(
-    function: Callable[[], T], execution: str, device: torch.device, calls: int = 1, unroll: bool = False
-) -> Callable[[], T]:
+def accelerate(function: Callable[[], T], execution: str, device: torch.device, calls: int = 1) -> Callable[[], T]:
     """Wrap a closure that keeps everything that changes in tensors, and updates them in place.
 
-    The result calls it `calls` times, and returns the last outputs. `unroll` has no effect.
+    The result calls it `calls` times, and returns the last outputs.
     """
     if execution not in ("eager", "compile", *RECORDED):
         raise ValueError(f"execution must be eager, capture, graph or compile, not {execution!r}.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .messages.errors import RunError, notify
+from .startup.flag import Role, Roles, spell
 
 # A reading's range must span this many of the steps between the numbers that are stored.
 FEWEST_STEPS = 16
@@ -60,10 +61,11 @@ def warn_if_unscaled(readings: Mapping[str, Tensor], remedy: str) -> None:
 class StorageCheck:
     """Judges what the buffers among a run's parts have stored in a narrow float. It reads from the device."""
 
-    def __init__(self, parts: Mapping[str, Any], args: Any, step: int) -> None:
+    def __init__(self, parts: Mapping[str, Any], roles: Roles, step: int) -> None:
         self.fields = [each for part in parts.values() for each in getattr(part, "rounded", {}).items()]
-        self.judge_from = step + STEPS_BEFORE_JUDGING * args.num_envs
-        self.remedy = "add --no-buffer-in-half" if hasattr(args, "buffer_in_half") else "take it out of storage_dtypes"
+        self.judge_from = step + STEPS_BEFORE_JUDGING * roles.args.num_envs
+        switch = roles.name(Role.HALF_STORAGE)
+        self.remedy = f"add {spell(f'no_{switch}')}" if switch else "take it out of storage_dtypes"
 
     def __call__(self, step: int) -> None:
         """An overflow stops the run, and so does a reading whose changes are rounded away."""

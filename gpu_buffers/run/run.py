@@ -1,11 +1,12 @@
 """The bookkeeping around a script's loop. The script calls it; it never calls the script's loop."""
 
 import contextlib
+import copy
 import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -22,26 +23,27 @@ from .logs.logger import Logger
 from .logs.metrics import CallHistory, Diverged, PendingMetrics, mean_of
 from .logs.trackers import require_installed
 from .messages.errors import RunError, notify
-from .messages.redaction import redacted, without_literals
+from .messages.redaction import redacted
+from .opening import RunFolder
 from .parallel.members import Members
 from .parallel.rank_group import RankGroup
 from .parallel.ranks import Ranks
 from .precision_checks import StorageCheck
-from .sources import inputs, ledger, part_files
 from .startup import hardware
-from .startup.args import RunArgs
-from .startup.parsing import check_flags, check_numbers
+from .startup.flag import Roles, check_flags, check_ranges, declared_roles
+from .startup.parsing import check_numbers
 from .startup.process import start_time, was_launched
 from .startup.randomness import keeping_random_state, seed_everything
 from .startup.sizes import SizeCheck, Sizes
+from .startup.supports import Supports
 from .stopping.signals import Signals
 from .stopping.simulator_faults import close_or_warn, refusal_of_exit
-from .store import folder, history, settings
+from .store import folder, upgrade
 from .store.checkpoint import Checkpointer, require_host_memory
 from .store.export import Exporter
 from .store.init_from import start_from_parent
 from .store.kept_policies import KeptPolicies
-from .store.upgrade import kwargs_to_resume
+from .stream import PoolStream, Stream, with_known
 from .unsaved import UnsavedWatch
 
 T = TypeVar("T")
@@ -61,6 +63,7 @@ LONG_EPISODE = 1000
 def check_common_flags(args: Any) -> None:
     positive = "total_timesteps num_envs log_interval eval_episodes"
     check_flags(args, positive=positive, non_negative="eval_interval checkpoint_seconds")
+    check_ranges(args)
     check_numbers(*Sizes.of(args))
     if not 0 <= args.seed <= MAX_SEED:
         raise RunError(f"--seed must be from 0 to {MAX_SEED}, not {args.seed}.")
@@ -70,8 +73,8 @@ def check_common_flags(args: Any) -> None:
 class Run:
     """Seeds everything and picks the device; later it keeps the run folder, the logs and the checkpoints.
 
-    `compile_pays` counts only if `args` is no `RunArgs`: `--execution auto` on a CPU is then compile, or else eager.
     `product_size`, the multiplications in an update's typical matrix product, picks the CPU library that does them.
+    By default it follows from the flags.
     `members` makes it a population, with the flags that are each member's own. Each member has an equal stretch of the
     environments, `step` counts one member's steps, and `evaluate` gives each member's.
     `distributed` says that the script uses `ranks`, so that torchrun may start several of it.
@@ -82,14 +85,20 @@ class Run:
         args: Any,
         script: str | Path,
         *,
-        compile_pays: bool = False,
-        product_size: float = math.inf,
+        product_size: float | None = None,
         members: Sequence[Mapping[str, Any]] = (),
         distributed: bool = False,
     ) -> None:
+        upgrade.require_run_args(args)
         redacted(vars(args))
         check_common_flags(args)
-        self._chunks = ChunkDiscount(args)
+        self._cleanup, self._given = contextlib.ExitStack(), args
+        if declared := declared_roles(args):
+            args = copy.copy(args)
+        else:
+            self._cleanup.callback(upgrade.borrow(args))
+        self._args, self._roles = args, Roles(args, declared or upgrade.ROLES_BY_NAME)
+        self._chunks = ChunkDiscount(self._roles)
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
         if not (group.alone or distributed):
@@ -97,44 +106,45 @@ class Run:
             raise RunError(f"{Path(script).name} is one process: torchrun is for {others}.")
         self.device = hardware.choose_device(group.local_device(args.device))
         group.connect(self.device)
-        on_cpu, on_cuda = "graph", hardware.mode_for_length(args)
-        if not isinstance(args, RunArgs):  # such a script may rely on its closures' Python running at every call
-            on_cpu, on_cuda = "compile" if compile_pays else "eager", "graph" if group.alone else "compile"
-        self.execution = hardware.choose_execution(args.execution, self.device, on_cpu, on_cuda)
+        self.execution = hardware.choose_execution(args.execution, self.device, hardware.mode_for_length(self._roles))
         self.precision = hardware.choose_precision(args.precision, self.device)
         self._sizes = SizeCheck(args, self.device, self.precision, self.ranks.count)
-        self._choose_products = functools.partial(hardware.choose_products, self.device, product_size)
-        self._choose_products()
-        self._args, self._script = args, Path(script)
-        self._source = without_literals(self._script.read_bytes(), vars(args))
-        self._part_sources = {flag: path.read_bytes() for flag, path in part_files.files_of(args).items()}
-        name = args.run_dir or folder.new_folder_name(self._script.stem, args.env_id, args.seed)
-        self.folder = Path(group.gather(name)[0])
-        self._inputs = inputs.Inputs(self.folder)
-        for file in (self._script, *part_files.files_of(args).values()):
-            self._inputs.follow(file, "script", apart=True)
-        if kept := group.on_first_rank(lambda: kwargs_to_resume(self.folder)):
-            args.env_kwargs = {**getattr(args, "env_kwargs", {}), **kept}
-        self.began_in_release = bool(kept)
-        """Whether it resumes a folder of version 0.1, whose checkpoint lacks what scripts have stored since."""
+        self._product_size = product_size
+        hardware.choose_products(self.device, product_size or math.inf)
+        self._members = Members(members) if members else None
+        self._record = RunFolder(self._roles, Path(script), group, self._members)
+        self.folder = self._record.path
+        self.began_in_release = bool(kept := group.on_first_rank(lambda: upgrade.kwargs_to_resume(self.folder)))
+        if kept:
+            args.env_kwargs = {**args.env_kwargs, **kept}
+        if kept and declared:
+            vars(args).update(group.on_first_rank(lambda: upgrade.flags_to_resume(self.folder, args)))
         self._clock = Clock(start_time(), self.device)
         self._pending = PendingMetrics(self.device)
-        self._members = Members(members) if members else None
         self._accelerator = Accelerator(self._clock, group, args.execution != "auto", self._fall_back_to_capture)
         self._checkpointer = Checkpointer(self.folder, self.device, group)
         self._logger = Logger(self._pending, self._members, self._clock, group)
         self._exporter = Exporter(self.folder, self._members, self._clock)
-        self._kept = KeptPolicies(self.folder, self._members, getattr(args, "keep_checkpoints", False))
+        self._kept = KeptPolicies(self.folder, self._members, args.keep_checkpoints)
         self._unsaved = UnsavedWatch(lambda: self._checkpointer.named, group.notify)
         self._signals = Signals(self._describe_checkpoint)
-        self._cleanup = contextlib.ExitStack()
         self._step = self._iteration_began = 0
         self._env: Any = None
-        self._owns_folder = False
-        self._earlier_inputs: inputs.Files = {}
+        self._evaluator: Callable[[], Any] | None = None
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
         seed_everything(self.ranks.seed)
+
+    @property
+    def args(self) -> Any:
+        """The run's own copy of the flags, with whatever it settles. The script goes on with these."""
+        self._given = self._args
+        return self._args
+
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is used up, for schedules."""
+        return self._step / self._args.total_timesteps
 
     @property
     def step(self) -> int:
@@ -145,46 +155,73 @@ class Run:
     def step(self, step: int) -> None:
         self._step += (step - self._step) * getattr(self._env, "action_chunk", 1)
 
+    def open(
+        self,
+        supports: Supports,
+        *,
+        env_defaults: Mapping[str, Any] | None = None,
+        as_floats: bool = False,
+        goals: bool = False,
+        lacks_encoder: bool = False,
+        **options: Any,
+    ) -> Stream:
+        """Make, seed, reset and check this rank's environments. Further keywords, such as `stagger`, go to `reset`.
+
+        `env_defaults` are arguments for an environment that takes them, unless the user gives others. `as_floats` makes
+        observations float32. `goals` is for hindsight replay, and `lacks_encoder` as in `Supports.check`.
+        """
+        args, copies = self._args, len(self._members.names) if self._members else 1
+        kwargs = with_known(env_defaults or {}, args.env_id, args.env_kwargs)
+        stream = Stream(args.env_id, kwargs, self.device, self._prepare_stream(supports))
+        count = copies * self.ranks.share("num_envs")
+        stream._start(count, self.ranks.seed, supports, options, as_floats, goals, lacks_encoder)
+        return stream
+
+    def open_pool(self, supports: Supports, **limits: Any) -> PoolStream:
+        """As `open`, for environments that step at their own pace. `limits` are those of `gpu_envs.make_async`."""
+        stream = PoolStream(self._args.env_id, self._args.env_kwargs, self.device, self._prepare_stream(supports))
+        stream.limits = limits
+        stream._start(self._args.num_envs, self.ranks.seed, supports, {})
+        return stream
+
+    def settle(self, name: str, rule: Callable[[], Any]) -> None:
+        """If that flag is None, set it in `args`: as the stored run or its parent had it, or else by the `rule`."""
+
+        def value() -> Any:
+            return rule() if (stored := self._record.stored_flags()) is None else stored.get(name) or False
+
+        if getattr(self._args, name) is None:
+            setattr(self._args, name, self._group.on_first_rank(value))
+
     def restore(
         self,
         env: Any,
-        obs: Tensor | None,
-        info: Mapping[str, Tensor] | None = None,
-        episode: Mapping[str, Tensor] | None = None,
+        obs: Tensor | Any = None,
+        info: Mapping[str, Tensor] | Any = None,
+        episode: Mapping[str, Tensor] | Any = None,
         **parts: Any,
     ) -> None:
         """Name everything that a checkpoint must hold, open the run folder, and resume if it has a checkpoint.
 
-        A part is a tensor, or has `state_dict` and `load_state_dict`. The one named `policy` is what gets exported.
-        `info` has the entries that the script carries along with `obs`, and `episode` tensors that start each episode
-        as zeros. Where episodes must restart, these follow them. Every rank starts with the first one's modules.
-        A text environment has no `obs`.
+        A part is a tensor, has `state_dict` and `load_state_dict`, or is None. The one named `policy` is what gets
+        exported. `episode` has tensors that start each episode as zeros. All ranks start with the first one's modules.
+        `env` is a `Stream`, and the policy is then evaluated in new copies of its environment. Or it is an environment,
+        with the `obs` and the entries of `info` that the script carries along. A text environment has no `obs`.
         """
         if "policy" not in parts:
             raise TypeError("restore() needs policy=, the module to export.")
-        self._env, checkpointer = env, self._checkpointer
+        if isinstance(stream := env, Stream):
+            self._evaluator = self._evaluator_for(stream, parts["policy"])
+            env, info = stream.env, dict(stream._current)
+            obs = info.pop("obs")
+        self._env = env
         self._chunks.confirm(env)
+        if vars(self._given) != vars(self._args):
+            raise RunError("This run has settled some of the flags: after making the Run, write `args = run.args`.")
         obs = torch.zeros(self._args.num_envs, 0) if obs is None else obs
         parts |= {"members": self._members} if self._members else {}
-        checkpointer.register(env, obs, info, episode, parts)
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._inputs.close)
-            cleanup.callback(close_or_warn, env)
-            self._sizes.finish(env, obs)
-            if self.device.type != "cpu":
-                require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
-            self._group.broadcast_modules(checkpointer.modules)
-            agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
-            self._result, checkpointer.saved_step, self.execution, self.precision = agreed
-            self._choose_products()  # again, since a simulator may have set torch's switches as it was made
-            if self._result:
-                self._step = self._result["env_steps"]
-            elif checkpointer.saved_step is not None and not self.ranks.first:
-                self._load()
-            elif checkpointer.saved_step is None and getattr(self._args, "init_from", None):
-                self._group.broadcast_modules(checkpointer.modules)
-            self._check_storage = StorageCheck(parts, self._args, self.step)
-            self._cleanup = cleanup.pop_all()
+        self._checkpointer.register(env, obs, info, episode, parts)
+        self._open(obs, parts)
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
         """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
@@ -226,7 +263,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._cleanup.enter_context(self._signals.installed(with_sentinel=was_launched()))
-        if not self._result and (warning := budget_warning(self._args)):
+        if not self._result and (warning := budget_warning(self._roles)):
             self._group.notify(warning)
         if self._env and self._env.max_episode_steps is None and self.ranks.first:
             self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
@@ -274,8 +311,11 @@ class Run:
         if self._members:
             self._members.add(values)
 
-    def end_iteration(self, evaluate: Callable[[], Any]) -> None:
-        """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it."""
+    def end_iteration(self, evaluate: Callable[[], Any] | None = None) -> None:
+        """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it.
+
+        `evaluate` takes the place of a stream's own evaluation.
+        """
         if not self._iteration_began:
             self._checkpointer.require_whole()
         if self.crossed(self._args.eval_interval):
@@ -294,7 +334,7 @@ class Run:
             if stop:
                 self._stop(stop, f"saved step {self.step:,}")
 
-    def finish(self, evaluate: Callable[[], Any]) -> dict[str, Any]:
+    def finish(self, evaluate: Callable[[], Any] | None = None) -> dict[str, Any]:
         """Write the last checkpoint and policy.pt2, evaluate, and write result.json, which marks the run's end."""
         if self._result:
             self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
@@ -325,53 +365,64 @@ class Run:
 
     def _fall_back_to_capture(self) -> None:
         self.execution = "capture"
-        if self._owns_folder:
-            self._config["resolved"]["execution"] = self.execution
-            folder.write_json(self.folder / folder.CONFIG, self._config)
+        self._record.note_execution(self.execution)
 
-    def _record_inputs(self) -> None:
-        """A simulator may open a file at any step, or only to be evaluated."""
-        files = inputs.merged(self._earlier_inputs, self._inputs.gathered())
-        if self._owns_folder and files != self._config[inputs.KEY]:
-            self._config[inputs.KEY] = files
-            folder.write_json(self.folder / folder.CONFIG, self._config)
+    def _prepare_stream(self, supports: Supports) -> set[str]:
+        """Returns what the stream must do without."""
+        if not (self._product_size or self._members or supports.images or supports.agents != "one agent"):
+            self._product_size = hardware.update_size(self._roles)
+            hardware.choose_products(self.device, self._product_size)
+        return self._group.on_first_rank(lambda: upgrade.not_stored(self.folder) if self.began_in_release else set())
+
+    def _evaluator_for(self, stream: Stream, policy: Any) -> Callable[[], Any]:
+        if not (members := self._members):
+            return stream._evaluator(policy, self._args.eval_episodes, self.accelerate)
+        score = stream._evaluator(member := policy.member(0), self._args.eval_episodes, self.accelerate)
+
+        def evaluate_each() -> Iterator[Any]:
+            for number in range(len(members.names)):
+                member.load_state_dict(policy.member(number).state_dict())
+                yield score()
+
+        return evaluate_each
+
+    def _open(self, obs: Tensor, parts: Mapping[str, Any]) -> None:
+        checkpointer = self._checkpointer
+        with self._cleanup as cleanup:
+            cleanup.callback(self._record.inputs.close)
+            cleanup.callback(close_or_warn, self._env)
+            self._sizes.finish(self._env, obs)
+            if self.device.type != "cpu":
+                require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
+            self._group.broadcast_modules(checkpointer.modules)
+            agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
+            self._result, checkpointer.saved_step, self.execution, self.precision = agreed
+            # Again, since a simulator may have set torch's switches as it was made.
+            hardware.choose_products(self.device, self._product_size or math.inf)
+            if self._result:
+                self._step = self._result["env_steps"]
+            elif checkpointer.saved_step is not None and not self.ranks.first:
+                self._load()
+            elif checkpointer.saved_step is None and self._args.init_from:
+                self._group.broadcast_modules(checkpointer.modules)
+            self._check_storage = StorageCheck(parts, self._roles, self.step)
+            self._cleanup = cleanup.pop_all()
 
     def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
         """Returns what all ranks must agree on: any result, the checkpoint's step, the execution and the precision."""
-        cleanup.callback(folder.claim(self.folder).release)
-        config = settings.make_config(self._args, self._env, self._script, self._source)
-        config |= part_files.describe(self._part_sources)
-        self._inputs.follow_simulator(self._args.env_id, self._env.kwargs, self._env.source_file)
-        config[inputs.KEY] = self._inputs.gathered()
-        config |= {"members": self._members.names} if self._members else {}
-        config |= {} if self._group.alone else {"ranks": self.ranks.count}
-        old = None
-        if (self.folder / folder.CONFIG).exists():
-            old = settings.without_secrets(folder.read_config(self.folder))
-        for name in self._members.names if self._members and not old else ():
-            folder.require_no_stray_files(self.folder / name, "--run-dir", with_config=True)
-        if old:
-            settings.require_same_run(self.folder, old, config)
-            self._result = folder.finished_result(self.folder, self._args.total_timesteps)
+        record, checkpointer = self._record, self._checkpointer
+        self._result = record.claim(self._env, cleanup)
         if not self._result:
-            metrics_bytes = self._resume(old) if old else 0
-            if getattr(self._args, "init_from", None) and self._checkpointer.saved_step is None:
-                parts = self._checkpointer.parts
-                config["origin"] = start_from_parent(self.folder, self._args, self._env, parts, restarts=bool(old))
+            metrics_bytes = self._resume(record.old) if record.old else 0
+            if self._args.init_from and checkpointer.saved_step is None:
+                origin = start_from_parent(self.folder, self._args, self._env, checkpointer.parts, bool(record.old))
+                record.config["origin"] = origin
             self._kept.open(self.step)
-            config["resolved"] = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
-            config["history"] = history.continued(self.folder, old, config, self.step) if old else []
-            if old and self.step:  # those that it opened late, and may not open again
-                changed = settings.changed_inputs(old, config)
-                self._earlier_inputs = {name: x for name, x in inputs.files_of(old).items() if name not in changed}
-                config[inputs.KEY] = inputs.merged(self._earlier_inputs, config[inputs.KEY])
-            settings.write_config(self.folder, config, old, self._source)
-            ledger.remember(*self._inputs.code())
-            part_files.write_copies(self.folder, self._part_sources)
-            self._owns_folder, self._config = True, config
-            self._logger.open(self.folder, config, self.step, metrics_bytes)
+            resolved = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
+            record.write(self.step, resolved)
+            self._logger.open(self.folder, record.config, self.step, metrics_bytes)
             cleanup.callback(lambda: self._logger.close(self._result))
-        return self._result, self._checkpointer.saved_step, self.execution, self.precision
+        return self._result, checkpointer.saved_step, self.execution, self.precision
 
     def _resume(self, old: Mapping[str, Any]) -> int:
         """Load the checkpoint, if there is one, and return how many bytes of metrics it vouches for."""
@@ -401,7 +452,7 @@ class Run:
 
     def _save(self) -> None:
         self._check_storage(self.step)
-        self._record_inputs()
+        self._record.note_inputs()
         rows = self._logger.sync()
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, **self._accelerator.state_dict()}
         with self._signals.writing():
@@ -409,8 +460,10 @@ class Run:
             if self.ranks.first and self._kept.keep_all:
                 self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step))
 
-    def _evaluate(self, evaluate: Callable[[], Any]) -> list[dict[str, float]]:
+    def _evaluate(self, given: Callable[[], Any] | None) -> list[dict[str, float]]:
         """One summary, or one for each member. None at all if a signal has stopped it."""
+        if not (evaluate := given or self._evaluator):
+            raise TypeError("Give restore() a Stream, or give end_iteration() and finish() a function that evaluates.")
         self._pending.read()  # if training has diverged, name the cause rather than a bad score
         evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
         steps = evaluations * (self._env.max_episode_steps or 0)
@@ -439,7 +492,7 @@ class Run:
             )
             self._first_episode_due = math.inf
 
-    def _export(self, evaluate: Callable[[], Any]) -> dict[str, Any] | None:
+    def _export(self, evaluate: Callable[[], Any] | None) -> dict[str, Any] | None:
         """The policy comes first, so that no trouble in the evaluation costs it."""
         parts = self._checkpointer.parts
         with self._signals.writing():
@@ -449,7 +502,7 @@ class Run:
         except (Exception, SystemExit):
             notify(f"The final evaluation failed. The policy is in {self.folder}, and the same command scores it.")
             raise
-        self._record_inputs()
+        self._record.note_inputs()
         if self._members:
             self._exporter.write_member_configs(self._members)
         return self._exporter.write_result(self.step, count_updates(parts), scores) if scores else None

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,8 @@ from .messages.errors import RunError, notify
 from .run import Run
 from .startup.randomness import keeping_random_state
 from .stopping.simulator_faults import close_or_warn
-from .store.folder import CHECKPOINT, CONFIG, read_config
+from .store.folder import CHECKPOINT
+from .stream import Stream
 
 # Independent stretches of play. To see a final reward, one goes on to the end of an episode.
 STRETCHES, FEWEST_STEPS, MOST_STEPS = 32, 64, 1000
@@ -35,10 +34,12 @@ class Play(NamedTuple):
 
 
 class TeamCheck:
-    """`make(num_envs)` gives new copies of `env`, which is left as it is. Every seed of a run gets the same answers."""
+    """It plays in new copies, and leaves the stream's as they are. Every seed of a run gets the same answers."""
 
-    def __init__(self, run: Run, env: Any, make: Callable[[int], Any]) -> None:
-        self.run, self.env, self.make, self.agents = run, env, make, env.agents
+    def __init__(self, run: Run, stream: Stream) -> None:
+        self.run, self.make = run, stream._make
+        self.env: Any = stream.env
+        self.agents = self.env.agents
         kinds = list(zip(self.agents.teams, self.agents.obs_sizes, self.agents.action_sizes, strict=True))
         self.kinds = [[i for i, own in enumerate(kinds) if own == kind][:MOST_AGENTS] for kind in dict.fromkeys(kinds)]
 
@@ -62,28 +63,17 @@ class TeamCheck:
         self.run._group.on_first_rank(check)
 
     def needs_ids(self) -> bool:
-        """Whether agents that share weights must be told their index. A stored run, or a parent, keeps its answer."""
-
-        def decide() -> bool:
-            args = self.run._args
-            parent = (getattr(args, "init_from", None) or "").replace("{seed}", str(args.seed))
-            for folder in (self.run.folder, *map(Path, filter(None, [parent]))):
-                if (folder / CONFIG).exists():
-                    return bool(read_config(folder)["args"].get("agent_ids"))
-            if self.run.device.type == "meta" or all(len(kind) == 1 for kind in self.kinds):
-                return False
-            play, sizes = self.play(FEWEST_STEPS), [len(kind) for kind in self.kinds]
-            for kind, obs, action in zip(
-                self.kinds, play.obs.split(sizes, 2), play.action.split(sizes, 2), strict=True
-            ):
-                own = Play(obs, action, play.reward[: len(obs), :, kind])
-                if len(kind) > 1 and (see_the_same(obs) or have_roles(own)):
-                    cause = "see the same" if see_the_same(obs) else "are paid for different things"
-                    notify(f"Agents that share weights {cause}, so each is told its index, as with --agent-ids.")
-                    return True
+        """Whether agents that share weights must be told their index."""
+        if self.run.device.type == "meta" or all(len(kind) == 1 for kind in self.kinds):
             return False
-
-        return self.run._group.on_first_rank(decide)
+        play, sizes = self.play(FEWEST_STEPS), [len(kind) for kind in self.kinds]
+        for kind, obs, action in zip(self.kinds, play.obs.split(sizes, 2), play.action.split(sizes, 2), strict=True):
+            own = Play(obs, action, play.reward[: len(obs), :, kind])
+            if len(kind) > 1 and (see_the_same(obs) or have_roles(own)):
+                cause = "see the same" if see_the_same(obs) else "are paid for different things"
+                notify(f"Agents that share weights {cause}, so each is told its index, as with --agent-ids.")
+                return True
+        return False
 
     def play(self, most_steps: int) -> Play:
         count, generator = min(self.env.num_envs, STRETCHES), torch.Generator().manual_seed(0)

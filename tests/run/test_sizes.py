@@ -24,7 +24,8 @@ from gpu_benchmark import cli
 from gpu_buffers import memory as buffer_memory
 from gpu_buffers.run import Run, RunArgs, RunError
 from gpu_buffers.run.startup import sizes
-from gpu_buffers.run.startup.parsing import spell, with_integers
+from gpu_buffers.run.startup.flag import spell
+from gpu_buffers.run.startup.parsing import with_integers
 from gpu_buffers.run.startup.sizes import NOT_A_SIZE, Sizes, explaining_sizes
 from gpu_envs import memory
 from gpu_envs.checking.checks import random_actions

@@ -127,9 +127,6 @@ class PendingMetrics:
         return {name: total / count for name, (total, count) in totals.items()}
 
 
-Readings, Waiting = PendingMetrics, PendingValues  # their released names
-
-
 def mean_of(summaries: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Over the summaries that are not empty. Whole numbers that all agree stay whole."""
     return weighted_mean_of(summaries, [1] * len(summaries))

@@ -2,14 +2,19 @@
 
 from .distributions import Categorical, Normal, gumbel_noise
 from .layers import OutputLinear, StackedLinear, StackedOutputLinear, join
+from .moments import AgentMoments, RunningMoments, StackedMoments, TeamMoments
 from .updates import clip_gradients, soft_update
 
 __all__ = [
+    "AgentMoments",
     "Categorical",
     "Normal",
     "OutputLinear",
+    "RunningMoments",
     "StackedLinear",
+    "StackedMoments",
     "StackedOutputLinear",
+    "TeamMoments",
     "clip_gradients",
     "gumbel_noise",
     "join",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...jit import on_host
 from ..messages.errors import RunError
-from ..startup.parsing import spell
+from ..startup.flag import spell
 from ..startup.randomness import derive_seed
 
 # Between CPUs, sending to everyone at once takes a quarter of the time of all_reduce, but grows with the ranks.

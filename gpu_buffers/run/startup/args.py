@@ -4,6 +4,8 @@ import inspect
 from dataclasses import Field, dataclass, field
 from typing import Any, Literal
 
+from .flag import check_ranges
+
 
 @dataclass(kw_only=True)
 class RunArgs:
@@ -41,6 +43,10 @@ class RunArgs:
     """wandb's user or team"""
     tensorboard: bool = False
     """copy the metrics to the run folder's tensorboard/"""
+
+    def __post_init__(self) -> None:
+        """Refuse a value outside the range of its `flag` type."""
+        check_ranges(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A repeated field stays keyword-only. Or it would keep its place from here, ahead of the script's own."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ..messages.errors import RunError, notify
+from .flag import Role, Roles
 
 LARGE_PRODUCT = 2**22
 # Compiling for CUDA takes a minute or two. It is taken to pay from this many steps or updates of a batch, or in all.
@@ -55,17 +56,17 @@ def has_kernels(device: torch.device) -> bool:
     return True
 
 
-def mode_for_length(args: Any) -> str:
+def mode_for_length(roles: Roles) -> str:
     """What `auto` is on CUDA."""
-    batch = min(args.num_envs, getattr(args, "steps_per_update", None) or math.inf)
-    return "graph" if args.total_timesteps >= min(LONG_RUN_BATCHES * batch, LONG_RUN_STEPS) else "capture"
+    batch = min(roles.args.num_envs, roles.value(Role.UPDATE_PERIOD) or math.inf)
+    return "graph" if roles.args.total_timesteps >= min(LONG_RUN_BATCHES * batch, LONG_RUN_STEPS) else "capture"
 
 
-def choose_execution(flag: str, device: torch.device, auto_on_cpu: str = "graph", auto_on_cuda: str = "graph") -> str:
+def choose_execution(flag: str, device: torch.device, auto_on_cuda: str = "graph") -> str:
     if flag not in ("auto", "eager", "capture", "graph", "compile"):
         raise RunError(f"--execution must be auto, eager, capture, graph or compile, not {flag!r}.")
     if flag == "auto":
-        flag = auto_on_cuda if device.type == "cuda" else auto_on_cpu
+        flag = auto_on_cuda if device.type == "cuda" else "graph"
     if (flag == "compile" or (flag == "graph" and device.type == "cuda")) and (missing := missing_compiler(device)):
         if flag == "graph":
             notify(f"Found no {missing}, so CUDA graphs are captured without compiling.")
@@ -123,6 +124,13 @@ def keep_float32_exact() -> None:
     backends.mkldnn.conv.fp32_precision = backends.mkldnn.rnn.fp32_precision = "none"
     backends.cudnn.allow_tf32 = False
     torch.set_float32_matmul_precision("highest")
+
+
+def update_size(roles: Roles) -> float:
+    """The multiplications in a hidden layer's product, for a network that takes one row for each transition."""
+    envs, batch = roles.args.num_envs, roles.value(Role.BATCH_SIZE)
+    rows = (batch or envs) * steps if (steps := roles.value(Role.ROLLOUT_STEPS)) else batch or math.inf
+    return rows / roles.value(Role.MINIBATCHES, 1) * roles.value(Role.WIDTH, math.inf) ** 2
 
 
 def choose_products(device: torch.device, size: float = math.inf) -> None:

@@ -16,6 +16,7 @@ import tyro
 
 from ..messages.errors import RunError
 from .args import RunArgs
+from .flag import spell
 
 ArgsT = TypeVar("ArgsT")
 Presets = Mapping[str, Mapping[str, Any]]
@@ -24,7 +25,6 @@ BOOLEANS = {"true": True, "false": False}
 # Where commas may belong to one number: 1,500 or 1.000,5, and in any place 1,000 or 0,05.
 COMMA_IN_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+(\.\d*)?|\d{1,3}(\.\d{3})+,\d+)")
 LEADING_ZERO = re.compile(r"[-+\d.,\[\]() ]*\d,0\d[-+\d.,\[\]() ]*")
-WIDEST_LOG_STD = 87  # beyond it, the deviation is 0 or infinite in float32
 
 
 def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Sequence[str] | None = None) -> ArgsT:
@@ -135,10 +135,6 @@ def settle_switch(tokens: Sequence[str], name: str, default: bool) -> list[str]:
     return [spell(name)] * on + [token for token in tokens if token not in meanings]
 
 
-def spell(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def as_integer(text: str) -> str:
     """'1e6' and '1_000_000' as '1000000'. Anything else is left for tyro to judge."""
     try:
@@ -212,21 +208,8 @@ def parse_value(text: str) -> Any:
     return text
 
 
-def check_flags(args: Any, positive: str = "", non_negative: str = "", fractions: str = "") -> None:
-    """Refuse values out of range, other than None. Each keyword lists field names, separated by spaces."""
-    for names, rule, holds in (
-        (positive, "above 0", lambda value: 0 < value < math.inf),
-        (non_negative, "0 or more", lambda value: 0 <= value < math.inf),
-        (fractions, "from 0 to 1", lambda value: 0 <= value <= 1),
-    ):
-        for name in names.split():
-            if (value := getattr(args, name)) is not None and not holds(value):
-                finite = " and finite" * (value == math.inf and names is not fractions)
-                raise RunError(f"{spell(name)} must be {rule}{finite}, not {value}.")
-
-
 def check_numbers(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """Refuse NaN in any flag. Infinity may mean "no limit" to a user's script, so `check_flags` judges that."""
+    """Refuse NaN in any flag. Infinity may mean "no limit" to a user's script, so a flag's range judges that."""
     for name, value in given.items():
         default = defaults.get(name)
         for each in value if isinstance(value, tuple | list) else [value]:
@@ -236,5 +219,3 @@ def check_numbers(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None
                 and not (isinstance(default, float) and math.isnan(default))
             ):
                 raise RunError(f"{spell(name)} must be a number, not nan.")
-    if isinstance(log_std := given.get("initial_log_std"), float) and abs(log_std) > WIDEST_LOG_STD:
-        raise RunError(f"--initial-log-std must be from -{WIDEST_LOG_STD} to {WIDEST_LOG_STD}, not {log_std}.")

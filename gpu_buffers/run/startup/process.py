@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import re
 import signal
 import sys
@@ -73,9 +74,11 @@ def was_launched() -> bool:
 
 
 def process_age() -> float:
-    """Since Python started. Before a script's first line only processor time counts, since a shell may have waited."""
-    startup = sys.modules.get("gpu_algos.startup")
-    return time.perf_counter() - startup.STARTED if startup else time.thread_time()
+    """Since Python started. The process may be far older, as a shell that did other work before its `exec`.
+
+    `logging` notes when it is loaded, which is among the first things that importing torch does.
+    """
+    return max(time.thread_time(), logging.makeLogRecord({}).relativeCreated / 1000)
 
 
 def peak_bytes(pid: int | str = "self") -> int | None:

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from ...memory import free_bytes
 from ..messages.errors import RunError, notify
-from .parsing import check_numbers, parse_pairs, spell
+from .flag import spell
+from .parsing import check_numbers, parse_pairs
 
 # Whole numbers that set a duration, a limit or a divisor. Any other may be a size, in a user's script too.
 NOT_A_SIZE = re.compile(

@@ -27,6 +27,8 @@ class Supports:
     """Whether each of several agents may have a row of a MultiDiscrete, rather than one entry."""
     optional_images: bool = False
     """Whether the script has encoders for images, and takes observations without any too."""
+    state: Literal["unused", "privileged", "any"] = "privileged"
+    """Which `state` its stream carries: none, one that the environment offers to critics, or any that there is."""
 
     def check(self, env: Any, env_id: str, lacks_encoder: bool = False) -> None:
         """Close and refuse an environment that the script would get wrong. It has been reset."""

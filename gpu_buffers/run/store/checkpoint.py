@@ -16,7 +16,7 @@ from ...memory import free_bytes
 from ..logs.metrics import Diverged
 from ..messages.errors import RunError, first_line
 from ..parallel.rank_group import RankGroup
-from ..startup.randomness import derive_seed, keeping_random_state, random_state, seed_everything, set_random_state  # noqa: F401
+from ..startup.randomness import derive_seed, random_state, seed_everything, set_random_state
 from .folder import ADAPTER, CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
 from .parts import flattened, require_loadable, unnamed_optimisers
 from .upgrade import migrated

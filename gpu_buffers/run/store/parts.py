@@ -17,8 +17,10 @@ LOADABLE = (int, float, complex, str, bytes, bool, type(None), set, torch.dtype,
 
 
 def flattened(parts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A list or a dict of parts gives one for each, such as `critics.0`."""
+    """A list or a dict of parts gives one for each, such as `critics.0`, and None gives none."""
     for name, part in parts.items():
+        if part is None:
+            continue
         if isinstance(part, Tensor) or hasattr(part, "state_dict"):
             yield name, part
         elif isinstance(part, Mapping | list | tuple):
@@ -52,7 +54,7 @@ def unnamed_optimisers(named: list[Any]) -> list[str]:
     """
     frame: FrameType | None = sys._getframe(1)
     while frame and (
-        frame.f_code.co_name == "restore" or Path(frame.f_code.co_filename).parent == Path(__file__).parent
+        frame.f_code.co_name == "restore" or Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1])
     ):
         frame = frame.f_back
     kinds = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)

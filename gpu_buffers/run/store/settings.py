@@ -16,8 +16,9 @@ from ..messages.redaction import PLACEHOLDER, redacted
 from ..sources import ledger
 from ..sources.inputs import KEY, Files, disagreements, edited_since, files_of
 from ..sources.part_files import code_hashes
+from ..startup.flag import spell
 from ..startup.hardware import describe_hardware, describe_versions
-from ..startup.parsing import parse_value, spell
+from ..startup.parsing import parse_value
 from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
 
 # Where and how fast a run goes, and what is said about it, but not what it computes.
