@@ -1,14 +1,25 @@
 """One standalone script per algorithm. `gatherrl copy NAME` hands you one to edit."""
 
-import importlib.resources
+import json
 import tomllib
+from pathlib import Path
 from typing import Any
 
 
 def task_presets(script: str) -> dict[str, dict[str, Any]]:
     """A shipped script's settings for particular tasks, from presets.toml."""
-    presets = tomllib.loads(importlib.resources.files(__name__).joinpath("presets.toml").read_text("utf-8"))[script]
+    presets = tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8")).get(script, {})
     return {
         name: {flag: tuple(value) if isinstance(value, list) else value for flag, value in flags.items()}
         for name, flags in presets.items()
     }
+
+
+def standalone(script: Path) -> bytes:
+    """A shipped script with its presets written out, so that a copy keeps them whatever a later release has."""
+    lines = ["{"]
+    for name, flags in task_presets(script.stem).items():
+        entries = (f'        "{flag}": {json.dumps(x) if isinstance(x, str) else x},' for flag, x in flags.items())
+        lines += [f'    "{name}": {{', *entries, "    },"]
+    source = script.read_text("utf-8").replace("from gpu_algos import task_presets\n", "")
+    return source.replace(f'task_presets("{script.stem}")', "\n".join([*lines, "}"])).encode()

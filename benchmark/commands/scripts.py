@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gpu_algos import standalone
 from gpu_buffers.run import RunError, parse_args
 from gpu_envs.adapters.web.tasks import SHIPPED
 from gpu_envs.errors import suggest
@@ -41,7 +42,7 @@ def copy(name: str, /, to: Path = Path()) -> None:
         return copy_app(to / "contacts" if to.is_dir() else to)
     sources, name = {**shipped_scripts(), "env": TEMPLATE}, name.removesuffix(".py")
     if name in sources:
-        file_name, source = sources[name].name, sources[name].read_bytes()
+        file_name, source = sources[name].name, standalone(sources[name])
     elif name in PARTS:
         file_name, source = f"my_{name.replace('-', '_')}.py", part_source(name).encode()
     else:
