@@ -24,6 +24,8 @@ def make_text(env_id: str, num_envs: int = 1, **kwargs: Any) -> TextEnv:
         require_count("max_episode_steps", limit)
     if is_web(env_id):
         defaults = factory.defaults() | {"actions": "all"} if "actions" in factory.parameters else factory.defaults()
+        if own.get("actions", "all") != "all":
+            raise EnvError(f"As text, {env_id} has actions=all, not {own['actions']!r}.")
         env: TextEnv = WebText(open_world(env_id, num_envs, defaults | own))
     else:
         defaults, first = factory.defaults(), None if factory.is_batched else factory(own, num_envs=1, device="cpu")

@@ -7,10 +7,9 @@ from typing import Any
 from ...errors import EnvError, closing
 from ..factory import Factory, factory_from
 from ..host.env import Simulators
-from .miniwob import WebTasks, task_page
 from .page_features import require_rows
-from .rows import WebRows, most_actions
-from .tasks import TASKS, find_folder, read_tasks
+from .rows import ActionRows, ClickRows, most_actions
+from .tasks import TASKS, find_folder, miniwob_page, read_tasks
 from .worlds import open_world, tasks_file
 
 
@@ -26,7 +25,7 @@ class WebFactory(Factory):
 
 
 def miniwob_factory(env_id: str, task: str) -> Factory:
-    page = task_page(task)
+    miniwob_page(task)  # refuses a task that is not there
 
     def build(
         num_envs: int,
@@ -37,10 +36,8 @@ def miniwob_factory(env_id: str, task: str) -> Factory:
     ) -> Simulators:
         if actions not in ("click", "all") or (actions == "click" and observation not in (None, "rows")):
             raise EnvError(f"actions is click or all, and an observation other than rows needs all: not {actions!r}.")
-        if actions == "click":
-            return WebTasks(page, num_envs, max_elements, max_episode_steps)
-        sizes = {"max_elements": max_elements, "max_episode_steps": max_episode_steps}
-        return WebRows(open_world(env_id, num_envs, {**sizes, "actions": actions, "observation": observation}))
+        settings = {"max_elements": max_elements, "max_episode_steps": max_episode_steps, "observation": observation}
+        return (ClickRows if actions == "click" else ActionRows)(open_world(env_id, num_envs, settings))
 
     return factory_from(env_id, build)
 
@@ -60,7 +57,7 @@ def web_factory(env_id: str, name: str) -> Factory:
         settings: dict[str, Any] = {"tasks": tasks, "split": split, "observation": observation, "settle_ms": settle_ms}
         settings |= {"max_elements": max_elements, "max_episode_steps": max_episode_steps}
         settings |= {"width": width, "height": height}
-        simulators = WebRows(open_world(env_id, num_envs, settings))
+        simulators = ActionRows(open_world(env_id, num_envs, settings))
         try:
             if split != "test":  # now, and not when an episode or the last evaluation comes to a crowded page
                 with closing(open_world(env_id, 1, settings | {"split": "all"})) as world:

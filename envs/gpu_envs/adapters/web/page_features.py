@@ -12,7 +12,6 @@ from ...errors import EnvError
 
 KINDS = ("BUTTON", "A", "INPUT_checkbox", "INPUT_radio", "INPUT", "TEXTAREA", "SELECT", "LABEL", "SPAN", "DIV", "LI")
 WORD_BUCKETS = 32
-PAGE = np.array([160, 210, 160, 210])
 FEATURES = len(KINDS) + 1 + 4 + 3 + 6 + 4 + 2 * WORD_BUCKETS
 
 
@@ -54,16 +53,14 @@ def rgb(colour: str) -> list[float]:
     return [1 + alpha * (value / 255 - 1) for value in (red, green, blue)]
 
 
-def encode(
-    instruction: str, elements: Sequence[Mapping[str, Any]], rows: int, size: tuple[int, int] | None = None
-) -> np.ndarray:
+def encode(instruction: str, elements: Sequence[Mapping[str, Any]], rows: int, size: tuple[int, int]) -> np.ndarray:
     """[rows, FEATURES], with zeros below the last element."""
     table = np.zeros((rows, FEATURES), dtype=np.float32)
     for row, element in zip(table, elements, strict=False):
         tag = element["tag"] if element["tag"] in KINDS else element["tag"].partition("_")[0]
         row[KINDS.index(tag) if tag in KINDS else len(KINDS)] = 1
         row[len(KINDS) + 1 : -2 * WORD_BUCKETS] = [
-            *(element["box"] / (np.array(2 * size) if size else PAGE)),
+            *(element["box"] / np.array(2 * size)),
             *element["filled_focused_clicked"],
             *rgb(element["colours"][0]),
             *rgb(element["colours"][1]),

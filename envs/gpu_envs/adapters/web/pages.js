@@ -125,20 +125,33 @@ window.gatherrl ??= (() => {
     frame.onload = () => { frame.episode.leaving = false; clearTimeout(timer); done(true); };
   });
 
-  async function begin(set, row, {url, seed, check}) {
-    let frame = set.frames[row];
-    if (!frame?.miniwob) {
-      frame?.remove();
-      frame = set.frames[row] = Object.assign(document.createElement('iframe'), {src: url, check, miniwob: !check});
-      frame.episode = {local: new Map(), session: new Map(), seed, leaving: false};
-      frame.sandbox = 'allow-scripts allow-same-origin allow-forms';
-      frame.style = `position: absolute; left: -9999px; top: 0; border: 0; background: white; ${set.size}`;
-      if (frame.miniwob) frame.scrolling = 'no';
-      const ready = loaded(frame, START_MS);
-      document.body.prepend(frame);
-      if (!await ready) throw Error(`${url} did not load in ${START_MS / 1000} s`);
-    }
-    if (frame.miniwob) set.beginMiniwob(frame.contentWindow, String(seed));
+  async function load(set, row, {url, seed, check}) {
+    set.frames[row]?.remove();
+    const frame = set.frames[row] = Object.assign(document.createElement('iframe'), {src: url, check, miniwob: !check});
+    frame.episode = {local: new Map(), session: new Map(), seed, leaving: false};
+    frame.sandbox = 'allow-scripts allow-same-origin allow-forms';
+    frame.style = `position: absolute; left: -9999px; top: 0; border: 0; background: white; ${set.size}`;
+    if (frame.miniwob) frame.scrolling = 'no';
+    const ready = loaded(frame, START_MS);
+    document.body.prepend(frame);
+    if (!await ready) throw Error(`${url} did not load in ${START_MS / 1000} s`);
+  }
+
+  function beginMiniwob(page, seed) {
+    // Marks of clicks and a scoreboard are for people.
+    page.core.prepareCanvas = page.core.canvasClear = page.core.updateDisplay = page.console.log = () => false;
+    page.core.hideDisplay();
+    page.core.endEpisode(0);
+    page.document.activeElement.blur();
+    if (page.jQuery) page.jQuery.fx.off = true;
+    page.core.EPISODE_MAX_TIME = 2e9;  // 23 days: steps are counted instead
+    page.Math.seedrandom(String(seed));
+    page.core.startEpisodeReal();
+  }
+
+  async function begin(set, row, start) {
+    if (!set.frames[row]?.miniwob) await load(set, row, start);
+    if (set.frames[row].miniwob) beginMiniwob(set.frames[row].contentWindow, start.seed);
   }
 
   async function play(set, orders, settleMs) {
@@ -151,11 +164,41 @@ window.gatherrl ??= (() => {
     return JSON.stringify(orders.map(({row, answer}) => ({...judge(set.frames[row], answer ?? null), ...look(set.frames[row])})));
   }
 
+  // MiniWoB++'s own view of its page: the elements that have no other inside them.
+  function leaves(page) {
+    const elements = [], said = page.core.getUtterance();
+    (function visit(node, parent) {
+      if (!node || node.ref < 0) return;
+      if (node.children.some(child => child.ref > 0)) return node.children.forEach(child => visit(child, node));
+      const textOf = from => from.children.filter(child => child.ref < 0).map(child => child.text).join(' ');
+      const label = node.tag.startsWith('INPUT') && parent.tag === 'LABEL' ? textOf(parent) : '';
+      const value = typeof node.value === 'string' ? node.value : '';
+      elements.push({
+        ref: node.ref, tag: node.tag, text: node.text || textOf(node) || label || value,
+        box: [node.left, node.top, node.width, node.height], colours: [node.fgColor, node.bgColor],
+        filled_focused_clicked: [!!node.value, !!node.focused, !!node.tampered],
+      });
+    })(page.core.getDOMInfo());
+    return {instruction: said.utterance ?? said, elements};
+  }
+
+  // It waits for nothing, and an episode that ends is followed by the next in the same message.
+  async function click(set, orders, url) {
+    if (!set.frames.length) await Promise.all(orders.map((_, row) => load(set, row, {url, seed: 0})));
+    return JSON.stringify(orders.map(({ref, last, seed}, row) => {
+      const page = set.frames[row].contentWindow, next = () => (beginMiniwob(page, seed), leaves(page));
+      if (ref === null) return {next: next()};
+      page.core.elementClick(ref);
+      const outcome = {...judge(set.frames[row]), final: leaves(page)};
+      return outcome.ended || last ? {...outcome, next: next()} : outcome;
+    }));
+  }
+
   function syntaxErrors(checks) {
     return checks.map(check => {
       try { return Function('answer', `return (${check}\n)`) && null; } catch (error) { return error.message; }
     });
   }
 
-  return {play, syntaxErrors, sets: {}};
+  return {play, click, syntaxErrors, sets: {}};
 })();

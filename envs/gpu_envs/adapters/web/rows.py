@@ -1,12 +1,15 @@
-"""Web tasks for a small network: each admissible action is a row of numbers, and the policy picks a row."""
+"""Web tasks for a small network: each thing that it can do is a row of numbers, and the policy picks a row."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from ...errors import EnvError, require_count
+from ...interface.env import final_twins
 from ..host.env import Arrays, Description, Simulators
 from .actions import VERBS, Action, Page, admissible, index_of
 from .page_features import FEATURES, WORD_BUCKETS, bag_of_words, encode, mentions, require_rows, words_of
@@ -58,6 +61,10 @@ def most_actions(world: World) -> int:
 
 
 class WebRows(Simulators):
+    """Action i takes row i of `width` numbers. The rows past a page's last are masked, and taking one does nothing."""
+
+    width: int
+
     def __init__(self, world: World) -> None:
         self.world, self.rows, self.limit = world, world.settings["max_elements"], world.settings["max_episode_steps"]
         try:
@@ -68,18 +75,42 @@ class WebRows(Simulators):
             world.close()
             raise
         self.as_rows, pixels = kind == "rows", spaces.Box(0, 255, (*world.size[::-1], 3), np.uint8)
-        observations = spaces.Box(-np.inf, np.inf, (self.rows, WIDTH)) if self.as_rows else pixels
+        observations = spaces.Box(-np.inf, np.inf, (self.rows, self.width)) if self.as_rows else pixels
         self.description = Description(observations, spaces.Discrete(self.rows), self.limit)
         self.randoms = [np.random.default_rng() for _ in range(world.count)]
-        self.actions: dict[int, list[Action]] = {}
+
+    @abstractmethod
+    def start(self) -> Arrays:
+        """New episodes in every frame."""
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         self.randoms = [np.random.default_rng(seed) for seed in seeds] if seeds else self.randoms
-        self.steps = np.zeros(len(self.randoms), dtype=np.int64)
-        return {**self._begin(range(len(self.steps))), "score_success": np.zeros(len(self.steps), dtype=np.float32)}
+        self.steps = np.zeros(self.world.count, dtype=np.int64)
+        return self.start() | {"score_success": np.zeros(self.world.count, dtype=np.float32)}
+
+    def originals(self) -> list["WebRows"]:
+        return [self]
+
+    def render(self) -> np.ndarray:
+        return self.world.screenshot(0)
+
+    def close(self) -> None:
+        self.world.close()
+
+    def masked(self, obs: Sequence[np.ndarray], counts: Sequence[int]) -> Arrays:
+        return {"obs": np.stack(obs), "action_mask": np.arange(self.rows) < np.maximum(counts, 1)[:, None]}
+
+
+class ActionRows(WebRows):
+    """A row for each admissible action."""
+
+    width = WIDTH
+
+    def start(self) -> Arrays:
+        self.actions: dict[int, list[Action]] = {}
+        return self._begin(range(self.world.count))
 
     def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
-        """A masked action does nothing."""
         self.steps += 1
         choices = [(self.actions[row], number) for row, number in enumerate(actions.tolist())]
         outcomes = self.world.act(
@@ -97,29 +128,55 @@ class WebRows(Simulators):
         ends = {"terminated": terminated, "truncated": truncated, "score_success": success}
         return {**seen, **final, "reward": reward, **ends}
 
-    def originals(self) -> list["WebRows"]:
-        return [self]
-
-    def render(self) -> np.ndarray:
-        return self.world.screenshot(0)
-
-    def close(self) -> None:
-        self.world.close()
-
     def _begin(self, rows: Sequence[int]) -> Arrays:
         return self._see(rows, self.world.begin({row: int(self.randoms[row].integers(2**32)) for row in rows}))
 
     def _see(self, rows: Sequence[int], outcomes: Sequence[Outcome]) -> Arrays:
         pages = {row: outcome.page for row, outcome in zip(rows, outcomes, strict=True)}
         self.actions |= {row: admissible(page) for row, page in pages.items()}
-        counts = np.array([len(self.actions[row]) for row in rows])
-        require_rows(
-            max(count * (not x.ended) for count, x in zip(counts, outcomes, strict=True)), self.rows, "actions"
-        )
+        counts = [len(self.actions[row]) for row in rows]
+        require_rows(max(n * (not x.ended) for n, x in zip(counts, outcomes, strict=True)), self.rows, "actions")
         obs = [
             encode_actions(page, self.actions[row], self.world.size, self.rows)
             if self.as_rows
             else self.world.screenshot(row)
             for row, page in pages.items()
         ]
-        return {"obs": np.stack(obs), "action_mask": np.arange(self.rows) < counts.clip(min=1)[:, None]}
+        return self.masked(obs, counts)
+
+
+class ClickRows(WebRows):
+    """MiniWoB++ with a row for each element, which the action clicks. Running out of steps costs nothing."""
+
+    width = FEATURES
+
+    def start(self) -> Arrays:
+        self._click([None] * self.world.count, last=self.steps > 0)
+        return self._see(self.pages)
+
+    def step(self, actions: np.ndarray, cut: np.ndarray) -> Arrays:
+        self.steps += 1
+        choices = zip((page["elements"] for page in self.pages), actions.tolist(), strict=True)
+        truncated = cut | (self.steps >= self.limit)
+        outcomes = self._click([own[n]["ref"] if 0 <= n < len(own) else 0 for own, n in choices], truncated)
+        terminated = np.array([outcome["ended"] for outcome in outcomes], dtype=bool)
+        reward = np.array([outcome["score"] for outcome in outcomes], dtype=np.float32)
+        self.steps[terminated | truncated] = 0
+        final = final_twins(self._see([outcome["final"] for outcome in outcomes]))
+        ends = {"terminated": terminated, "truncated": truncated, "score_success": (reward >= 1).astype(np.float32)}
+        return {**self._see(self.pages), **final, "reward": reward, **ends}
+
+    def _click(self, refs: Sequence[int | None], last: np.ndarray) -> list[dict[str, Any]]:
+        """None begins an episode. Each order brings a seed, in case one must."""
+        orders = [
+            {"ref": ref, "last": is_last, "seed": str(random.integers(2**63))}
+            for ref, is_last, random in zip(refs, last.tolist(), self.randoms, strict=True)
+        ]
+        outcomes = self.world.send("click", orders, self.world.tasks[0].url)
+        self.pages: list[Page] = [outcome.get("next") or outcome["final"] for outcome in outcomes]
+        require_rows(max(len(page["elements"]) for page in self.pages), self.rows, "elements")
+        return outcomes
+
+    def _see(self, pages: Sequence[Page]) -> Arrays:
+        obs = [encode(page["instruction"], page["elements"], self.rows, self.world.size) for page in pages]
+        return self.masked(obs, [len(page["elements"]) for page in pages])

@@ -1,5 +1,6 @@
-"""A folder of local pages, and its tasks.jsonl."""
+"""Where tasks come from: a folder of local pages with its tasks.jsonl, or MiniWoB++."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
-from ...errors import EnvError
+from ...errors import EnvError, suggest
 from ...json_lines import read_json_lines, text_in, texts_in
 from .actions import FORMS, parse
+from .browser import INSTALL
 
 TASKS = "tasks.jsonl"
 SHIPPED = Path(__file__).parents[2] / "builtin" / "web"
@@ -92,3 +94,13 @@ def of_split(tasks: Sequence[WebTask], split: str | None, file: Path) -> list[We
     if split != "test":
         raise EnvError(f"{file} has no task for training: all are in the test split.")
     raise EnvError(f'{file} has no task with "split": "test". Give some that, or score the others with split=train.')
+
+
+def miniwob_page(task: str) -> Path:
+    found = importlib.util.find_spec("miniwob")
+    if not found or not found.origin:
+        raise EnvError(f"miniwob:{task} needs miniwob, which is not installed: pip install {INSTALL}")
+    pages = {page.stem: page for page in Path(found.origin).with_name("html").glob("miniwob/*.html")}
+    if task not in pages:
+        raise EnvError(f"MiniWoB++ has no task {task!r}. {suggest(task, pages)}")
+    return pages[task]

@@ -13,8 +13,7 @@ import numpy as np
 from ...errors import EnvError, import_extra, require_count, require_number
 from .actions import FORMS, Page, index_of, parse
 from .browser import Browser
-from .miniwob import BEGIN, task_page
-from .tasks import TASKS, WebTask, find_folder, of_split, open_pages, read_tasks
+from .tasks import TASKS, WebTask, find_folder, miniwob_page, of_split, open_pages, read_tasks
 
 MINIWOB_SIZE, LONGEST_SIDE = (160, 210), 4096
 SET = "gatherrl.sets[arguments[0]]"
@@ -91,6 +90,11 @@ class World:
                 orders.append({"row": row, "action": {"verb": action.verb, "index": index, "text": action.text}})
         return self._play(orders)
 
+    def send(self, function: str, orders: Sequence[Mapping[str, Any]], argument: Any) -> list[dict[str, Any]]:
+        """One message to that function of pages.js, which gives a result for each order."""
+        script = f"return gatherrl.{function}({SET}, JSON.parse(arguments[1]), arguments[2])"
+        return json.loads(self.browser.run(script, self.name, json.dumps(orders), argument))
+
     def screenshot(self, row: int) -> np.ndarray:
         """RGB bytes, [height, width, 3]."""
         (width, height), move = self.size, f"{SET}.frames[arguments[1]].style.left = arguments[2]"
@@ -118,7 +122,7 @@ class World:
             self.browser.devtools("Page.setBypassCSP", enabled=True)  # a page's policy could forbid its check
             self.browser.run(pages)
         size = "width: {}px; height: {}px".format(*self.size)
-        self.browser.run(f"{BEGIN}{SET} = {{frames: [], size: arguments[1], beginMiniwob: begin}}", self.name, size)
+        self.browser.run(f"{SET} = {{frames: [], size: arguments[1]}}", self.name, size)
         checks = [task.check or "0" for task in self.tasks]
         for task, error in zip(
             self.tasks, self.browser.run("return gatherrl.syntaxErrors(arguments[0])", checks), strict=True
@@ -127,9 +131,8 @@ class World:
                 raise EnvError(f"{self.file}, line {task.line}: its check is no JavaScript expression ({error}).")
 
     def _play(self, orders: Sequence[Mapping[str, Any]]) -> list[Outcome]:
-        script, outcomes = f"return gatherrl.play({SET}, JSON.parse(arguments[1]), arguments[2])", []
-        results = json.loads(self.browser.run(script, self.name, json.dumps(orders), self.settle_ms))
-        for order, seen in zip(orders, results, strict=True):
+        outcomes = []
+        for order, seen in zip(orders, self.send("play", orders, self.settle_ms), strict=True):
             task = self.playing[order["row"]]
             if "fault" in seen:
                 raise EnvError(f"{self.file}, line {task.line}: its check cannot be used, as {seen['fault']}.")
@@ -156,9 +159,7 @@ def open_world(env_id: str, count: int, settings: Mapping[str, Any]) -> World:
     """`settings` are all of the id's arguments."""
     prefix, _, name = env_id.partition(":")
     if prefix == "miniwob":
-        if settings["actions"] != "all":
-            raise EnvError(f"As text, {env_id} has actions=all, not {settings['actions']!r}.")
-        return World([WebTask(task_page(name).as_uri())], count, MINIWOB_SIZE, settings, None)
+        return World([WebTask(miniwob_page(name).as_uri())], count, MINIWOB_SIZE, settings, None)
     for side in ("width", "height"):
         require_count(side, settings[side])
         require_number(side, settings[side], 1, LONGEST_SIDE)

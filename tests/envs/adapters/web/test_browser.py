@@ -48,7 +48,7 @@ def test_what_is_missing_is_named(monkeypatch):
 @pytest.mark.skipif(not has_browser, reason="needs Chromium and its driver")
 def test_a_real_browser():
     env = gpu_envs.make("miniwob:click-checkboxes", 4, max_episode_steps=8)
-    opened = env.simulators.browser
+    opened = env.simulators.world.browser
     family = psutil.Process(opened.process.pid).children(recursive=True)
     try:
         obs, info = env.reset(seed=1, options={"group_size": 2})
@@ -63,7 +63,8 @@ def test_a_real_browser():
             _, reward, terminated, truncated, info = env.step(torch.full((4,), 23))
             assert not reward.any() and not terminated.any() and truncated.tolist() == [step == 7] * 4
         assert torch.equal(info["final_obs"], obs)
-        limit = opened.run(f"return {env.simulators.name}[0].contentWindow.core.EPISODE_MAX_TIME")
+        frame = f"gatherrl.sets['{env.simulators.world.name}'].frames[0]"
+        limit = opened.run(f"return {frame}.contentWindow.core.EPISODE_MAX_TIME")
         assert 1e9 < limit < 2**31
 
         def scripted(obs):
