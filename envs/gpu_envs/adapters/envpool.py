@@ -13,6 +13,7 @@ import torch
 
 from ..errors import EnvError, import_extra, suggest
 from ..interface.asynchronous import AsyncEnv, record_dtype
+from ..interface.env import final_twins
 from ..interface.reading import USUAL, Reading, look_up
 from ..interface.spaces.action_layout import ActionLayout
 from ..memory import require_memory_by_trial
@@ -71,7 +72,7 @@ class EnvpoolSimulators(Simulators):
             raise EnvError(f"envpool:{task} has several players, which this adapter does not support.")
         self.task, self.count, self.kwargs = task, count, {"num_threads": min(count, own_cores()), **kwargs}
         self.reader = Reader(spec.gymnasium_observation_space, ActionLayout(spec.gymnasium_action_space), reading)
-        self.observations, self.rows, self.scores = self.reader.observations, InfoRows(reading), Scores(reading, count)
+        self.rows, self.scores = InfoRows(reading), Scores(reading, count)
         limit = spec.config.max_episode_steps if spec.config.max_episode_steps < UNLIMITED else None
         self.description = self.reader.describe(limit)
         self.pool: Any = None
@@ -106,7 +107,7 @@ class EnvpoolSimulators(Simulators):
             if self.lives is not None:
                 self.lives[info["env_id"]] = info["lives"]
         outcome = {"reward": reward.astype(np.float32), "terminated": terminated.copy(), "truncated": truncated}
-        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | lost | self.scores.take(ended)
+        return seen | final_twins(final) | outcome | lost | self.scores.take(ended)
 
     def see(self, obs: Any, info: Mapping[str, Any], stepped: bool = False) -> Arrays:
         """Of the environments in `info["env_id"]`. After a step, it notes their scores."""
@@ -134,11 +135,8 @@ class AsyncEnvpool(AsyncEnv):
         self.simulators = EnvpoolSimulators(task, num_envs, kwargs, reading)
         about = self.simulators.description
         super().__init__(num_envs, about.observation_space, about.action_space, about.max_episode_steps)
-        self.kwargs, self.observation_parts, self.action_parts = (
-            dict(kwargs),
-            about.observation_parts,
-            about.action_parts,
-        )
+        self.kwargs = dict(kwargs)
+        self.observation_parts, self.action_parts = about.observation_parts, about.action_parts
         self._resetting, self._sent = np.zeros(num_envs, dtype=bool), np.zeros(num_envs)
         self._expected: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, float]] = queue.SimpleQueue()
@@ -171,7 +169,7 @@ class AsyncEnvpool(AsyncEnv):
         first = self._results.get()  # it shows what the records must hold
         obs, *_, info = first[0]
         seen = self.simulators.see(obs, info)
-        entries = seen | {f"final_{name}": x for name, x in seen.items()} | self.simulators.scores.start()
+        entries = seen | final_twins(seen) | self.simulators.scores.start()
         tensors = {name: torch.from_numpy(value) for name, value in entries.items()}
         self._records = np.zeros(self.num_envs, record_dtype(tensors.pop("obs"), tensors, self))
         self._results.put(first)
@@ -196,7 +194,7 @@ class AsyncEnvpool(AsyncEnv):
             }
             if stepped:
                 scores = self.simulators.scores.take(info["env_id"][terminated | truncated])
-                seen |= {f"final_{name}": x for name, x in seen.items()} | {name: x[row] for name, x in scores.items()}
+                seen |= final_twins(seen) | {name: x[row] for name, x in scores.items()}
                 seen |= {"reward": reward[0], "terminated": terminated[0], "truncated": truncated[0]}
             for name, value in seen.items():
                 record[name] = value

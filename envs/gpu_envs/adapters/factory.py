@@ -50,6 +50,8 @@ class Factory:
     ready: list[Made] = field(default_factory=list)
     """Simulators that it gives before it builds any."""
     on_made: Callable[[Made], object] | None = None
+    find_again: Any = None
+    """A function that gives this factory in a worker. It can be pickled, as `build` often cannot."""
 
     @property
     def adapter_options(self) -> set[str]:
@@ -61,6 +63,10 @@ class Factory:
     def takes_time_limit(self) -> bool:
         """Whether `max_episode_steps` counts our steps. A constructor's own argument may count anything."""
         return "max_episode_steps" in self.adapter_options or self.env_id.startswith("gym:")
+
+    @property
+    def makes_one_copy(self) -> bool:
+        return not self.is_batched and "num_envs" not in self.parameters
 
     @property
     def takes_any(self) -> bool:

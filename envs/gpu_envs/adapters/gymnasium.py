@@ -65,12 +65,12 @@ class GymnasiumCopy:
         self.reader: Reader = (
             like.reader if like else Reader(env.observation_space, ActionLayout(env.action_space), reading)
         )
-        self.env, self.readers, self.observations = env, [self.reader], self.reader.observations
+        self.env, self.readers = env, [self.reader]
         self.method = mask_method(env) if self.reader.reading.action_masks else None
         self.infos: Sequence[Any] = ()
         self.takes_int = isinstance(env.action_space, gymnasium.spaces.Discrete) and self.reader.actions.unchanged
         self.description: Description = like.description if like else self.reader.describe(time_limit_of(env))
-        self.judge = None if like else judge_of(env, self.observations.parts)
+        self.judge = None if like else judge_of(env, self.reader.observations.parts)
 
     def reset(self, seed: int | None) -> Arrays:
         obs, info = reset_of(self.env, seed, "observation, info")

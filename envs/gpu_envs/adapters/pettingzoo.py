@@ -14,11 +14,11 @@ from ..errors import EnvError, warn_once
 from ..interface import Agents
 from ..interface.reading import USUAL, Reading
 from ..interface.spaces.action_layout import ActionLayout
+from ..interface.spaces.parts import Space
 from .factory import Factory, parameters_of
 from .gymnasium import reset_of
 from .host.copies import Outcome, one_number, unpack
 from .host.env import Arrays, Description
-from .host.observations import Space, action_space_for
 from .host.reader import Reader
 
 MASK, EVERYONE = "action_mask", "__all__"
@@ -51,7 +51,7 @@ def joint_action_space(each: Sequence[Any]) -> tuple[Space, tuple[int, ...]]:
     if all(isinstance(space, spaces.Discrete) for space in each):
         sizes = tuple(int(space.n) for space in each)
         return spaces.MultiDiscrete(list(sizes)), sizes
-    if all(isinstance(space, spaces.Box) and action_space_for(space) for space in each):
+    if all(isinstance(space, spaces.Box) and ActionLayout(space) for space in each):
         low, high = padded([space.low for space in each]), padded([space.high for space in each])
         return spaces.Box(low, high, dtype=low.dtype.type), tuple(space.low.size for space in each)
     kinds = " and ".join(dict.fromkeys(type(space).__name__ for space in each))

@@ -9,14 +9,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import EnvError
 from ..interface.attributes import apply
+from ..interface.env import final_twins
 from ..interface.reading import USUAL, Reading
 from ..interface.spaces.action_layout import ActionLayout, random_action
 from ..memory import build_copies
 from ..randomness import seed_globals, separate_randomness
 from .gymnasium import MASK_METHOD, GymnasiumCopy
 from .host.copies import Copies, Outcome
-from .host.env import Arrays, Description, Simulators
-from .host.observations import Observations
+from .host.env import Arrays, Simulators
 from .host.reader import InfoRows, Reader, Scores
 from .host.wrapper_stack import time_limit_of
 
@@ -42,14 +42,10 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     return AutoresetMode(env.metadata["autoreset_mode"])
 
 
-def describe(env: Any, observations: Observations, can_cut: bool) -> Description:
+def vector_time_limit(env: Any) -> int | None:
     inner = env.unwrapped
     specs = inner.get_attr("spec") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [env.spec]
-    limit = time_limit_of(env) or getattr(specs[0], "max_episode_steps", None)
-    actions = ActionLayout(env.single_action_space)
-    return Description(
-        observations.space, actions.space, limit, None, can_cut, observations.parts, actions.changed_parts
-    )
+    return time_limit_of(env) or getattr(specs[0], "max_episode_steps", None)
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
@@ -110,10 +106,10 @@ class Vector(Simulators):
 
     def __init__(self, env: Any, reading: Reading = USUAL) -> None:
         self.env, self.source, self.scores = env, VectorReader(env, reading), Scores(reading, env.num_envs)
-        self.reader, self.observations = self.source.reader, self.source.reader.observations
+        self.reader = self.source.reader
         self.same_step = autoreset_mode(env) == AutoresetMode.SAME_STEP
         can_cut = not self.same_step or isinstance(env, SyncVectorEnv | AsyncVectorEnv)
-        self.description = describe(env, self.observations, can_cut)
+        self.description = self.reader.describe(vector_time_limit(env), can_cut)
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         if not self.reader.settled:
@@ -141,7 +137,7 @@ class Vector(Simulators):
             for name, value in seen.items():
                 value[waiting] = fresh[name][waiting]
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated | cut}
-        return seen | {f"final_{name}": x for name, x in final.items()} | outcome | self.scores.take(ended | cut)
+        return seen | final_twins(final) | outcome | self.scores.take(ended | cut)
 
     def close(self) -> None:
         self.env.close()
@@ -168,8 +164,7 @@ class VectorOfOne:
     def __init__(self, env: Any, reading: Reading = USUAL, like: "VectorOfOne | None" = None) -> None:
         self.env, self.source = env, VectorReader(env, reading, like.readers[0] if like else None)
         self.readers: list[Reader] = [self.source.reader]
-        self.observations = self.source.reader.observations
-        self.description = describe(env, self.observations, can_cut=True)
+        self.description = self.source.reader.describe(vector_time_limit(env))
         self.infos: Sequence[Any] = ()
 
     def apply(self, verb: str, name: str, *given: Any) -> Any:

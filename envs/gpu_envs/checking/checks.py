@@ -13,8 +13,9 @@ from ..adapters.host.env import HostEnv
 from ..adapters.isolation.context import Context
 from ..adapters.on_device.env import OnDeviceEnv
 from ..errors import EnvError
-from ..interface import BatchedEnv, Env, in_words
+from ..interface import BatchedEnv, Env
 from ..interface.spaces.action_layout import random_action
+from ..interface.tensor_reader import in_words
 from ..randomness import seed_globals
 from ..wrappers.chunks import Chunks
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from .. import registry
-from ..errors import EnvError, closing, require_count
+from ..building import make_from
+from ..errors import EnvError, closing
 from ..interface import Env
 from ..interface.own_state import KEPT, LOST
-from ..memory import STATISTICS_BYTES, require_memory
 from ..randomness import separate_randomness
 from .episodes import Episodes, Evaluation
 from .scenarios import moves_on
+from .sizing import copies_for, require_room, try_copies_early
 
 EVALUATION_SEED = 2**31 - 1
-MOST_UNASKED_PROCESSES = 8
 
 
 def evaluate(
@@ -62,18 +62,6 @@ def without_training_defaults(env_id: str, kwargs: Mapping[str, Any]) -> dict[st
     return dict(kwargs)
 
 
-def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
-    """Workers get one copy each, since a simulator may have been given them because its copies cannot share one."""
-    require_count("episodes", episodes)
-    if "worker_processes" not in kwargs and registry.shares_state(env_id, kwargs):
-        return min(episodes, MOST_UNASKED_PROCESSES)
-    processes = kwargs.get("worker_processes")
-    if not (processes and type(processes) is int and "worker_processes" in registry.factory_of(env_id).adapter_options):
-        return episodes
-    require_memory(episodes, STATISTICS_BYTES)
-    return min(episodes, max(processes, 1))
-
-
 def evaluator(
     policy: Callable[..., Any],
     env_id: str,
@@ -87,11 +75,11 @@ def evaluator(
     kwargs = registry.for_evaluation(env_id, without_training_defaults(env_id, env_kwargs or {}))
     # Now, rather than after training.
     count = copies_for(env_id, episodes, kwargs)
-    factory = registry.try_copies_early(env_id, episodes, kwargs)
-    registry.require_room(env_id, episodes, kwargs)
+    factory = try_copies_early(env_id, episodes, kwargs)
+    require_room(env_id, episodes, kwargs)
 
     def make_some(count: int) -> Env:
-        return registry.make_from(factory, count, device, kwargs)
+        return make_from(factory, count, device, kwargs)
 
     def evaluate_again() -> Evaluation:
         with separate_randomness():

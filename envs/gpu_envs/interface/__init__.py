@@ -1,7 +1,7 @@
 """What every environment offers, and the base classes that implement most of it."""
 
 from .asynchronous import AsyncEnv
-from .batched import BatchedEnv, State, in_words
+from .batched import BatchedEnv, State
 from .env import Agents, Env, Goals, Start, Step, Surroundings
 from .spaces.parts import Part
 
@@ -16,5 +16,4 @@ __all__ = [
     "State",
     "Step",
     "Surroundings",
-    "in_words",
 ]

@@ -13,10 +13,8 @@ from torch import Tensor
 
 from ..errors import EnvError
 from ..randomness import draw_seeds
-from .env import Env, Start, Step
+from .env import NOT_RESET, OUTCOME, Env, Start, Step
 from .reading import UNLISTED_SUCCESS
-
-OUTCOME = ("obs", "reward", "terminated", "truncated")
 
 
 def record_dtype(obs: Tensor, info: Mapping[str, Tensor], env: Env) -> np.dtype:
@@ -86,7 +84,7 @@ class AsyncEnv(Env):
         """`action` has a row for each of `ids`, all of which must have been received."""
         rows = ids.cpu().numpy()
         if not self.info_shapes:
-            raise EnvError("Call reset() before using the environment.")
+            raise EnvError(NOT_RESET)
         if len(set(rows.tolist()).intersection(range(self.num_envs))) < len(rows) or self._owed[rows].any():
             raise EnvError(f"Send to environments from 0 to {self.num_envs - 1}, once for each receive: {rows}.")
         self._check_action(action, len(rows))

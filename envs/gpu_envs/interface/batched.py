@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -13,12 +12,13 @@ from torch.utils._pytree import tree_map_only
 from ..errors import EnvError
 from ..randomness import separate_randomness
 from .attributes import owner_of
-from .env import Agents, Env, Start, Step
+from .batched_checks import check_first_state, check_next_state, check_outcome, check_scores, refusing_seeds
+from .env import NOT_RESET, Agents, Env, Start, Step, final_twins, require_same_shapes
 from .own_state import KEPT, LOST, OwnState
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
-from .spaces.action_layout import WITHOUT_MASKS, ActionLayout
+from .spaces.action_layout import WITHOUT_MASKS, batched_layout
 from .spaces.parts import Space
-from .tensor_reader import TensorObservations, in_words, joined, privileged_in, require_scores, scores_in
+from .tensor_reader import TensorObservations, in_words, joined, privileged_in, require_scores, scores_in, where_rows
 
 State = dict[str, Tensor]
 SCORES = "statistics.scores"
@@ -34,29 +34,6 @@ SET_LATER = (
     "max_failures",
     "critics_see_state",
 )
-SEED_BYTES = 8  # with which the state of torch's generator begins
-
-
-def batched_layout(space: Space, agents: Agents | None, device: torch.device) -> ActionLayout | None:
-    """None where actions and masks pass as they are."""
-    whole_numbers = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f"
-    if not agents:
-        needs_one = whole_numbers or isinstance(
-            space, spaces.Dict | spaces.Tuple | spaces.MultiBinary | spaces.MultiDiscrete
-        )
-        return ActionLayout(space, device=device) if needs_one else None
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        raise EnvError(f"Several agents' actions must be one MultiDiscrete, or a Box with a row for each, not {space}.")
-    if (whole_numbers or isinstance(space, spaces.MultiBinary)) and space.shape == (len(agents),):
-        return layout if (layout := ActionLayout(space, device=device)).discrete else None
-    return None
-
-
-def flip_seed() -> None:
-    """Changes only the number that `torch.initial_seed` reports. Twice leaves it as it was."""
-    state = torch.get_rng_state()
-    state[:SEED_BYTES].bitwise_not_()
-    torch.set_rng_state(state)
 
 
 class BatchedEnv(Env):
@@ -85,7 +62,7 @@ class BatchedEnv(Env):
         """With Dict or Tuple spaces, `observe` gives and `transition` gets tensors in that form."""
         self._reading, place = USUAL, torch.device(device)
         self._observations = TensorObservations(observation_space, USUAL, place, len(agents or ()))
-        self._actions = layout = batched_layout(action_space, agents, place)
+        self._actions = layout = batched_layout(action_space, len(agents or ()), place)
         scripts_see = self._observations.space, layout.space if layout else action_space
         super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
         self.observation_parts = () if agents else self._observations.parts
@@ -142,12 +119,7 @@ class BatchedEnv(Env):
         first = self._state is None
         state = self._first_state(self._own) if first and self._own else self._as_written(self.initial_state)
         if self._state is None:
-            for name, value in state.items():
-                if not isinstance(value, Tensor) or value.shape[:1] != (self.num_envs,):
-                    raise EnvError(
-                        f"initial_state() must give tensors with a row for each of the {self.num_envs} environments, "
-                        f"but state[{name!r}] is {in_words(value)}. Keep constants on self."
-                    )
+            check_first_state(state, self.num_envs)
             self._check_readings(state)
             # Later resets write into these tensors, which a captured graph may hold.
             self._state = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
@@ -169,20 +141,11 @@ class BatchedEnv(Env):
         return obs, info
 
     def _first_state(self, own: OwnState) -> State:
-        """A marked seed shows whether the simulator seeds torch, even with the run's own number. No draw changes."""
         own.count_reads()
         held = (leaf.value for leaf in own.leaves().values())
         self._differentiates = not any(isinstance(value, Tensor) and value.requires_grad for value in held)
-        flip_seed()
-        marked = torch.initial_seed()
-        state = self._as_written(self.initial_state)
-        if torch.initial_seed() != marked:
-            raise EnvError(
-                f"{type(self).__name__} seeds torch at each episode, which would repeat the learner's exploration too. "
-                "Put the seeding and its draws inside `with torch.random.fork_rng():`."
-            )
-        flip_seed()
-        return state
+        with refusing_seeds(type(self).__name__):
+            return self._as_written(self.initial_state)
 
     def _as_written(self, method: Callable[..., Any], *args: Any) -> Any:
         """With autograd on, as in plain Python. Not if it holds weights, whose graph could then grow without end."""
@@ -200,7 +163,8 @@ class BatchedEnv(Env):
         state, reward, terminated = self._as_written(
             self.transition, copies, action.detach() if isinstance(action, Tensor) else action
         )
-        self._check_transition(state, reward, terminated)
+        check_outcome(reward, terminated, self.num_envs, len(self.agents or ()))
+        check_next_state(state, self.state)
         reward = reward if reward.is_floating_point() else reward.float()  # it may be whole in some steps only
         outcome = self._outcome(state)
 
@@ -212,10 +176,7 @@ class BatchedEnv(Env):
         self._elapsed.copy_(elapsed.masked_fill(done, 0))
 
         # where() rather than a product with the mask: a NaN in a finished episode must not reach the next one.
-        state = {
-            name: torch.where(done.view(-1, *[1] * (fresh.dim() - 1)), fresh, state[name])
-            for name, fresh in self._checked_start(state).items()
-        }
+        state = {name: where_rows(done, fresh, state[name]) for name, fresh in self._checked_start(state).items()}
         for name, value in state.items():
             self.state[name].copy_(value)
         seen = self._see(state)
@@ -226,7 +187,7 @@ class BatchedEnv(Env):
         before = [(value, value.clone()) for value in (*self.state.values(), self._elapsed)]
         step = self.step(action)
         for value, kept in before:
-            value.copy_(torch.where(waiting.view(-1, *[1] * (value.dim() - 1)), kept, value))
+            value.copy_(where_rows(waiting, kept, value))
         return step
 
     def _stagger_in_multiples(self, steps: int) -> None:
@@ -289,7 +250,7 @@ class BatchedEnv(Env):
     def _outcome(self, state: State) -> dict[str, Tensor]:
         """The entries of `info` that come from before any reset."""
         seen = self._see(state)
-        info = {f"final_{name}": value for name, value in seen.items()} | scores_in([seen], self._reading)
+        info = final_twins(seen) | scores_in([seen], self._reading)
         info |= {score_key(name): value for name, value in self.scores(state).items()}
         return {**info, **self.training_rewards(state)} if self._with_training_rewards else info
 
@@ -307,45 +268,24 @@ class BatchedEnv(Env):
         known = [*(part.name for part in self._observations.parts), *info]
         self._reading.require_found(self._observations.privileged, privileged_in(info, self._reading), known)
         require_scores([info], self._reading)
-        for name, value in scores.items():
-            if not isinstance(value, Tensor) or value.shape != (self.num_envs,):
-                raise EnvError(f"scores() must give {name!r} the shape {(self.num_envs,)}, not {in_words(value)}.")
+        check_scores(scores, self.num_envs)
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self.max_episode_steps or 0
-
-    def _check_transition(self, state: State, reward: Tensor, terminated: Tensor) -> None:
-        """A wrong shape would broadcast, and a wrong dtype would round, without a word."""
-        reward_shape = (self.num_envs, len(self.agents)) if self.agents else (self.num_envs,)
-        if not isinstance(reward, Tensor) or reward.shape != reward_shape:
-            raise EnvError(f"transition() must return a reward of shape {reward_shape}, not {in_words(reward)}.")
-        if not isinstance(terminated, Tensor) or (terminated.shape, terminated.dtype) != ((self.num_envs,), torch.bool):
-            raise EnvError(
-                f"transition() must give `terminated` as bool of shape {(self.num_envs,)}, not {in_words(terminated)}."
-            )
-        if state.keys() != self.state.keys():
-            raise EnvError(f"transition() must return a state with the keys {list(self.state)}, not {list(state)}.")
-        for name, own in self.state.items():
-            if state[name].shape != own.shape or state[name].dtype != own.dtype:
-                raise EnvError(
-                    f"transition() made state[{name!r}] {in_words(state[name])}, "
-                    f"but initial_state() makes it {in_words(own)}: the two must agree."
-                )
 
     @property
     def state(self) -> State:
         """The live state. Steps overwrite it in place."""
         if self._state is None:
-            raise EnvError("Call reset() before using the environment.")
+            raise EnvError(NOT_RESET)
         return self._state
 
     def state_dict(self) -> dict[str, Tensor]:
         """The live tensors that decide what happens next, and as bytes what has changed on `self`."""
         state = {f"state.{name}": value for name, value in self.state.items()}
-        statistics = {f"statistics.{name}": value for name, value in self._statistics.tensors().items()}
         assigned = {f"attribute.{name}": value for name, value in self._assigned.items()}
         own = self._own.state_dict(self.device) if self._own else {}
-        return {**state, **statistics, **assigned, **own, "elapsed": self._elapsed}
+        return {**state, **self._statistics.state_dict(), **assigned, **own, "elapsed": self._elapsed}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         if self._state is None:
@@ -362,12 +302,10 @@ class BatchedEnv(Env):
             for name, value in self.state_dict().items()
             if not name.startswith((KEPT, LOST)) and (name in saved or not name.startswith("attribute."))
         }
-        # Version 0.1 did not keep these, and they only add to the next row of metrics.
+        # These only add to the next row of metrics, so a checkpoint with other scores, or none, still loads.
         if (scores := own.pop(SCORES, None)) is not None:
             scores.copy_(saved[SCORES]) if SCORES in saved and saved[SCORES].shape == scores.shape else scores.zero_()
         saved = {name: value for name, value in saved.items() if name != SCORES}
-        shapes = [{name: tuple(value.shape) for name, value in tensors.items()} for tensors in (saved, own)]
-        if shapes[0] != shapes[1]:
-            raise EnvError(f"The saved state has shapes {shapes[0]}, but this environment's has {shapes[1]}.")
+        require_same_shapes(saved, own)
         for name, value in own.items():
             value.copy_(saved[name])

@@ -24,6 +24,8 @@ from .statistics import EpisodeStatistics
 
 Start = tuple[Tensor, dict[str, Tensor]]
 Step = tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]
+OUTCOME = ("obs", "reward", "terminated", "truncated")
+NOT_RESET = "Call reset() before using the environment."
 
 
 @dataclass(frozen=True)
@@ -259,3 +261,18 @@ class Env(ABC):
 def state_size(env: Env) -> int:
     """The numbers in a row of `info["state"]`, which a critic takes besides observations. Ask after a reset."""
     return math.prod(env.info_shapes.get("state", [0])) if env.critics_see_state else 0
+
+
+def as_step(results: dict[str, Tensor]) -> Step:
+    """Takes the `OUTCOME` out of the dict, which is then the step's info."""
+    return results.pop("obs"), results.pop("reward"), results.pop("terminated"), results.pop("truncated"), results
+
+
+def final_twins(seen: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"final_{name}": value for name, value in seen.items()}
+
+
+def require_same_shapes(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    shapes = [{name: tuple(value.shape) for name, value in tensors.items()} for tensors in (saved, own)]
+    if shapes[0] != shapes[1]:
+        raise EnvError(f"The saved state has shapes {shapes[0]}, but this environment's has {shapes[1]}.")

@@ -103,6 +103,10 @@ class EpisodeStatistics:
         returns = summarise_returns(totals[:-2] / count, self.teams)
         return {**returns, "episodic_length": totals[-2].item() / count, **own}
 
-    def tensors(self) -> dict[str, Tensor]:
-        scores = {"scores": self.scores} if self.score_names else {}
-        return {"running": self.running, "finished": self.finished, "counted": self.counted, **scores}
+    def state_dict(self, prefix: str = "statistics") -> dict[str, Tensor]:
+        names = "running", "finished", "counted", *(["scores"] if self.score_names else [])
+        return {f"{prefix}.{name}": getattr(self, name) for name in names}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor], prefix: str = "statistics") -> None:
+        for name, value in self.state_dict(prefix).items():
+            value.copy_(saved[name])

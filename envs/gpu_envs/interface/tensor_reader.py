@@ -121,3 +121,8 @@ def space_of(batch: Any) -> Space:
     if isinstance(batch, Mapping):
         return spaces.Dict({key: space_of(batch[key]) for key in sorted(batch)})
     return spaces.Box(-math.inf, math.inf, tuple(batch.shape[1:]))
+
+
+def where_rows(chosen: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """The `chosen` rows of the first, and the others of the second."""
+    return torch.where(chosen.view(-1, *[1] * (first.dim() - 1)), first, second)

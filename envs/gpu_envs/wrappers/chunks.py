@@ -12,6 +12,8 @@ from torch import Tensor
 from ..adapters.host.env import HostEnv
 from ..errors import EnvError, require_count, require_number
 from ..interface import Agents, BatchedEnv, Env, Start, Step
+from ..interface.env import as_step
+from ..interface.tensor_reader import where_rows
 
 MOST_JOINT_CHOICES, LONGEST_CHUNK = 256, 1000
 SUMMED = ("difference_reward", "shaped_reward")
@@ -113,7 +115,7 @@ class Chunks(Env):
             if number:
                 weights = {name: self.gamma**number for name in ("reward", *SUMMED) if name in new}
                 new |= {name: result[name] + w * new[name] for name, w in (weights | {"chunk_return": 1}).items()}
-                new = {name: torch.where(by_row(ended, x), result[name], x) for name, x in new.items()}
+                new = {name: where_rows(ended, result[name], x) for name, x in new.items()}
             result, ended = new, new["terminated"] | new["truncated"]
         for name, value in self._unlisted.items():
             value.copy_(result.pop(name))
@@ -121,8 +123,7 @@ class Chunks(Env):
             self._statistics.counted.logical_and_(~result["restarted"][:, None])
         self._statistics.record_scores(ended, self._scores_in(result))
         self._statistics.record(result["chunk_return"], ended, result["chunk_steps"])
-        obs, reward, terminated, truncated = (result.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
-        return obs, reward, terminated, truncated, result
+        return as_step(result)
 
     def render(self) -> np.ndarray:
         return self.env.render()
@@ -141,13 +142,8 @@ class SavedChunks(Chunks):
     env: BatchedEnv
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.env.state_dict() | {f"chunks.{name}": x for name, x in self._statistics.tensors().items()}
+        return self.env.state_dict() | self._statistics.state_dict("chunks")
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         self.env.load_state_dict({name: x for name, x in saved.items() if not name.startswith("chunks.")})
-        for name, value in self._statistics.tensors().items():
-            value.copy_(saved[f"chunks.{name}"])
-
-
-def by_row(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.view(-1, *[1] * (like.dim() - 1))
+        self._statistics.load_state_dict(saved, "chunks")

@@ -134,15 +134,13 @@ class SavedMixture(Mixture):
     envs: Any
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts = {f"task{task}": env.state_dict() for task, env in enumerate(self.envs)} | {
-            "statistics": self._statistics.tensors()
-        }
-        return {f"{part}.{name}": value for part, state in parts.items() for name, value in state.items()}
+        tasks = (env.state_dict() for env in self.envs)
+        state = {f"task{task}.{name}": value for task, own in enumerate(tasks) for name, value in own.items()}
+        return state | self._statistics.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         for task, env in enumerate(self.envs):
             env.load_state_dict(
                 {key.partition(".")[2]: x for key, x in saved.items() if key.startswith(f"task{task}.")}
             )
-        for name, value in self._statistics.tensors().items():
-            value.copy_(saved[f"statistics.{name}"])
+        self._statistics.load_state_dict(saved)

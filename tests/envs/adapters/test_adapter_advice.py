@@ -15,6 +15,7 @@ import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_envs import EnvError, FromGym, memory, registry, sources
 from gpu_envs.adapters.factory import factory_from
+from gpu_envs.building import make_from
 from gpu_envs.checking.checks import play
 
 habits = sources.import_file(ROOT / "tests" / "habits.py")
@@ -25,7 +26,7 @@ SAME_STEP = gymnasium.vector.AutoresetMode.SAME_STEP
 def played(source, **kwargs):
     """`source` is an id, or what one would name."""
     factory = registry.factory_of(source) if isinstance(source, str) else factory_from("sim.py:make", source)
-    with contextlib.closing(registry.make_from(factory, 2, "cpu", kwargs)) as env:
+    with contextlib.closing(make_from(factory, 2, "cpu", kwargs)) as env:
         return list(itertools.islice(play(env, 12), 13))
 
 
@@ -167,11 +168,8 @@ def test_a_picture_needs_a_render_mode():
         return doors_with(render=lambda self: np.zeros((2, 2, 3), np.uint8) if render_mode else None)()
 
     with pytest.raises(EnvError, match="render_mode=rgb_array"):
-        registry.make_from(factory_from("sim.py:drawn", drawn), 1, "cpu", {}).render()
-    assert (
-        registry.make_from(factory_from("sim.py:drawn", drawn), 1, "cpu", {"render_mode": "rgb_array"}).render().ndim
-        == 3
-    )
+        make_from(factory_from("sim.py:drawn", drawn), 1, "cpu", {}).render()
+    assert make_from(factory_from("sim.py:drawn", drawn), 1, "cpu", {"render_mode": "rgb_array"}).render().ndim == 3
 
 
 @pytest.mark.slow

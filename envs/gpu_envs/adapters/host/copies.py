@@ -112,7 +112,8 @@ class Copies(Simulators):
         if not (seeds or self.latest):  # or they would go on from the fixed seeds of the trial
             seeds = any_seeds(len(self.copies))
         self.latest = [copy.reset(seeds[index] if seeds else None) for index, copy in enumerate(self._players)]
-        return stack(self.latest) | self.scores.start() | self._goal_info(stepped=False)
+        seen = {name: np.array([row[name] for row in self.latest]) for name in self.latest[0]}
+        return seen | self.scores.start() | self._goal_info(stepped=False)
 
     def step(self, actions: np.ndarray, cut: np.ndarray, waiting: np.ndarray | None = None) -> Arrays:
         seen: list[Arrays] = []
@@ -178,10 +179,6 @@ def require_apart(env: Env, other: Env) -> None:
             env.reset(seed=0), other.reset(seed=0)
         contexts = [Context(cast(Any, each).simulators.context.settings, ()) for each in (env, other)]
         require_independent(*map(InContext, (copies_in(env)[0], copies_in(other)[0]), contexts))
-
-
-def stack(rows: Sequence[Arrays]) -> Arrays:
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 def unpack(result: Any, method: str, names: str) -> Any:

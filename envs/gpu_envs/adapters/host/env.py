@@ -12,11 +12,12 @@ from torch import Tensor
 
 from ...errors import EnvError, close_all
 from ...interface import Agents, Env, Goals, Part, Start, Step
+from ...interface.env import NOT_RESET, as_step
 from ...interface.on_host import on_host
 from ...interface.reading import UNLISTED_SUCCESS
+from ...interface.spaces.parts import Space
 from ...randomness import any_seeds, draw_seeds, seed_globals
 from ..isolation.context import Context
-from .observations import Space
 from .upload import upload
 
 Arrays = dict[str, np.ndarray]
@@ -146,8 +147,7 @@ class HostEnv(Env):
 
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
-        info = self._simulate(action)
-        obs, reward, terminated, truncated = map(info.pop, ("obs", "reward", "terminated", "truncated"))
+        obs, reward, terminated, truncated, info = as_step(self._simulate(action))
         if "restarted" in info:  # like one cut short by staggering, a lost episode would bias the mean
             self._statistics.counted.logical_and_(~info["restarted"][:, None])
         self._statistics.record(reward, terminated | truncated)
@@ -155,14 +155,12 @@ class HostEnv(Env):
 
     def _step_unless(self, action: Tensor, waiting: Tensor) -> Step:
         """The rows that are `waiting` stay as they are, and their results mean nothing. No statistics are kept."""
-        info = self._simulate_unless(action, waiting)
-        obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
-        return obs, reward, terminated, truncated, info
+        return as_step(self._simulate_unless(action, waiting))
 
     @on_host
     def _simulate_unless(self, action: Tensor, waiting: Tensor) -> dict[str, Tensor]:
         if self._steps_left is None:
-            raise EnvError("Call reset() before using the environment.")
+            raise EnvError(NOT_RESET)
         moving, step = ~waiting.cpu().numpy(), cast(Any, self.simulators.step)
         self._steps_left -= moving
         actions = action.numpy(force=True)
@@ -178,7 +176,7 @@ class HostEnv(Env):
     @on_host
     def _simulate(self, action: Tensor) -> dict[str, Tensor]:
         if self._steps_left is None:
-            raise EnvError("Call reset() before using the environment.")
+            raise EnvError(NOT_RESET)
         self._steps_left -= ONE
         actions = action.numpy(force=action.requires_grad or not action.is_cpu)
         with self.simulators.context:

@@ -12,7 +12,6 @@ from torch import Tensor
 from ...errors import EnvError
 from ...interface import Goals, Part
 from ...interface.on_host import on_host
-from ...interface.spaces.parts import lay_out, leaves
 from .wrapper_stack import layers
 
 LARGEST_INFO_ENTRY = 256  # numbers
@@ -25,11 +24,6 @@ def judge_of(env: Any, parts: Sequence[Part]) -> "Judge | None":
     if not ({"achieved_goal", "desired_goal"} <= places.keys() and env.has_wrapper_attr("compute_reward")):
         return None
     return Judge(env, places["achieved_goal"], places["desired_goal"])
-
-
-def goals_of(env: Any) -> Goals | None:
-    judge = judge_of(env, lay_out(dict(leaves(env.observation_space))))
-    return judge.goals if judge else None
 
 
 class StepInfo:

@@ -8,14 +8,11 @@ from gymnasium import spaces
 
 from ...errors import EnvError
 from ...interface.reading import Reading
-from ...interface.spaces.action_layout import ActionLayout
 from ...interface.spaces.parts import Part, Space, children, flat_space, lay_out, require_fixed_size
 
 # torch has few operations on these, and int64 holds their every value.
 WIDENED = {"uint16": np.int64, "uint32": np.int64}
 STORED = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
-EVERY_ENTRY = Reading(privileged_keys=None)
-parts = children
 
 
 class Observations:
@@ -24,7 +21,7 @@ class Observations:
     The entries that `reading` finds privileged are left out of that vector, and `state` gives them.
     """
 
-    def __init__(self, original: Space, reading: Reading = EVERY_ENTRY) -> None:
+    def __init__(self, original: Space, reading: Reading) -> None:
         require_fixed_size(original)
         shown, self.privileged = reading.split(original)
         box = original if isinstance(original, spaces.Box) else flat_space(shown)
@@ -73,10 +70,11 @@ def flatten(layout: Sequence[Part], obs: Any, batch: tuple[int, ...], dtype: Any
             raise EnvError(f"The simulator gave the shape {given.shape}{place}, but its space says {shape}.")
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             given = cast(given, np.int64, place).reshape(shape)
-            require_valid_choices(space, given)
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
-            ones = (given - np.int64(space.start)).reshape(*batch, -1) + counts.cumsum() - counts
-            np.put_along_axis(flat, part.columns.start + ones, 1, axis=-1)
+            choices = (given - np.int64(space.start)).reshape(*batch, -1)
+            if np.any(choices < 0) or np.any(choices >= counts):  # it would light some other, valid column
+                raise EnvError(f"The simulator gave the observation {given}, which is outside its space, {space}.")
+            np.put_along_axis(flat, part.columns.start + choices + counts.cumsum() - counts, 1, axis=-1)
         else:
             flat[..., part.columns] = cast(given, space.dtype, place).reshape(*batch, -1)
     return flat
@@ -102,18 +100,3 @@ def row(space: Space, batch: Any, index: int) -> Any:
         return batch[index]
     values = {key: row(child, batch[key], index) for key, child in below}
     return values if isinstance(space, spaces.Dict) else tuple(values.values())
-
-
-def require_valid_choices(space: Space, obs: Any) -> None:
-    """One-hot encoding would turn a value out of range into some other, valid one."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        choice = np.asarray(obs) - space.start
-        if np.any(choice < 0) or np.any(choice >= (space.n if isinstance(space, spaces.Discrete) else space.nvec)):
-            raise EnvError(f"The simulator gave the observation {obs}, which is outside its space, {space}.")
-    for key, child in children(space):
-        require_valid_choices(child, obs[key])
-
-
-def action_space_for(original: Space) -> Space:
-    """The space that scripts see."""
-    return ActionLayout(original).space

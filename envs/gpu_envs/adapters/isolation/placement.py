@@ -36,10 +36,6 @@ def lone_copies(factory: Factory) -> list[HostEnv]:
     return [env for env, placed in LONE_COPIES.items() if placed.key[:2] == place and not env.is_closed]
 
 
-def has_lone_copy(factory: Factory) -> bool:
-    return bool(lone_copies(factory))
-
-
 def can_move(lone: HostEnv) -> bool:
     return LONE_COPIES[lone].is_free and not cast(Copies, lone.simulators).has_stepped
 
@@ -66,7 +62,7 @@ class Placement:
     def open(self, in_this_process: Callable[[], Env], hosting: Callable[[Simulators], HostEnv]) -> Env:
         if self.factory.is_batched or self.factory.is_ours:
             return in_this_process()
-        if self.is_free and self.key in SHARING and (self.count > 1 or has_lone_copy(self.factory)):
+        if self.is_free and self.key in SHARING and (self.count > 1 or lone_copies(self.factory)):
             return hosting(self._in_processes())
         env = None
         try:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import EnvError, import_extra
 from ...interface import Agents, Env, Start
+from ...interface.env import NOT_RESET, as_step, final_twins, require_same_shapes
 from ...interface.on_host import on_host
 from ...interface.reading import USUAL, Reading
 from ...randomness import separate_randomness
@@ -60,7 +61,7 @@ class Simulator(ABC):
             # With the dtypes that steps give, so that the step is compiled once.
             state = jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), state, following)
             blank = {name: jnp.zeros(like.shape, like.dtype) for name, like in outcome.items()}
-            return (key, state, left), seen | {f"final_{name}": x for name, x in seen.items()} | blank
+            return (key, state, left), seen | final_twins(seen) | blank
 
         def restart(key: Any, done: Any, old: Any) -> Any:
             return jax.tree.map(lambda new, old: jnp.where(done, new, old).astype(old.dtype), self.start(key), old)
@@ -75,8 +76,7 @@ class Simulator(ABC):
                 done.any(), jax.vmap(restart), lambda *given: given[2], keys[2], done, (state, final)
             )
             left = jnp.where(done, 0, jnp.maximum(carry[2] - 1, 0))
-            finals = {f"final_{name}": x for name, x in final.items()}
-            return (keys[0], state, left), seen | finals | outcome | {"truncated": truncated}
+            return (keys[0], state, left), seen | final_twins(final) | outcome | {"truncated": truncated}
 
         return jax.jit(jax.vmap(reset)), jax.jit(step)
 
@@ -127,15 +127,14 @@ class JaxEnv(OnDeviceEnv):
         self._statistics.reset(count_first_episodes=not stagger)
         self._hidden = () if options and options.get("training_rewards") else ("shaped_reward",)
         # Copies, since a script writes into these.
-        info = {name: value.clone() for name, value in self._tensors(arrays).items()}
-        obs, *_ = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
+        obs, *_, info = as_step({name: value.clone() for name, value in self._tensors(arrays).items()})
         self._note_info(info)
         return obs, info
 
     @on_host
     def _simulate(self, action: Tensor) -> dict[str, Tensor]:
         if self._carry is None:  # here, since a recording of `step` would be guarded against a change to it
-            raise EnvError("Call reset() before using the environment.")
+            raise EnvError(NOT_RESET)
         own = action.to(torch.float32 if isinstance(self.single_action_space, spaces.Box) else torch.int32, copy=True)
         self._carry, arrays = self.simulator.compiled[1](self._carry, self._jax.dlpack.from_dlpack(own.contiguous()))
         return self._tensors(arrays)
@@ -153,18 +152,14 @@ class JaxEnv(OnDeviceEnv):
         """The carry's arrays as bytes, since torch cannot do much with some of their dtypes."""
         arrays = self._jax.device_get(self._jax.tree.leaves(self._carry))
         leaves = (torch.from_numpy(x.copy().view("uint8")) for x in arrays)
-        statistics = {f"statistics.{name}": value for name, value in self._statistics.tensors().items()}
-        return {f"carry.{number}": leaf for number, leaf in enumerate(leaves)} | statistics
+        return {f"carry.{number}": leaf for number, leaf in enumerate(leaves)} | self._statistics.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         if self._carry is None:
             with separate_randomness():
                 self.reset()
-        shapes = [{name: tuple(x.shape) for name, x in tensors.items()} for tensors in (saved, self.state_dict())]
-        if shapes[0] != shapes[1]:
-            raise EnvError(f"The saved state has shapes {shapes[0]}, but this environment's has {shapes[1]}.")
+        require_same_shapes(saved, self.state_dict())
         leaves, structure = self._jax.tree.flatten(self._carry)
         arrays = [saved[f"carry.{number}"].numpy().view(x.dtype).copy() for number, x in enumerate(leaves)]
         self._carry = self._jax.device_put(structure.unflatten(arrays), self._place)
-        for name, value in self._statistics.tensors().items():
-            value.copy_(saved[f"statistics.{name}"])
+        self._statistics.load_state_dict(saved)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...interface import Env, Start, Step
+from ...interface.env import as_step
 
 
 class OnDeviceEnv(Env):
@@ -14,8 +15,7 @@ class OnDeviceEnv(Env):
     @torch.no_grad()
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
-        info = self._simulate(action)
-        obs, reward, terminated, truncated = (info.pop(name) for name in ("obs", "reward", "terminated", "truncated"))
+        obs, reward, terminated, truncated, info = as_step(self._simulate(action))
         self._statistics.record_scores(terminated | truncated, info)
         self._statistics.record(reward, terminated | truncated)
         return obs, reward, terminated, truncated, info

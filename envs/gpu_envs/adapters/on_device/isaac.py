@@ -16,10 +16,19 @@ from torch.utils._pytree import tree_map
 from ...errors import EnvError, suggest, warn_once
 from ...interface import Start
 from ...interface.attributes import apply
+from ...interface.env import final_twins
 from ...interface.on_host import on_host
 from ...interface.reading import MASK_NAMES, PRIVILEGED_NAMES, USUAL, Reading
 from ...interface.spaces.plain_data import box_like
-from ...interface.tensor_reader import TensorObservations, in_words, joined, require_scores, scores_in, space_of
+from ...interface.tensor_reader import (
+    TensorObservations,
+    in_words,
+    joined,
+    require_scores,
+    scores_in,
+    space_of,
+    where_rows,
+)
 from ...randomness import seed_globals
 from ..host.copies import STEP, unpack
 from ..isolation.context import Context
@@ -166,12 +175,7 @@ class IsaacConvention(OnDeviceEnv):
         info = {
             name: x.flatten().to(self.device, dtypes[name], copy=True) for name, x in zip(dtypes, outcome, strict=True)
         }
-        return (
-            info
-            | self._see(self._latest)
-            | {f"final_{n}": x for n, x in self._see(final).items()}
-            | self._all_scores(scores)
-        )
+        return info | self._see(self._latest) | final_twins(self._see(final)) | self._all_scores(scores)
 
     def _seed_stream(self, seed: int) -> None:
         self._context.seed(seed)
@@ -201,4 +205,4 @@ class IsaacConvention(OnDeviceEnv):
 
 def rows_of(chosen: Tensor, first: Any, second: Any) -> Any:
     """Observations with the `chosen` rows from the first, and the others from the second."""
-    return tree_map(lambda a, b: torch.where(chosen.view(-1, *[1] * (a.dim() - 1)), a, b), first, second)
+    return tree_map(lambda a, b: where_rows(chosen, a, b), first, second)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...errors import EnvError, import_extra, require_count, suggest
 from ...interface import Agents, Env, Start
 from ...interface.attributes import apply
+from ...interface.env import final_twins
 from ...interface.on_host import on_host
 from ...interface.reading import USUAL, Reading
 from ...interface.tensor_reader import TensorObservations, joined, privileged_in, require_scores, scores_in, space_of
@@ -34,10 +35,6 @@ def vmas_factory(env_id: str, scenario: str) -> Factory:
     del parameters["reading"]
     refused = dict.fromkeys(SET_HERE.split(), "the adapter sets it")
     return Factory(env_id, build, parameters, is_batched=True, refused=refused, reads=True)
-
-
-def flat(obs: Any) -> Tensor:
-    return torch.cat([flat(obs[key]) for key in sorted(obs)], dim=1) if isinstance(obs, dict) else obs.flatten(1)
 
 
 def own_stream(shared: list[Any]) -> RandomStream:
@@ -155,7 +152,7 @@ class Vmas(OnDeviceEnv):
                     seen[name][done] = value[done]
         self._elapsed.masked_fill_(done, 0)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
-        info = seen | {f"final_{name}": x for name, x in final.items()} | outcome | scores_in(infos, self._reading)
+        info = seen | final_twins(final) | outcome | scores_in(infos, self._reading)
         return {name: value.detach() for name, value in info.items()}
 
     def _seed_stream(self, seed: int) -> None:
@@ -172,7 +169,7 @@ class Vmas(OnDeviceEnv):
 
     def _see(self, obs: list[Any], infos: list[Any]) -> dict[str, Tensor]:
         pairs = list(zip(self._observations, obs, strict=True))
-        rows = [flat(reader(own)).float().T for reader, own in pairs]
+        rows = [reader(own).flatten(1).float().T for reader, own in pairs]
         seen = {"obs": torch.nn.utils.rnn.pad_sequence(rows).permute(2, 1, 0).contiguous()}
         privileged = [value for reader, own in pairs for value in reader.state(own)]
         privileged += [value for info in infos for value in privileged_in(info, self._reading).values()]

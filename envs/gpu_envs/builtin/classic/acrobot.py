@@ -15,10 +15,10 @@ GRAVITY, TIME_STEP = 9.8, 0.2
 MAX_SPINS = (4 * math.pi, 9 * math.pi)
 
 
-def rates(physics: Tensor, torque: Tensor, gravity: Tensor | float | None = None) -> Tensor:
+def rates(physics: Tensor, torque: Tensor, gravity: Tensor | float) -> Tensor:
     """The state's derivative. Each link has unit mass, length and inertia, and its centre of mass halfway along."""
     upper, lower, upper_spin, lower_spin = physics.unbind(1)
-    sin, cos, gravity = lower.sin(), lower.cos(), GRAVITY if gravity is None else gravity
+    sin, cos = lower.sin(), lower.cos()
     # The mass matrix is [[total, coupling], [coupling, 1.25]].
     total, coupling = 3.5 + cos, 1.25 + 0.5 * cos
     lower_weight = 0.5 * gravity * (upper + lower).sin()

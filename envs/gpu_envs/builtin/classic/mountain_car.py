@@ -29,19 +29,19 @@ class Valley(ClassicTask):
         action_space: spaces.Space[Any],
         goal_velocity: float,
         max_episode_steps: int | None,
+        gravity: Physics,
     ) -> None:
         require_number("goal_velocity", goal_velocity)
         self.goal_velocity = goal_velocity
         bounds, starts = [(LEFT_WALL, RIGHT_WALL), (-MAX_SPEED, MAX_SPEED)], [(-0.6, -0.4), (0.0, 0.0)]
         super().__init__(num_envs, device, dtype, bounds, starts, action_space, max_episode_steps)
-        self.gravity = GRAVITY
+        self.use_physics("gravity", gravity, GRAVITY, least=0)
 
     def drive(self, state: State, push: Tensor) -> tuple[State, Tensor]:
         """The next state, and whether the car has arrived."""
         position, velocity = state["physics"].unbind(1)
-        velocity = (velocity + push - self.physical(state, "gravity")[0] * (3 * position).cos()).clamp(
-            -MAX_SPEED, MAX_SPEED
-        )
+        (gravity,) = self.physical(state, "gravity")
+        velocity = (velocity + push - gravity * (3 * position).cos()).clamp(-MAX_SPEED, MAX_SPEED)
         position = (position + velocity).clamp(LEFT_WALL, RIGHT_WALL)
         velocity = torch.where(position <= LEFT_WALL, velocity.relu(), velocity)
         arrived = (position >= self.goal) & (velocity >= self.goal_velocity)
@@ -71,8 +71,7 @@ class MountainCar(Valley):
         gravity: Physics = None,
         force: Physics = None,
     ) -> None:
-        super().__init__(num_envs, device, dtype, spaces.Discrete(3), goal_velocity, max_episode_steps)
-        self.use_physics("gravity", gravity, GRAVITY, least=0)
+        super().__init__(num_envs, device, dtype, spaces.Discrete(3), goal_velocity, max_episode_steps, gravity)
         self.use_physics("force", force, 0.001, least=0)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
@@ -94,8 +93,8 @@ class MountainCarContinuous(Valley):
         gravity: Physics = None,
         power: Physics = None,
     ) -> None:
-        super().__init__(num_envs, device, dtype, spaces.Box(-1.0, 1.0, (1,)), goal_velocity, max_episode_steps)
-        self.use_physics("gravity", gravity, GRAVITY, least=0)
+        action_space = spaces.Box(-1.0, 1.0, (1,))
+        super().__init__(num_envs, device, dtype, action_space, goal_velocity, max_episode_steps, gravity)
         self.use_physics("power", power, 0.0015, least=0)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:

@@ -179,3 +179,18 @@ def random_action(space: Any, mask: np.ndarray | None, random: np.random.Generat
     exists = np.arange(counts.max()) < counts[..., None]
     allowed = mask if mask is not None and mask.shape == exists.shape else exists
     return np.array(np.argmax(random.random(exists.shape) + 2 * exists + allowed, -1) + starts, np.int64)
+
+
+def batched_layout(space: Space, agents: int, device: torch.device) -> ActionLayout | None:
+    """None where actions and masks pass as they are."""
+    whole_numbers = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f"
+    if not agents:
+        needs_one = whole_numbers or isinstance(
+            space, spaces.Dict | spaces.Tuple | spaces.MultiBinary | spaces.MultiDiscrete
+        )
+        return ActionLayout(space, device=device) if needs_one else None
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        raise EnvError(f"Several agents' actions must be one MultiDiscrete, or a Box with a row for each, not {space}.")
+    if (whole_numbers or isinstance(space, spaces.MultiBinary)) and space.shape == (agents,):
+        return layout if (layout := ActionLayout(space, device=device)).discrete else None
+    return None
