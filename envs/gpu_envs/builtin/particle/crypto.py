@@ -18,16 +18,8 @@ class SimpleCrypto(ParticleEnv):
 
     agents_talk = True
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-    ) -> None:
-        agents = Agents(("eve_0", "bob_0", "alice_0"), ("adversary", "agent", "agent"), (4, 8, 8), (WORDS,) * 3)
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+    def __post_init__(self) -> None:
+        self.set_up(Agents(("eve_0", "bob_0", "alice_0"), ("adversary", "agent", "agent"), (4, 8, 8), (WORDS,) * 3))
 
     def initial_state(self) -> State:
         secret, key = self._one_hot[torch.randint(2, (2, self.num_envs), device=self.device)]

@@ -7,35 +7,23 @@ from torch import Tensor
 
 from ...interface import Agents, State
 from ..drawing import BLUE, DARK, GREEN, RED
-from .sight import look_up, read, sights
-from .world import ACCELERATION, MOVES, ParticleEnv, contact_force, integrate, pick, squared_distances, thrust
+from .sight import SightedEnv, look_up, read
+from .world import ACCELERATION, MOVES, contact_force, integrate, pick, squared_distances, thrust
 
 RADIUS = 0.05
 LANDMARK_COLOURS = [[0.1, 0.9, 0.1], [0.1, 0.1, 0.9]]
 AGENT_COLOURS = [[0.25, 0.75, 0.25], [0.25, 0.25, 0.75]]
 
 
-class SimplePush(ParticleEnv):
+class SimplePush(SightedEnv):
     """The adversary comes first, and sees its velocity, the landmarks and the agent. The agent also sees its goal."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-        num_agent_neighbors: int | None = None,
-        num_landmark_neighbors: int | None = None,
-        radius: float | None = None,
-        knn_mode: str = "compact",
-    ) -> None:
-        sight = (num_agent_neighbors, num_landmark_neighbors, radius, knn_mode)
-        self.landmark_sight, self.agent_sight = sights(2, 2, *sight, device)
+    def __post_init__(self) -> None:
+        self.set_up_sight(2, 2)
         size = 2 + 2 * self.landmark_sight.slots + 2 * self.agent_sight.slots
         sizes = (size, size + 5 + 3 * self.landmark_sight.slots)
         agents = Agents(("adversary_0", "agent_0"), ("adversary", "agent"), sizes, (MOVES, MOVES))
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.set_up(agents)
         self.landmark_colours, self.agent_colours = self.constant(LANDMARK_COLOURS), self.constant(AGENT_COLOURS)
 
     def initial_state(self) -> State:

@@ -1,5 +1,6 @@
 """simple_reference: each of two agents knows where the other should go, and must tell it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,25 +15,20 @@ WORDS = 10
 LANDMARK_COLOURS = [[0.75, 0.25, 0.25], [0.25, 0.75, 0.25], [0.25, 0.25, 0.75]]
 
 
+@dataclass(eq=False, kw_only=True)
 class SimpleReference(ParticleEnv):
     """Observation: velocity, the landmarks, the colour of the other's goal, and the other's message."""
 
     agents_talk = True
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        local_ratio: float = 0.5,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-    ) -> None:
-        require_number("local_ratio", local_ratio, 0, 1)
-        size = MOVES + WORDS if continuous_actions else MOVES * WORDS
+    local_ratio: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_number("local_ratio", self.local_ratio, 0, 1)
+        size = MOVES + WORDS if self.continuous_actions else MOVES * WORDS
         agents = Agents(("agent_0", "agent_1"), ("agent", "agent"), (11 + WORDS,) * 2, (size, size))
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
-        self.local_ratio, self.colours = local_ratio, self.constant(LANDMARK_COLOURS)
+        self.set_up(agents)
+        self.colours = self.constant(LANDMARK_COLOURS)
 
     def initial_state(self) -> State:
         """`goal` holds the landmark that each agent wants the other on."""

@@ -1,12 +1,13 @@
 """What each agent sees of the landmarks or of the other agents: all, the nearest, or those within a radius."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import EnvError, require_count, require_number
-from .world import squared_distances
+from .world import PAIR_BYTES, ParticleEnv, squared_distances
 
 MOST_BY_MINIMA = 8
 
@@ -122,26 +123,27 @@ class GoodSlots:
         return Seen(others.index.gather(2, self.slots), visible)
 
 
-def sights(
-    num_agents: int,
-    num_landmarks: int,
-    num_agent_neighbors: int | None,
-    num_landmark_neighbors: int | None,
-    radius: float | None,
-    knn_mode: str,
-    device: torch.device | str,
-) -> tuple[Sight, Sight]:
-    """The sight of landmarks and the sight of other agents, from mpe2's four arguments."""
-    if num_agent_neighbors is not None:
-        require_count("num_agent_neighbors", num_agent_neighbors)
-    if num_landmark_neighbors is not None:
-        require_count("num_landmark_neighbors", num_landmark_neighbors)
-    if radius is not None:
-        require_number("radius", radius, low=1e-12)
-    if knn_mode not in ("compact", "masked"):
-        raise EnvError(f"knn_mode must be 'compact' or 'masked', not {knn_mode!r}.")
-    landmarks = torch.arange(num_landmarks, device=device).repeat(num_agents, 1)
-    slot = torch.arange(num_agents - 1, device=device)
-    others = slot + (slot >= torch.arange(num_agents, device=device)[:, None])
-    landmark_sight = Sight(landmarks, num_landmark_neighbors, radius, knn_mode)
-    return landmark_sight, Sight(others, num_agent_neighbors, radius, knn_mode)
+@dataclass(eq=False, kw_only=True)
+class SightedEnv(ParticleEnv):
+    """A scenario with mpe2's four arguments for partial observability."""
+
+    num_agent_neighbors: int | None = None
+    num_landmark_neighbors: int | None = None
+    radius: float | None = None
+    knn_mode: str = "compact"
+
+    def set_up_sight(self, num_agents: int, num_landmarks: int) -> None:
+        self._require_memory(self.num_envs, PAIR_BYTES * num_agents * max(num_agents, num_landmarks), self.device)
+        if self.num_agent_neighbors is not None:
+            require_count("num_agent_neighbors", self.num_agent_neighbors)
+        if self.num_landmark_neighbors is not None:
+            require_count("num_landmark_neighbors", self.num_landmark_neighbors)
+        if self.radius is not None:
+            require_number("radius", self.radius, low=1e-12)
+        if self.knn_mode not in ("compact", "masked"):
+            raise EnvError(f"knn_mode must be 'compact' or 'masked', not {self.knn_mode!r}.")
+        landmarks = torch.arange(num_landmarks, device=self.device).repeat(num_agents, 1)
+        slot = torch.arange(num_agents - 1, device=self.device)
+        others = slot + (slot >= torch.arange(num_agents, device=self.device)[:, None])
+        self.landmark_sight = Sight(landmarks, self.num_landmark_neighbors, self.radius, self.knn_mode)
+        self.agent_sight = Sight(others, self.num_agent_neighbors, self.radius, self.knn_mode)

@@ -11,16 +11,8 @@ from .world import ACCELERATION, MOVES, ParticleEnv, integrate, squared_distance
 class Simple(ParticleEnv):
     """Observation: velocity, and the landmark."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-    ) -> None:
-        agents = Agents(("agent_0",), ("agent",), (4,), (MOVES,))
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+    def __post_init__(self) -> None:
+        self.set_up(Agents(("agent_0",), ("agent",), (4,), (MOVES,)))
 
     def initial_state(self) -> State:
         return self.scatter(num_landmarks=1)

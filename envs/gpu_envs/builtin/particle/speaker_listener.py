@@ -18,16 +18,8 @@ class SimpleSpeakerListener(ParticleEnv):
 
     agents_talk = True
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-    ) -> None:
-        agents = Agents(("speaker_0", "listener_0"), ("agent", "agent"), (3, 11), (WORDS, MOVES))
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+    def __post_init__(self) -> None:
+        self.set_up(Agents(("speaker_0", "listener_0"), ("agent", "agent"), (3, 11), (WORDS, MOVES)))
         self.colours = self.constant(LANDMARK_COLOURS)
         self.acceleration = self.constant([[0.0], [ACCELERATION]])
 

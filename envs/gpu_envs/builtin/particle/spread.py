@@ -1,48 +1,36 @@
 """simple_spread: N agents cover N landmarks without bumping into each other."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from ...errors import require_bool, require_count, require_number
 from ...interface import Agents, State, Surroundings
 from ..drawing import BLUE, DARK
-from .sight import sights, smallest
-from .world import ACCELERATION, MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .sight import SightedEnv, smallest
+from .world import ACCELERATION, MOVES, contact_force, integrate, squared_distances, thrust
 
 AGENT_RADIUS = 0.15
 COVERED_WITHIN = 0.1
 
 
-class SimpleSpread(ParticleEnv):
+@dataclass(eq=False, kw_only=True)
+class SimpleSpread(SightedEnv):
     """Observation: velocity, position, landmarks, other agents, and their messages (always zero)."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        N: int = 3,
-        local_ratio: float = 0.5,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-        terminate_on_success: bool = False,
-        num_agent_neighbors: int | None = None,
-        num_landmark_neighbors: int | None = None,
-        radius: float | None = None,
-        knn_mode: str = "compact",
-    ) -> None:
-        require_count("N", N)
-        require_number("local_ratio", local_ratio, 0, 1)
-        require_bool("terminate_on_success", terminate_on_success)
-        self.local_ratio = local_ratio
-        self.terminate_on_success = terminate_on_success
-        self._require_memory(num_envs, PAIR_BYTES * N * N, device)
-        self.landmark_sight, self.agent_sight = sights(
-            N, N, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
-        )
+    N: int = 3
+    local_ratio: float = 0.5
+    terminate_on_success: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("N", N := self.N)
+        require_number("local_ratio", self.local_ratio, 0, 1)
+        require_bool("terminate_on_success", self.terminate_on_success)
+        self.set_up_sight(N, N)
         obs_size = 4 + 2 * self.landmark_sight.slots + 4 * self.agent_sight.slots
         agents = Agents(tuple(f"agent_{i}" for i in range(N)), ("agent",) * N, (obs_size,) * N, (MOVES,) * N)
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.set_up(agents)
         if self.agent_sight.slots:
             start = 4 + 2 * self.landmark_sight.slots
             self.surroundings = Surroundings((start, start + 2 * self.agent_sight.slots), (4, start), 2 * AGENT_RADIUS)

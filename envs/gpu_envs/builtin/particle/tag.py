@@ -1,13 +1,15 @@
 """simple_tag: slow adversaries chase fast good agents around obstacles."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from ...errors import require_bool, require_count
 from ...interface import Agents, State
 from ..drawing import GREEN, GREY, RED
-from .sight import GoodSlots, read, sights
-from .world import MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .sight import GoodSlots, SightedEnv, read
+from .world import MOVES, contact_force, integrate, squared_distances, thrust
 
 ADVERSARY_RADIUS, GOOD_RADIUS, OBSTACLE_RADIUS = 0.075, 0.05, 0.2
 CATCH_REWARD = 10.0
@@ -19,36 +21,21 @@ def out_of_bounds(position: Tensor) -> Tensor:
     return torch.where(x < 1, (x - 0.9).relu() * 10, (2 * x - 2).exp().clamp(max=10)).sum(2)
 
 
-class SimpleTag(ParticleEnv):
+@dataclass(eq=False, kw_only=True)
+class SimpleTag(SightedEnv):
     """Adversaries come first. Observation: velocity, position, obstacles, other agents, good agents' velocities."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        num_good: int = 1,
-        num_adversaries: int = 3,
-        num_obstacles: int = 2,
-        max_cycles: int = 25,
-        continuous_actions: bool = False,
-        terminate_on_success: bool = False,
-        num_agent_neighbors: int | None = None,
-        num_landmark_neighbors: int | None = None,
-        radius: float | None = None,
-        knn_mode: str = "compact",
-    ) -> None:
-        require_count("num_good", num_good)
-        require_count("num_adversaries", num_adversaries)
-        require_count("num_obstacles", num_obstacles, minimum=0)
-        require_bool("terminate_on_success", terminate_on_success)
-        self.num_adversaries, self.num_obstacles = num_adversaries, num_obstacles
-        self.terminate_on_success = terminate_on_success
-        count = num_adversaries + num_good
-        self._require_memory(num_envs, PAIR_BYTES * count * max(count, num_obstacles), device)
-        self.landmark_sight, self.agent_sight = sights(
-            count, num_obstacles, num_agent_neighbors, num_landmark_neighbors, radius, knn_mode, device
-        )
+    num_good: int = 1
+    num_adversaries: int = 3
+    num_obstacles: int = 2
+    terminate_on_success: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("num_good", num_good := self.num_good)
+        require_count("num_adversaries", num_adversaries := self.num_adversaries)
+        require_count("num_obstacles", self.num_obstacles, minimum=0)
+        require_bool("terminate_on_success", self.terminate_on_success)
+        self.set_up_sight(count := num_adversaries + num_good, self.num_obstacles)
 
         def by_team(adversary: float, good: float) -> list[float]:
             return [adversary] * num_adversaries + [good] * num_good
@@ -61,10 +48,10 @@ class SimpleTag(ParticleEnv):
             obs_sizes=tuple(common + 2 * slots for slots in self.good_slots.counts),
             action_sizes=(MOVES,) * count,
         )
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.set_up(agents)
         self.acceleration = self.constant(by_team(3.0, 4.0))[:, None]
         self.max_speed = self.constant(by_team(1.0, 1.3))[:, None]
-        radii = self.constant(by_team(ADVERSARY_RADIUS, GOOD_RADIUS) + [OBSTACLE_RADIUS] * num_obstacles)
+        radii = self.constant(by_team(ADVERSARY_RADIUS, GOOD_RADIUS) + [OBSTACLE_RADIUS] * self.num_obstacles)
         self.reach = radii[:count, None] + radii
 
     def initial_state(self) -> State:

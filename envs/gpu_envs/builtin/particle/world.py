@@ -1,6 +1,8 @@
 """What the particle scenarios share: spaces, the meaning of actions, and the physics of discs."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,8 +23,18 @@ ACCELERATION = 5.0
 PAIR_BYTES = 16  # for each agent and each thing that it might see: two offsets and their squares
 
 
+@dataclass(eq=False)
 class ParticleEnv(BatchedEnv):
-    """States hold `position` and `velocity` [envs, agents, 2], and `landmarks` [envs, landmarks, 2]."""
+    """States hold `position` and `velocity` [envs, agents, 2], and `landmarks` [envs, landmarks, 2].
+
+    The fields are the arguments that every scenario of mpe2 has, and a subclass adds its own.
+    """
+
+    num_envs: int
+    device: Any = "cpu"
+    dtype: torch.dtype = torch.float32
+    max_cycles: int = 25
+    continuous_actions: bool = False
 
     refused_arguments: ClassVar[dict[str, str]] = {
         "render_mode": "batched environments open no window",
@@ -33,28 +45,22 @@ class ParticleEnv(BatchedEnv):
 
     render_fps = 10
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str,
-        dtype: torch.dtype,
-        agents: Agents,
-        max_cycles: int,
-        continuous_actions: bool,
-    ) -> None:
-        require_count("max_cycles", max_cycles)
-        require_bool("continuous_actions", continuous_actions)
-        self._require_observations(num_envs, len(agents) * max(agents.obs_sizes), device)
-        float_type = np.float64 if dtype == torch.float64 else np.float32
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Check the scenario's own arguments, and call `set_up`."""
+
+    def set_up(self, agents: Agents) -> None:
+        require_count("max_cycles", self.max_cycles)
+        require_bool("continuous_actions", self.continuous_actions)
+        self._require_observations(self.num_envs, len(agents) * max(agents.obs_sizes), self.device)
+        float_type = np.float64 if self.dtype == torch.float64 else np.float32
         observation_space = spaces.Box(-np.inf, np.inf, (len(agents), max(agents.obs_sizes)), float_type)
         action_space: spaces.Space[Any] = spaces.MultiDiscrete(list(agents.action_sizes))
-        if continuous_actions:
+        if self.continuous_actions:
             action_space = spaces.Box(0.0, 1.0, (len(agents), max(agents.action_sizes)), float_type)
-        super().__init__(num_envs, device, observation_space, action_space, max_cycles, agents)
-        self.dtype = dtype
+        super().__init__(self.num_envs, self.device, observation_space, action_space, self.max_cycles, agents)
         self.num_agents = len(agents)
-        self.continuous_actions = continuous_actions
-        self._one_hot = torch.eye(max(agents.action_sizes), dtype=dtype, device=self.device)
+        self._one_hot = torch.eye(max(agents.action_sizes), dtype=self.dtype, device=self.device)
 
     def step(self, action: Tensor) -> Step:
         obs, reward, terminated, truncated, info = super().step(action)

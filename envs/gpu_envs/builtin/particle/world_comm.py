@@ -1,5 +1,6 @@
 """simple_world_comm: tag with food to eat, forests to hide in, and a leader who sees all and tells its team."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,46 +9,36 @@ from torch import Tensor
 from ...errors import require_count
 from ...interface import Agents, State
 from ..drawing import BLUE, DARK, GREEN, GREY, RED
-from .sight import GoodSlots, look_up, read, sights
+from .sight import GoodSlots, SightedEnv, look_up, read
 from .tag import ADVERSARY_RADIUS, OBSTACLE_RADIUS, out_of_bounds
-from .world import MOVES, PAIR_BYTES, ParticleEnv, contact_force, integrate, squared_distances, thrust
+from .world import MOVES, contact_force, integrate, squared_distances, thrust
 
 WORDS = 4
 GOOD_RADIUS, FOOD_RADIUS, FOREST_RADIUS = 0.045, 0.03, 0.3
 LANDMARK_COLOURS = ([0.25, 0.25, 0.25], [0.15, 0.15, 0.65], [0.6, 0.9, 0.6])
 
 
-class SimpleWorldComm(ParticleEnv):
+@dataclass(eq=False, kw_only=True)
+class SimpleWorldComm(SightedEnv):
     """The leader comes first, then the other adversaries. Landmarks are obstacles, then food, then forests."""
 
     agents_talk = True
 
-    def __init__(
-        self,
-        num_envs: int,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        num_good: int = 2,
-        num_adversaries: int = 4,
-        num_obstacles: int = 1,
-        num_food: int = 2,
-        max_cycles: int = 25,
-        num_forests: int = 2,
-        continuous_actions: bool = False,
-        num_agent_neighbors: int | None = None,
-        num_landmark_neighbors: int | None = None,
-        radius: float | None = None,
-        knn_mode: str = "compact",
-    ) -> None:
-        for name, value in (("num_good", num_good), ("num_adversaries", num_adversaries), ("num_food", num_food)):
-            require_count(name, value)
-        require_count("num_obstacles", num_obstacles, minimum=0)
-        require_count("num_forests", num_forests, minimum=0)
-        self.team_sizes, self.landmark_counts = [num_adversaries, num_good], [num_obstacles, num_food, num_forests]
-        agent_count = sum(self.team_sizes)
-        self._require_memory(num_envs, PAIR_BYTES * agent_count * max(agent_count, sum(self.landmark_counts)), device)
-        sight = (num_agent_neighbors, num_landmark_neighbors, radius, knn_mode)
-        self.landmark_sight, self.agent_sight = sights(agent_count, sum(self.landmark_counts), *sight, device)
+    num_good: int = 2
+    num_adversaries: int = 4
+    num_obstacles: int = 1
+    num_food: int = 2
+    num_forests: int = 2
+
+    def __post_init__(self) -> None:
+        require_count("num_good", num_good := self.num_good)
+        require_count("num_adversaries", num_adversaries := self.num_adversaries)
+        require_count("num_food", self.num_food)
+        require_count("num_obstacles", self.num_obstacles, minimum=0)
+        require_count("num_forests", self.num_forests, minimum=0)
+        self.team_sizes = [num_adversaries, num_good]
+        self.landmark_counts = [self.num_obstacles, self.num_food, self.num_forests]
+        self.set_up_sight(sum(self.team_sizes), sum(self.landmark_counts))
         self.good_slots = GoodSlots(self.agent_sight, num_adversaries, num_good)
 
         def by_team(adversary: Any, good: Any) -> list[Any]:
@@ -59,13 +50,13 @@ class SimpleWorldComm(ParticleEnv):
         agents = Agents(
             names=("leadadversary_0", *followers, *(f"agent_{i}" for i in range(num_good))),
             teams=tuple(by_team("adversary", "agent")),
-            obs_sizes=tuple(4 + sum(slots) + num_forests + 2 * count + words for count, words in velocities),
-            action_sizes=(MOVES + WORDS if continuous_actions else MOVES * WORDS, *by_team(MOVES, MOVES)[1:]),
+            obs_sizes=tuple(4 + sum(slots) + self.num_forests + 2 * count + words for count, words in velocities),
+            action_sizes=(MOVES + WORDS if self.continuous_actions else MOVES * WORDS, *by_team(MOVES, MOVES)[1:]),
         )
-        super().__init__(num_envs, device, dtype, agents, max_cycles, continuous_actions)
+        self.set_up(agents)
         self.acceleration, self.max_speed = self.constant(by_team([3.0], [4.0])), self.constant(by_team([1.0], [1.3]))
         self.radii = self.constant(by_team([ADVERSARY_RADIUS], [GOOD_RADIUS]))
-        self.reach = self.radii + torch.cat([self.radii[:, 0], self.constant([OBSTACLE_RADIUS] * num_obstacles)])
+        self.reach = self.radii + torch.cat([self.radii[:, 0], self.constant([OBSTACLE_RADIUS] * self.num_obstacles)])
         kinds = zip(LANDMARK_COLOURS, self.landmark_counts, strict=True)
         self.colours = self.constant([colour for colour, count in kinds for _ in range(count)])
         self.roles = self.constant([[0, 0, 1], *by_team([0, 1, 0], [1, 0, 0])[1:]])
