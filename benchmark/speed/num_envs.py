@@ -16,11 +16,12 @@ import torch
 from gpu_buffers.jit import MOST_RECORDINGS
 from gpu_buffers.memory import free_bytes
 from gpu_buffers.run import RunError
+from gpu_buffers.run.dry_run import DryRun, Enough
 from gpu_buffers.run.execution import RECORDED
 from gpu_buffers.run.startup.process import peak_bytes, refusals_as_messages, tune_process
 from gpu_envs.sources import allow_imports_from
 
-from ..commands.instrumented import Closure, DryRun, Enough, run_under
+from ..commands.observing import Counting, run_under
 from ..commands.processes import cause_in
 from ..commands.scripts import find_script
 
@@ -74,33 +75,31 @@ def try_count(script: Path, flags: Sequence[str], limit: float) -> dict[str, Any
         return cause_in(Path(log.name)).removeprefix("Error: ") if process.returncode else json.loads(out.read_text())
 
 
-class Timed(DryRun):
+class Timed(Counting, DryRun):
     """Times iterations once every closure is warm."""
 
     began: tuple[int, float] | None = None
     figures: dict[str, Any] | None = None
 
-    def restore(self, *args: Any, **parts: Any) -> None:
-        super().restore(*args, **parts)
-        self._args.total_timesteps = 2**62  # the execution mode has been chosen from the real total
+    def restored(self) -> None:
+        self.set_flags(total_timesteps=2**62)  # the execution mode has been chosen from the real total
 
-    def end_iteration(self, evaluate: Closure) -> None:
-        super().end_iteration(evaluate)
+    def end_iteration(self) -> None:
         if self.began and time.perf_counter() - self.began[1] < SECONDS:
             return
-        self._pending.read()  # which also waits for a GPU
+        self.pop_logged()  # which also waits for a GPU
         if self.began:
-            on_gpu = self.device.type == "cuda"
+            on_gpu = self.run.device.type == "cuda"
             memory = torch.cuda.max_memory_reserved() if on_gpu else peak_bytes() or psutil.Process().memory_info().rss
-            speed = (self.step - self.began[0]) / (time.perf_counter() - self.began[1])
-            self.figures = {"steps_per_second": speed, "bytes": memory, "execution": self.execution}
+            speed = (self.run.step - self.began[0]) / (time.perf_counter() - self.began[1])
+            self.figures = {"steps_per_second": speed, "bytes": memory, "execution": self.run.execution}
             raise Enough
-        if self.all_called(MOST_RECORDINGS + 1 if self.execution in RECORDED else 1):
-            self.began = self.step, time.perf_counter()
+        if self.all_called(MOST_RECORDINGS + 1 if self.run.execution in RECORDED else 1):
+            self.began = self.run.step, time.perf_counter()
 
 
 def measure(script: Path, flags: Sequence[str]) -> dict[str, Any]:
-    if figures := run_under(Timed, script, flags).figures:
+    if figures := run_under(Timed(), script, flags).figures:
         return figures
     raise RunError(f"{script} never called run.end_iteration(), so it cannot be timed.")
 

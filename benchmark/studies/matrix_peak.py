@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from gpu_buffers.run import accelerate
+from gpu_buffers.run.dry_run import Accelerate, Closure, DryRun, Enough
 from gpu_buffers.run.startup.process import tune_process
 
-from ..commands.instrumented import Closure, DryRun, Enough, run_under
+from ..commands.observing import run_under
 from ..commands.scripts import find_script
 from ..speed.workers.timing import seconds_of
 
@@ -32,12 +33,12 @@ TURNS, SIDE = 40, 256
 class UntilFirstUpdate(DryRun):
     update: Any
 
-    def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
+    def accelerate(self, usual: Accelerate, function: Closure, capturable: bool, calls: int) -> Closure:
         def stop() -> None:
-            self.update = accelerate(function, "graph", self.device)
+            self.update = accelerate(function, "graph", self.run.device)
             raise Enough
 
-        return stop if name == "update()" else accelerate(function, "eager", self.device, calls)
+        return stop if function.__name__ == "update" else accelerate(function, "eager", self.run.device, calls)
 
 
 def main() -> None:
@@ -47,7 +48,7 @@ def main() -> None:
     products = [accelerate(lambda: (torch.mm(x, x, out=out), None)[1], mode, x.device) for mode in ("graph", "eager")]
     print("| Update | Milliseconds | GFLOP/s | Peak | Share |\n|---|---|---|---|---|")
     for script, flags in RUNS:
-        update = run_under(UntilFirstUpdate, find_script(script), f"--device cpu {flags}".split()).update
+        update = run_under(UntilFirstUpdate(), find_script(script), f"--device cpu {flags}".split()).update
         seconds_of(update, 3)
         loops = [kernel.loop for step in update.program.plan if isinstance(step, list) for kernel in step]
         work = sum(2 * math.prod(each.shape) * each.product.sources[0].shape[2] for each in loops if each.product)

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ..lost import without_lost_steps
 from .budget import budget_warning, count_updates
 from .chunks import ChunkDiscount
+from .dry_run import observer_of
 from .execution import Accelerator, uses_inductor
 from .logs.clock import Clock
 from .logs.logger import Logger
@@ -134,6 +135,7 @@ class Run:
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
         seed_everything(self.ranks.seed)
+        self._observer = observer_of(self)
 
     @property
     def args(self) -> Any:
@@ -228,15 +230,9 @@ class Run:
 
         The work around that simulator is still recorded.
         """
-        repeat = functools.partial(self._accelerator.wrap, function, self.execution, capturable)
-        trains_outside = not (capturable or self._accelerator.evaluating)
-        fast = without_lost_steps(self._env, repeat, calls) if trains_outside else repeat(calls)
-        # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
-        compiled = uses_inductor(self.execution, self.device)
-        goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
-        if compiled or goes_on or self._accelerator.evaluating or self.device.type == "meta":
-            return fast
-        return self._unsaved.wrap(function, fast)
+        if self._accelerator.evaluating:
+            return self._accelerator.wrap(function, self.execution, capturable, calls)
+        return self._observer.accelerate(self._for_training, function, capturable, calls)
 
     def accelerate_and_log(
         self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
@@ -262,6 +258,9 @@ class Run:
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def __enter__(self) -> Self:
+        self._cleanup.enter_context(self._observer.driving())
+        if self._observer.dry:
+            return self
         self._cleanup.enter_context(self._signals.installed(with_sentinel=was_launched()))
         if not self._result and (warning := budget_warning(self._roles)):
             self._group.notify(warning)
@@ -316,26 +315,14 @@ class Run:
 
         `evaluate` takes the place of a stream's own evaluation.
         """
-        if not self._iteration_began:
-            self._checkpointer.require_whole()
-        if self.crossed(self._args.eval_interval):
-            self._write_row(self._evaluate(evaluate) if self.ranks.first else [])
-        elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
-            self._write_row([])
-        self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
+        if not self._observer.dry:
+            self._do_what_is_due(evaluate)
         self._iteration_began = self.step
-        due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._checkpointer.saved_at
-        save, stop = self._group.maximum((due, self._signals.stop or 0))
-        if save or stop:
-            self._signals.save = False
-            if stop == signal.SIGTERM and self.ranks.first:
-                self._logger.trackers.mark_preempted()  # first, since saving may outlast the warning
-            self._save()
-            if stop:
-                self._stop(stop, f"saved step {self.step:,}")
+        self._observer.end_iteration()
 
     def finish(self, evaluate: Callable[[], Any] | None = None) -> dict[str, Any]:
         """Write the last checkpoint and policy.pt2, evaluate, and write result.json, which marks the run's end."""
+        self._observer.finish()
         if self._result:
             self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
         else:
@@ -347,6 +334,32 @@ class Run:
                 self._stop(stop or signal.SIGTERM, f"saved step {self.step:,} and the policy, which is not yet scored")
         self._group.close_at_exit()
         return self._result
+
+    def _for_training(self, function: Callable[[], T], capturable: bool, calls: int) -> Callable[[], T]:
+        repeat = functools.partial(self._accelerator.wrap, function, self.execution, capturable)
+        fast = repeat(calls) if capturable else without_lost_steps(self._env, repeat, calls)
+        # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
+        compiled = uses_inductor(self.execution, self.device)
+        goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
+        return fast if compiled or goes_on or self.device.type == "meta" else self._unsaved.wrap(function, fast)
+
+    def _do_what_is_due(self, evaluate: Callable[[], Any] | None) -> None:
+        if not self._iteration_began:
+            self._checkpointer.require_whole()
+        if self.crossed(self._args.eval_interval):
+            self._write_row(self._evaluate(evaluate) if self.ranks.first else [])
+        elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
+            self._write_row([])
+        self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
+        due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._checkpointer.saved_at
+        save, stop = self._group.maximum((due, self._signals.stop or 0))
+        if save or stop:
+            self._signals.save = False
+            if stop == signal.SIGTERM and self.ranks.first:
+                self._logger.trackers.mark_preempted()  # first, since saving may outlast the warning
+            self._save()
+            if stop:
+                self._stop(stop, f"saved step {self.step:,}")
 
     def _stop(self, number: int, outcome: str) -> NoReturn:
         advice = f"To go on, run the same command with --run-dir {self.folder}"
@@ -392,11 +405,12 @@ class Run:
             cleanup.callback(self._record.inputs.close)
             cleanup.callback(close_or_warn, self._env)
             self._sizes.finish(self._env, obs)
-            if self.device.type != "cpu":
+            if self.device.type not in ("cpu", "meta"):
                 require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
             self._group.broadcast_modules(checkpointer.modules)
-            agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
-            self._result, checkpointer.saved_step, self.execution, self.precision = agreed
+            if not self._observer.dry:
+                agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
+                self._result, checkpointer.saved_step, self.execution, self.precision = agreed
             # Again, since a simulator may have set torch's switches as it was made.
             hardware.choose_products(self.device, self._product_size or math.inf)
             if self._result:
@@ -406,6 +420,7 @@ class Run:
             elif checkpointer.saved_step is None and self._args.init_from:
                 self._group.broadcast_modules(checkpointer.modules)
             self._check_storage = StorageCheck(parts, self._roles, self.step)
+            self._observer.restored()
             self._cleanup = cleanup.pop_all()
 
     def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
@@ -477,6 +492,7 @@ class Run:
         self._pending.read()
         with self._clock.charging("aside"), keeping_random_state(self.device):
             self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step), scores)
+        self._observer.evaluated(scores)
         return scores
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:

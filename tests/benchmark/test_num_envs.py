@@ -6,6 +6,7 @@ from support import ROOT, quick_flags
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.speed import num_envs
+from gpu_buffers.run import Run
 
 
 def test_the_doubling_stops_at_a_plateau_or_where_memory_ends(capsys):
@@ -34,6 +35,6 @@ def test_a_real_search_reports_what_fits_and_leaves_nothing_behind(capsys):
 
 def test_timing_waits_for_the_first_update(monkeypatch):
     monkeypatch.setattr(num_envs, "SECONDS", 0)
-    with mock.patch.object(num_envs.Timed, "log") as log:
+    with mock.patch.object(Run, "log") as log:
         num_envs.measure(ROOT / "algos/dqn_gpu.py", quick_flags("dqn_gpu", "--learning-starts 800"))
     assert log.call_count == 2

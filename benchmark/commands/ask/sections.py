@@ -131,7 +131,7 @@ def folder_of(package: str) -> Path:
 def flag_sections(topics: Mapping[str, list[str]]) -> Iterator[Section]:
     """One for each flag of the scripts, with its defaults, and one for each command."""
     by_flag: dict[str, list[tuple[str, Path, docstrings.Field]]] = {}
-    sources = [("every script", folder_of("gpu_buffers") / "run" / "args.py", "RunArgs")]
+    sources = [("every script", folder_of("gpu_buffers") / "run" / "startup" / "args.py", "RunArgs")]
     for owner, path, kind in sources + [(x.stem, x, "Args") for x in sorted(folder_of("gpu_algos").glob("[!_]*.py"))]:
         for field in docstrings.fields_of(docstrings.definition(path, kind)):
             by_flag.setdefault("--" + field.name.replace("_", "-"), []).append((owner, path, field))

@@ -1,20 +1,20 @@
 """`gatherrl check`: do this script's closures do the same when they are replayed, and what slows them?"""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from gpu_buffers.jit import MOST_RECORDINGS, Compiler, RecordedClosure
 from gpu_buffers.run import RunError
+from gpu_buffers.run.dry_run import Closure, DryRun, Enough
 from gpu_buffers.run.execution import notify_capture_fallback, repeated, simulator_notice
-from gpu_buffers.run.logs.metrics import CallHistory
-from gpu_buffers.run.store.checkpoint import gather_state
 
 from ..capture import CaptureError, MetaAsGpu, call_on_meta, identical, replayed
-from ..instrumented import Closure, DryRun, Enough, run_under
+from ..observing import Counting, run_under
 from ..scripts import find_script
 from .fallbacks import describe_fallbacks
 
@@ -62,24 +62,26 @@ def differences(a: "Probe", b: "Probe") -> list[str]:
     return [name for name in a.seen if name not in b.seen or not identical(a.seen[name], b.seen[name])]
 
 
-class Probe(DryRun):
-    """Stops the script once every closure is exercised."""
+class Probe(Counting, DryRun):
+    """Stops the script once every closure is exercised. `mode` is "eager", "replay" or "meta"."""
 
-    mode: str
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.mode == "meta":
-            self.device = torch.device("meta")
+    def __init__(self, mode: str) -> None:
+        super().__init__()
+        self.mode = mode
         self.closures: dict[str, RecordedClosure[Any]] = {}
         self.outputs: dict[str, Any] = {}
         self.seen: dict[str, Any] = {}
-        self.iterations_after_capture = 0
+        self.iterations = self.iterations_after_capture = 0
+
+    def begin(self) -> None:
+        if self.mode == "meta":
+            self.run.device = torch.device("meta")
+        self.divert_values(self.note)
 
     def wrap(self, name: str, function: Closure, capturable: bool, calls: int) -> Closure:
         if self.mode == "replay":
             closure = replayed(function, calls, capturable, lambda problem: print(simulator_notice(name, problem)))
-            return self._unsaved.wrap(function, self.closures.setdefault(name, closure))
+            return self.noting_unsaved(function, self.closures.setdefault(name, closure))
         return function if self.mode == "meta" else repeated(function, calls)
 
     def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
@@ -89,39 +91,31 @@ class Probe(DryRun):
             self.outputs[name] = call_on_meta(wrapped, name)
         return self.outputs[name]
 
-    def __enter__(self) -> Self:
-        if self.mode == "meta":
-            self._cleanup.enter_context(MetaAsGpu())
-        return self
+    def driving(self) -> contextlib.AbstractContextManager[Any]:
+        return MetaAsGpu() if self.mode == "meta" else contextlib.nullcontext()
 
-    def log(self, values: Any, steps: int | None = None) -> None:
+    def note(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items() if self.mode != "meta" else ():
             if not name.startswith("idle/"):  # times never repeat
                 self.seen.setdefault(name, []).append(torch.as_tensor(value).detach().double().sum())
 
-    watch = log
-
-    def _log_history(self, history: CallHistory) -> None:
-        self.log(dict(zip(history.names, history.rows().unbind(1), strict=True)))
-
-    def end_iteration(self, evaluate: Closure) -> None:
-        super().end_iteration(evaluate)
+    def end_iteration(self) -> None:
+        self.iterations += 1
         if not self.calls or (self.mode == "meta" and self.all_called(2)):
             raise Enough
         self.iterations_after_capture += self.all_called(MOST_RECORDINGS + 1)
         if self.all_called(MOST_RECORDINGS + REPLAYS + 1) and self.iterations_after_capture > ITERATIONS_AFTER_CAPTURE:
-            self.seen.update(copy.deepcopy(gather_state(self._checkpointer.parts)))
+            self.seen.update(copy.deepcopy(self.state()))
             raise Enough
 
-    def finish(self, evaluate: Closure) -> dict[str, Any]:
+    def finish(self) -> None:
         raise RunError(
             f"The run ended before its closures were replayed ({dict(self.calls)}): raise --total-timesteps."
         )
 
 
 def probe(path: Path, flags: Sequence[str], mode: str) -> Probe:
-    """Run the script with a `Probe`, in mode "eager", "replay" or "meta"."""
-    run = run_under(Probe, path, flags, lambda args: vars(args).update(device="cpu", execution="eager"), mode=mode)
-    if not run.iterations:
+    found = run_under(Probe(mode), path, flags, lambda args: vars(args).update(device="cpu", execution="eager"))
+    if not found.iterations:
         raise RunError(f"{path} never called run.end_iteration(), so it cannot be checked.")
-    return run
+    return found

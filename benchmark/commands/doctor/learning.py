@@ -2,16 +2,15 @@
 
 import math
 import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gpu_envs
 from gpu_buffers.jit import MOST_RECORDINGS
-from gpu_buffers.run import Run
 from gpu_buffers.run.store import folder
 
-from ..instrumented import Closure
 from ..trained import load_program
-from .watched import WatchedRun, watch
+from .watched import Watcher, watch
 from .worker import Failed, Job, Skipped
 
 EVALUATIONS = 40
@@ -26,33 +25,31 @@ THRESHOLDS = {
 }
 
 
-class Learner(WatchedRun):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self._args.env_id not in THRESHOLDS or self._args.env_kwargs:
-            raise Skipped(f"No threshold is known for this set-up of {self._args.env_id}.")
-        self.threshold, self.best = THRESHOLDS[self._args.env_id], -math.inf
-        self._args.eval_interval = self._args.total_timesteps // EVALUATIONS
+class Learner(Watcher):
+    def begin(self) -> None:
+        if self.args.env_id not in THRESHOLDS or self.args.env_kwargs:
+            raise Skipped(f"No threshold is known for this set-up of {self.args.env_id}.")
+        self.threshold, self.best = THRESHOLDS[self.args.env_id], -math.inf
+        self.set_flags(eval_interval=self.args.total_timesteps // EVALUATIONS)
 
-    def _evaluate(self, evaluate: Closure) -> list[dict[str, float]]:
-        scores = super()._evaluate(evaluate)
+    def evaluated(self, scores: Sequence[Mapping[str, float]]) -> None:
         if self.all_called(MOST_RECORDINGS + 2):  # before that, no graph has done any of the learning
             self.best = max(self.best, statistics.mean(each["episodic_return"] for each in scores))
-        return scores
 
-    def end_iteration(self, evaluate: Closure) -> None:
+    def end_iteration(self) -> None:
         self.job.show_life()
-        super().end_iteration(evaluate)
         if self.best >= self.threshold:
-            self._args.total_timesteps = self.step
+            self.set_flags(total_timesteps=self.run.step)
 
-    finish = Run.finish
+    def finish(self) -> None:
+        """The run ends as any other, with its exported policy."""
 
 
 def learn(job: Job, script: str) -> dict[str, Any]:
-    run = watch(job, script, "", Learner, repeatable=True)
-    if run.best < run.threshold:
-        raise Failed(f"Its best return in {run.step:,} steps was {run.best:.1f}, short of {run.threshold}.")
+    learner = watch(Learner(job), script, "", repeatable=True)
+    run, best, threshold = learner.run, learner.best, learner.threshold
+    if best < threshold:
+        raise Failed(f"Its best return in {run.step:,} steps was {best:.1f}, short of {threshold}.")
     config = folder.read_config(run.folder)
     one = run.folder / config.get("members", [""])[-1]
     on_device, args = folder.read_json(one / folder.RESULT, ())["eval_return"], config["args"]
@@ -63,5 +60,5 @@ def learn(job: Job, script: str) -> dict[str, Any]:
     # A GPU draws other first states than a CPU does from the same seed.
     if not abs(on_cpu - on_device) <= 4 * error + 0.02 * abs(on_device):
         raise Failed(f"It scored {on_device:.1f} on {run.device}, and its exported policy {on_cpu:.1f} on the CPU.")
-    figures = {"return": run.best, "threshold": run.threshold, "steps": run.step, "exported_return": on_cpu}
+    figures = {"return": best, "threshold": threshold, "steps": run.step, "exported_return": on_cpu}
     return {"execution": run.execution, **figures}

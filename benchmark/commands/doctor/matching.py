@@ -16,12 +16,11 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from gpu_buffers.run.dry_run import Closure, DryRun, Enough
 from gpu_buffers.run.startup.randomness import random_state, set_random_state
-from gpu_buffers.run.store.checkpoint import gather_state, scatter_state
 
-from ..instrumented import Closure, Enough
 from ..scripts import import_script
-from .watched import WatchedRun, watch
+from .watched import Watcher, watch
 from .worker import Failed, Job, Skipped
 
 ITERATIONS = 12
@@ -41,68 +40,76 @@ class Snapshot:
     logged: dict[str, float]
 
 
-class Scout(WatchedRun):
+class Unrecorded(Watcher, DryRun):
+    def begin(self) -> None:
+        self.run.folder.mkdir()  # the script itself may write there
+
+
+class Scout(Unrecorded):
     """Finds a budget that ends just after the compared iterations, so that schedules move visibly in each."""
 
     iterations = 0
 
-    def end_iteration(self, evaluate: Closure) -> None:
+    def end_iteration(self) -> None:
         self.job.show_life()
-        self._iteration_began = self.step
         self.iterations += self.all_called(1)
         if self.iterations > ITERATIONS:
             raise Enough
 
 
-class Stretches(WatchedRun):
+class Stretches(Unrecorded):
     """Calls `end_stretch` in the compared iterations, with a place that is the same in every run of the script."""
 
-    comparing, calls_in_iteration = False, 0
-    snapshots: dict[Place, Snapshot]
-    """Those of the eager run."""
+    def __init__(self, job: Job, snapshots: dict[Place, Snapshot]) -> None:
+        """`snapshots` are those of the eager run."""
+        super().__init__(job)
+        self.snapshots, self.comparing = snapshots, False
+        self.first_step = self.calls_in_iteration = 0
 
     def end_stretch(self, place: Place) -> None:
         raise NotImplementedError
 
     def call_closure(self, name: str, wrapped: Closure, capturable: bool) -> Any:
         if self.comparing and self.calls_in_iteration and not self.calls_in_iteration % STRETCH_CALLS:
-            self.end_stretch((self._iteration_began, self.calls_in_iteration))
+            self.end_stretch((self.first_step, self.calls_in_iteration))
         self.calls_in_iteration += 1
         return super().call_closure(name, wrapped, capturable)
 
-    def end_iteration(self, evaluate: Closure) -> None:
+    def end_iteration(self) -> None:
         self.job.show_life()
         self.comparing = self.all_called(1)
         if self.comparing:
-            self.end_stretch((self.step, 0))
-        self._iteration_began, self.calls_in_iteration = self.step, 0
+            self.end_stretch((self.run.step, 0))
+        self.first_step, self.calls_in_iteration = self.run.step, 0
 
-    def finish(self, evaluate: Closure) -> dict[str, Any]:
+    def finish(self) -> None:
         raise Enough
 
 
 class Eager(Stretches):
     def end_stretch(self, place: Place) -> None:
-        state = tree_map_only(Tensor, lambda x: x.detach().clone(), gather_state(self._checkpointer.parts))
-        self.snapshots[place] = Snapshot(state, random_state(self.device), self._pending.pop_means())
+        state = tree_map_only(Tensor, lambda x: x.detach().clone(), self.state())
+        self.snapshots[place] = Snapshot(state, random_state(self.run.device), self.pop_logged())
 
 
 class Fast(Stretches):
-    before: Snapshot | None = None
-    errors: dict[int, dict[str, float]]
-    """For each iteration: by name, the largest difference from eager, as a share of what is allowed."""
+    def __init__(self, job: Job, snapshots: dict[Place, Snapshot]) -> None:
+        super().__init__(job, snapshots)
+        self.before: Snapshot | None = None
+        self.errors: dict[int, dict[str, float]] = {}
+        """For each iteration: by name, the largest difference from eager, as a share of what is allowed."""
 
     def end_stretch(self, place: Place) -> None:
         if not (after := self.snapshots.get(place)):
             return
-        logged = self._pending.pop_means()
+        logged = self.pop_logged()
         if self.before:
-            states = (self.before.state, after.state, gather_state(self._checkpointer.parts))
-            found = state_errors(*(by_group(state, self._checkpointer.modules) for state in states))
-            worst = self.errors.setdefault(self._iteration_began, {})
+            states = (self.before.state, after.state, self.state())
+            found = state_errors(*(by_group(state, self.modules) for state in states))
+            worst = self.errors.setdefault(self.first_step, {})
             worst |= {n: max(x, worst.get(n, 0)) for n, x in (found | logged_errors(after.logged, logged)).items()}
-        scatter_state(self._checkpointer.parts, after.state, self.folder)
-        set_random_state(after.random, self.device)
+        self.load_state(after.state)
+        set_random_state(after.random, self.run.device)
         self.before = after
 
 
@@ -169,20 +176,20 @@ def match_outside(job: Job, script: str) -> dict[str, Any]:
 
 
 def match(job: Job, script: str, execution: str, task: str = "") -> dict[str, Any]:
-    steps = watch(job, script, f"{task} --execution eager", Scout, repeatable=True).step
+    steps = watch(Scout(job), script, f"{task} --execution eager", repeatable=True).run.step
     flags = f"{task} --total-timesteps {steps} --execution"
-    snapshots = watch(job, script, f"{flags} eager", Eager, repeatable=True, snapshots={}).snapshots
-    run = watch(job, script, f"{flags} {execution}", Fast, repeatable=True, snapshots=snapshots, errors={})
-    if run.execution != execution:
-        raise Skipped(f"Nothing can be compiled here, so it ran in {run.execution} mode.")
-    if run._accelerator.setbacks:
-        raise Failed(run._accelerator.setbacks[0])
-    if len(run.errors) < ITERATIONS:
-        raise Failed(f"Only {len(run.errors)} iterations ended at the eager run's steps.")
-    differing = [[name for name, error in errors.items() if error > 1] for errors in run.errors.values()]
+    snapshots = watch(Eager(job, {}), script, f"{flags} eager", repeatable=True).snapshots
+    fast = watch(Fast(job, snapshots), script, f"{flags} {execution}", repeatable=True)
+    if fast.run.execution != execution:
+        raise Skipped(f"Nothing can be compiled here, so it ran in {fast.run.execution} mode.")
+    if fast.setbacks:
+        raise Failed(fast.setbacks[0])
+    if len(fast.errors) < ITERATIONS:
+        raise Failed(f"Only {len(fast.errors)} iterations ended at the eager run's steps.")
+    differing = [[name for name, error in errors.items() if error > 1] for errors in fast.errors.values()]
     if (count := sum(map(bool, differing))) > MOST_DIFFERING:
         names = [name for name, _ in Counter(name for each in differing for name in each).most_common()]
         listed = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
         raise Failed(f"{count} of {len(differing)} iterations differ from eager, in {listed}.")
-    typical = sorted(max(errors.values()) for errors in run.errors.values())[len(differing) // 2]
+    typical = sorted(max(errors.values()) for errors in fast.errors.values())[len(differing) // 2]
     return {"iterations": len(differing), "differing": count, "median_share_of_tolerance": typical}

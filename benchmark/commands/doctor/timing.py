@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpu_buffers.jit import MOST_RECORDINGS
+from gpu_buffers.run.dry_run import Closure, Enough
 from gpu_buffers.run.startup.process import peak_bytes
 
 from ...speed.peers import REJAX
 from ...speed.workers import ppo, sampling
 from ...speed.workers.timing import torch_wait
-from ..instrumented import Closure, Enough
 from .op_counter import OpCounter
-from .watched import WatchedRun, watch
+from .watched import Watcher, watch
 from .worker import Job, Skipped
 
 SECONDS, MOST_COUNTED, REPEATS = 2.0, 20, 3
@@ -37,15 +37,14 @@ class Lists(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Timer(WatchedRun):
+class Timer(Watcher):
     """Warms up, waits, times some iterations, and then counts what a few more ask of the device."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def begin(self) -> None:
         # `auto` has chosen for the script's own budget.
-        self._args.total_timesteps, self._args.eval_interval = 2**50, 0
+        self.set_flags(total_timesteps=2**50, eval_interval=0)
         self.figures: dict[str, Any] = {}
-        self.counter, self.replays = OpCounter(self.device), 0
+        self.counter, self.replays = OpCounter(self.run.device), 0
         self.counting = False
         self.stages = self.measure()
 
@@ -56,31 +55,31 @@ class Timer(WatchedRun):
         with _disable_current_modes() if capturable else contextlib.nullcontext(), torch._C.DisableTorchFunction():
             return wrapped()
 
-    def end_iteration(self, evaluate: Closure) -> None:
-        super().end_iteration(evaluate)
+    def end_iteration(self) -> None:
         next(self.stages)
 
     def measure(self) -> Any:
         """Each `yield` lets the script make an iteration."""
-        wait = torch_wait(str(self.device))
-        while not self.all_called(MOST_RECORDINGS + 1 if self.device.type == "cuda" else 2):
+        run = self.run
+        wait = torch_wait(str(run.device))
+        while not self.all_called(MOST_RECORDINGS + 1 if run.device.type == "cuda" else 2):
             self.job.show_life()
             yield
         wait()
         self.job.wait_until_alone()
         yield  # not timed: a script's other threads have worked ahead
         wait()
-        began, first_step, iterations = time.perf_counter(), self.step, 0
+        began, first_step, iterations = time.perf_counter(), run.step, 0
         while time.perf_counter() - began < SECONDS:
             iterations += 1
             yield
         wait()
         self.figures = {
-            "execution": self.execution + ", partly eager" * bool(self._accelerator.setbacks),
-            "steps_per_second": (self.step - first_step) / (time.perf_counter() - began),
-            "startup_seconds": self._clock.spent["startup"],
+            "execution": run.execution + ", partly eager" * bool(self.setbacks),
+            "steps_per_second": (run.step - first_step) / (time.perf_counter() - began),
+            "startup_seconds": self.startup_seconds,
             "peak_bytes": peak_bytes(),
-            "peak_gpu_bytes": torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None,
+            "peak_gpu_bytes": torch.cuda.max_memory_reserved(run.device) if run.device.type == "cuda" else None,
         }
         self.counting, counted = True, min(iterations, MOST_COUNTED)
         with self.counter, Lists(self.counter):
@@ -98,7 +97,7 @@ class Timer(WatchedRun):
 
 
 def script_speed(job: Job, script: str, flags: str) -> dict[str, Any]:
-    return watch(job, script, flags, Timer).figures
+    return watch(Timer(job), script, flags).figures
 
 
 def gather_speed(job: Job, agents: int) -> dict[str, Any]:
