@@ -12,17 +12,16 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.sources import part_files
 from gpu_buffers.run.stopping.simulator_faults import close_or_warn
-from gpu_buffers.run.store import folder
+from gpu_buffers.run.store import folder, upgrade
 from gpu_buffers.run.store.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.store.init_from import misfit
 from gpu_buffers.run.store.kept_policies import find_checkpoint
 from gpu_buffers.run.store.settings import with_secrets
 from gpu_buffers.run.store.team_size import SHARED_WEIGHTS_ONLY, resized
-from gpu_buffers.run.store.upgrade import migrated, stored_env_kwargs
 from gpu_envs.interface.spaces import unpack_parts, unpack_space
 from gpu_envs.sources import allow_imports_from, execute_file
 
-from .trust import is_shipped, require_own
+from .trust import SHIPPED, is_shipped, require_own
 
 
 def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = None) -> tuple[Any, dict[str, Any]]:
@@ -36,32 +35,38 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
     for needed in (path, script):
         if not needed.exists():
             raise RunError(f"{run} has no {needed.name}, so its policy cannot be rebuilt.")
-    encoder = {part_files.copy_of(run, "encoder"): config.get(part_files.KEY, {}).get("encoder")}
-    for code, digest in ({script: config["script_sha256"]} | encoder).items():
+    parts = {copy: config[part_files.KEY][flag] for flag, copy in part_files.copies_in(run, config).items()}
+    for code, digest in ({script: config["script_sha256"]} | parts).items():
         if digest and code.exists() and hashlib.sha256(code.read_bytes()).hexdigest() != digest:
             notify(f"{code} has changed since it ran, so this may not be the policy that was trained.")
     saved = load_checkpoint(path)
-    if not is_shipped(script.read_bytes()):
+    if replaced := upgrade.is_replaced(source := script.read_bytes()):
+        script = SHIPPED / f"{upgrade.released_name(source)}.py"
+    elif not is_shipped(source):
         allow_imports_from(Path())  # an edited script may import its neighbours
-    module = execute_file(script, f"gatherrl_script_{secrets.token_hex(4)}")
+    with upgrade.advising_upgrade(script, config):
+        module = execute_file(script, f"gatherrl_script_{secrets.token_hex(4)}")
     if not (hasattr(module, "Policy") and hasattr(module, "Args")):
         raise RunError(f"{script} has no class Policy(env, args), so its policy cannot be rebuilt.")
     # A flag that `Args` has gained since keeps its default.
-    names = {field.name for field in dataclasses.fields(module.Args) if field.init} & config["args"].keys()
     flags = config["args"] | part_files.from_copies(run, config)
+    flags |= upgrade.flags_as_trained(config, module.Args) if replaced else {}
+    names = {field.name for field in dataclasses.fields(module.Args) if field.init} & flags.keys()
     args = module.Args(**{name: flags[name] for name in names})
     try:
         policy = module.Policy(team or stand_in(saved["interface"]), args)
     except AttributeError:  # an edited Policy wants more than the spaces
         require_own(run)
-        kwargs = with_secrets(stored_env_kwargs(config))
+        kwargs = with_secrets(upgrade.stored_env_kwargs(config))
         env = gpu_envs.make(args.env_id, **kwargs)
         env.reset()
         policy = module.Policy(env, args)
         close_or_warn(env)
     state = saved["state"]
     if team:
-        state = {"policy": resized(migrated(state["policy"], policy), policy, saved["interface"], team.interface())}
+        state = {
+            "policy": resized(upgrade.migrated(state["policy"], policy), policy, saved["interface"], team.interface())
+        }
         if problem := misfit(state["policy"], policy):
             raise RunError(f"The policy of {run} does not fit these agents: {problem}. {SHARED_WEIGHTS_ONLY}")
     scatter_state({"policy": policy}, state, path)

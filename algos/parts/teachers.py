@@ -14,9 +14,9 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.networks import Categorical, Normal
 from gpu_buffers.run.store import folder
-from gpu_buffers.run.store.entries import require_same_order
+from gpu_buffers.run.store.entry_order import require_same_order
 from gpu_buffers.run.store.settings import with_secrets
-from gpu_buffers.run.store.upgrade import stored_env_kwargs
+from gpu_buffers.run.store.upgrade import SAME_FOR_CRITICS, stored_env_kwargs
 from gpu_envs.interface.spaces import unpack_parts
 
 from .stored import stored_policy
@@ -53,7 +53,7 @@ class Teacher(nn.Module):
             if env_id in ("", trained_on)
             else {}
         )
-        hidden = {name: x for name, x in own.items() if (name, x) != ("privileged_keys", None)}
+        hidden = {name: x for name, x in own.items() if (name, x) not in SAME_FOR_CRITICS.items()}
         if not env_id:
             require_own(Path(self.run))
         return env_id or trained_on, with_secrets(hidden | dict(kwargs))

@@ -16,15 +16,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from gpu_algos import standalone
 from gpu_buffers.run import RunError
-from gpu_buffers.run.sources import ledger, part_files
+from gpu_buffers.run.sources import part_files, trusted_code
 from gpu_buffers.run.sources.file_watch import is_installed
 from gpu_buffers.run.sources.inputs import texts_in
-from gpu_buffers.run.store import folder
+from gpu_buffers.run.store import folder, upgrade
 from gpu_envs import registry
 from gpu_envs.adapters.web.tasks import TASKS
-
-from .released import RELEASED
 
 SHIPPED = Path(__file__).parents[1]
 ARRIVAL_SECONDS = 2.0
@@ -32,9 +31,11 @@ SIMULATORS = ("gpu_envs", "gymnasium", "gym", "pettingzoo")
 
 
 def is_shipped(source: bytes) -> bool:
-    if (found := ledger.fingerprint(source))[:32] in RELEASED:
-        return True
-    return any(ledger.fingerprint(path.read_bytes()) == found for path in SHIPPED.glob("*.py"))
+    """As it is installed, as `gatherrl copy` writes it, or as an earlier release had it."""
+    forms = (form for path in SHIPPED.glob("*.py") for form in (path.read_bytes(), standalone(path)))
+    return bool(upgrade.released_name(source)) or trusted_code.fingerprint(source) in map(
+        trusted_code.fingerprint, forms
+    )
 
 
 def require_own(run: Path, trust: bool = False, simulator: bool = True) -> None:
@@ -42,7 +43,7 @@ def require_own(run: Path, trust: bool = False, simulator: bool = True) -> None:
     foreign = dict(Opening(run, folder.read_config(run)).foreign(simulator))
     if trust:
         policy = run / folder.POLICY
-        ledger.remember(*foreign.values(), *([policy.read_bytes()] if policy.is_file() else []))
+        trusted_code.remember(*foreign.values(), *([policy.read_bytes()] if policy.is_file() else []))
     elif foreign:
         raise refusal(run, "; ".join(foreign))
 
@@ -60,30 +61,36 @@ class Opening:
         self.arrival = (run / folder.CONFIG).lstat().st_ctime
 
     def foreign(self, simulator: bool) -> Iterator[tuple[str, bytes]]:
-        """Each in words, and as the ledger would have it."""
+        """Each in words, and as `trusted_code` would have it."""
         args, script = self.config["args"], self.run / folder.SCRIPT
         flags = args | part_files.from_copies(self.run, self.config)
-        parts = {flag: part_files.file_of(flags.get(flag)) for flag in part_files.FLAGS}
+        # Any flag may name a part, whatever roles the folder says that they have.
+        parts = {flag: part_files.file_of(value) for flag, value in flags.items() if flag != "env_id"}
         code = {script: self.config.get("script")}
         code |= {path: part_files.file_of(args[flag]) for flag, path in parts.items() if path}
         imports = False
         for path, original in code.items():
             if path.is_file() and not is_shipped(source := path.read_bytes()):
                 imports = True
-                if not (ledger.is_known(source) or self.has_copy(source, Path(str(original)))):
+                if not (trusted_code.is_known(source) or self.has_copy(source, Path(str(original)))):
                     yield f"its {path.name}", source
-        task = ledger.task_of(self.config)
-        if args.get("trust_remote_code") and not ledger.is_known(task):
-            yield f"the code of the model {args.get('model')}", task
+        task = trusted_code.task_of(self.config)
+        model = trusted_code.code_of_model(args.get("model"))
+        if args.get("trust_remote_code") and not trusted_code.is_known(model):
+            yield f"the code of the model {args.get('model')}", model
         for env_id, kwargs in tasks_in(args["env_id"], self.config["env_kwargs"]) if simulator else ():
             imports |= env_id.partition(":")[0] not in registry.PREFIXES or env_id.startswith("pettingzoo:")
             imports |= env_id.count(":") > 1
             yield from self.of_simulator(env_id, kwargs, task)
         # Python then looks in the working folder for whatever it cannot import, also for a library's optional extras.
-        has_travelled = not ledger.is_known(ledger.run_at(self.run, self.config))
+        has_travelled = not trusted_code.is_known(trusted_code.run_at(self.run, self.config))
         for path in filter(self.came_with_run, self.modules_at_home() if imports and has_travelled else ()):
             source = path.read_bytes()
-            if not (is_shipped(source) or ledger.is_known(source) or ledger.is_known(ledger.place_of(path))):
+            if not (
+                is_shipped(source)
+                or trusted_code.is_known(source)
+                or trusted_code.is_known(trusted_code.place_of(path))
+            ):
                 yield f"{path.relative_to(self.home)}, which came with it", source
 
     def of_simulator(self, env_id: str, kwargs: Mapping[str, Any], task: bytes) -> Iterator[tuple[str, bytes]]:
@@ -97,18 +104,18 @@ class Opening:
             files += [part_files.file_of(rest), *module_files(module)]
         elif not place.endswith(".py"):
             files += (own := module_files(place))
-            if not (own or ledger.is_known(task) or is_harmless(place, name)):
+            if not (own or trusted_code.is_known(task) or is_harmless(place, name)):
                 yield f"{env_id}, which it names as its simulator", task
         for file in dict.fromkeys(file for file in files if file and file.is_file()):
             if not self.is_own_simulator(file, source := file.read_bytes()):
                 yield f"{file}, which it names as its simulator", source
-        if not ledger.is_known(task):  # the user's own simulator may unpickle what it is handed
+        if not trusted_code.is_known(task):  # the user's own simulator may unpickle what it is handed
             for text in texts_in(kwargs):
                 if text and os.path.exists(text) and Path(text).resolve().is_relative_to(self.run):
                     yield f"{text}, which it hands to its simulator", task
 
     def is_own_simulator(self, file: Path, source: bytes) -> bool:
-        if ledger.is_known(source) or ledger.is_known(ledger.place_of(file)):
+        if trusted_code.is_known(source) or trusted_code.is_known(trusted_code.place_of(file)):
             return True
         # Being at home is not enough, or a folder could call any function of the user's.
         recorded = [self.config["simulator_sha256"], *(x["sha256"] for x in self.config.get("inputs", {}).values())]
@@ -122,7 +129,7 @@ class Opening:
         for path in (original, *self.home.glob("*.py"), *self.home.glob(pattern)):
             with contextlib.suppress(OSError):
                 is_own = self.is_at_home(path) and not self.came_with_run(path)
-                if is_own and ledger.fingerprint(path.read_bytes()) == ledger.fingerprint(source):
+                if is_own and trusted_code.fingerprint(path.read_bytes()) == trusted_code.fingerprint(source):
                     return True
         return False
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gpu_buffers.run import RunError
-from gpu_buffers.run.sources import ledger
+from gpu_buffers.run.sources import trusted_code
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.export import save_policy
 from gpu_buffers.run.store.kept_policies import file_of
@@ -51,7 +51,7 @@ def export(
             import_extra(module, "onnx onnxscript onnxruntime", "--onnx")
     for flag, path in (("--to", to), ("--onnx", onnx)):
         is_own = path and not is_remote(run) and path.resolve() == Path(run, name).resolve()
-        if path and path.is_file() and not (is_own or ledger.is_known(path.read_bytes())):
+        if path and path.is_file() and not (is_own or trusted_code.is_known(path.read_bytes())):
             raise RunError(f"{path} is no earlier export, and was left as it is: give {flag} another name.")
     rebuilt = rebuild(local_run(run, trust, checkpoint, simulator=False), checkpoint)
     if onnx:  # first, so that it works on a run folder that cannot be written to
@@ -59,7 +59,7 @@ def export(
         difference = require_same_actions(model, rebuilt.program, rebuilt.obs)
         with folder.replacing(onnx) as file:
             file.write(model)
-        ledger.remember(model)
+        trusted_code.remember(model)
         print(f"Wrote {onnx}. In onnxruntime its actions are within {difference:.1g} of torch's.")
     save_policy(target, rebuilt.program)
     print(f"Wrote {target}, from step {rebuilt.step:,}.")

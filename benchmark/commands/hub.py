@@ -38,7 +38,7 @@ def local_run(run: str, trust: bool, checkpoint: bool | str = True, simulator: b
     names = (
         folder.CONFIG,
         folder.SCRIPT,
-        *(part_files.copy_of(Path(), flag).name for flag in part_files.FLAGS),
+        part_files.copy_of(Path(), "*").name,
         folder.POLICY,
         *([file_of("last" if checkpoint is True else checkpoint)] if checkpoint else []),
     )

@@ -13,7 +13,7 @@ import gpu_envs
 from gpu_algos.parts.stored import stored_policy
 from gpu_algos.parts.trust import refusal
 from gpu_buffers.run.messages.errors import first_line, notify
-from gpu_buffers.run.sources import ledger
+from gpu_buffers.run.sources import trusted_code
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.export import export_policy
 
@@ -45,7 +45,7 @@ def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None, c
     if path.exists() and checkpoint == "last":
         try:
             folder.require_intact_archive(file := io.BytesIO(content := path.read_bytes()))
-            if ledger.is_known(content):
+            if trusted_code.is_known(content):
                 return torch.export.load(file)
         except Exception as error:
             notify(f"{path} is damaged or from another torch ({first_line(error)}). It was left as it is.")

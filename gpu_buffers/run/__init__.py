@@ -1,5 +1,6 @@
 """`Run`, which joins the mechanics that no paper describes, and the names that scripts import."""
 
+from .entry_point import launch
 from .execution import accelerate
 from .language import LanguageModel
 from .messages.errors import RunError
@@ -15,7 +16,6 @@ from .startup import flag
 from .startup.args import RunArgs
 from .startup.flag import check_flags
 from .startup.parsing import parse_args
-from .startup.process import launch
 from .startup.supports import Supports
 from .stream import PoolStream, Step, Stream
 from .team_check import TeamCheck

@@ -1,14 +1,15 @@
 """Take a run's folder, see whether the run in it may go on, and keep its config.json true."""
 
 import contextlib
+import hashlib
 from pathlib import Path
 from typing import Any
 
 from .messages.redaction import without_literals
 from .parallel.members import Members
 from .parallel.rank_group import RankGroup
-from .sources import inputs, ledger, part_files
-from .startup.flag import Roles
+from .sources import inputs, part_files, trusted_code
+from .startup.flag import Role, Roles
 from .store import folder, history, settings
 
 
@@ -18,11 +19,12 @@ class RunFolder:
     def __init__(self, roles: Roles, script: Path, group: RankGroup, members: Members | None) -> None:
         self.roles, self.args, self.script, self.group, self.members = roles, roles.args, script, group, members
         self.source = without_literals(script.read_bytes(), vars(self.args))
-        self.part_sources = {flag: path.read_bytes() for flag, path in part_files.files_of(self.args).items()}
+        parts = part_files.files_of(roles)
+        self.part_sources = {flag: path.read_bytes() for flag, path in parts.items()}
         name = self.args.run_dir or folder.new_folder_name(script.stem, self.args.env_id, self.args.seed)
         self.path = Path(group.gather(name)[0])
         self.inputs = inputs.Inputs(self.path)
-        for file in (script, *part_files.files_of(self.args).values()):
+        for file in (script, *parts.values()):
             self.inputs.follow(file, "script", apart=True)
         self.old: dict[str, Any] | None = None
         """The configuration that was in the folder."""
@@ -37,8 +39,9 @@ class RunFolder:
 
     def claim(self, env: Any, cleanup: contextlib.ExitStack) -> dict[str, Any] | None:
         """Returns the result, if the run in the folder has finished. One with other settings is refused."""
-        cleanup.callback(folder.claim(self.path).release)
-        self.config = config = settings.make_config(self.args, env, self.script, self.source)
+        copies = [part_files.copy_of(self.path, flag).name for flag in self.roles.names(Role.PART)]
+        cleanup.callback(folder.claim(self.path, parts=copies).release)
+        self.config = config = settings.make_config(self.roles, env, self.script, self.source)
         config |= part_files.describe(self.part_sources)
         self.inputs.follow_simulator(self.args.env_id, env.kwargs, env.source_file)
         config[inputs.KEY] = self.inputs.gathered()
@@ -49,7 +52,7 @@ class RunFolder:
                 folder.require_no_stray_files(self.path / name, "--run-dir", with_config=True)
             return None
         self.old = settings.without_secrets(folder.read_config(self.path))
-        settings.require_same_run(self.path, self.old, config)
+        settings.require_same_run(self.path, self.old, config, self.source)
         return folder.finished_result(self.path, self.args.total_timesteps)
 
     def write(self, step: int, resolved: dict[str, str]) -> None:
@@ -62,8 +65,9 @@ class RunFolder:
             self.earlier_inputs = {name: x for name, x in inputs.files_of(old).items() if name not in changed}
             config[inputs.KEY] = inputs.merged(self.earlier_inputs, config[inputs.KEY])
         settings.write_config(self.path, config, old, self.source)
-        ledger.remember(*self.inputs.code())
-        part_files.write_copies(self.path, self.part_sources)
+        trusted_code.remember(*self.inputs.code())
+        for flag, source in self.part_sources.items():
+            keep_part(part_files.copy_of(self.path, flag), source)
         self.is_written = True
 
     def note_execution(self, execution: str) -> None:
@@ -77,3 +81,12 @@ class RunFolder:
         if self.is_written and files != self.config[inputs.KEY]:
             self.config[inputs.KEY] = files
             folder.write_json(self.path / folder.CONFIG, self.config)
+
+
+def keep_part(path: Path, source: bytes) -> None:
+    """An earlier version is kept, under the start of its hash."""
+    if path.exists() and (earlier := path.read_bytes()) != source:
+        path.replace(path.with_suffix(f".{hashlib.sha256(earlier).hexdigest()[:8]}.py"))
+    with folder.replacing(path) as file:
+        file.write(source)
+    trusted_code.remember(source)

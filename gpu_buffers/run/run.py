@@ -21,19 +21,20 @@ from .dry_run import observer_of
 from .execution import Accelerator, uses_inductor
 from .logs.clock import Clock
 from .logs.logger import Logger
-from .logs.metrics import CallHistory, Diverged, PendingMetrics, mean_of
+from .logs.metrics import CallHistory, PendingMetrics, mean_of
 from .logs.trackers import require_installed
-from .messages.errors import RunError, notify
+from .messages.errors import Diverged, RunError, notify
 from .messages.redaction import redacted
 from .opening import RunFolder
 from .parallel.members import Members
 from .parallel.rank_group import RankGroup
 from .parallel.ranks import Ranks
 from .precision_checks import StorageCheck
+from .results import Exporter
 from .startup import hardware
-from .startup.flag import Roles, check_flags, check_ranges, declared_roles
+from .startup.flag import check_flags, check_ranges, declared_roles
 from .startup.parsing import check_numbers
-from .startup.process import start_time, was_launched
+from .startup.process import start_time
 from .startup.randomness import keeping_random_state, seed_everything
 from .startup.sizes import SizeCheck, Sizes
 from .startup.supports import Supports
@@ -41,7 +42,6 @@ from .stopping.signals import Signals
 from .stopping.simulator_faults import close_or_warn, refusal_of_exit
 from .store import folder, upgrade
 from .store.checkpoint import Checkpointer, require_host_memory
-from .store.export import Exporter
 from .store.init_from import start_from_parent
 from .store.kept_policies import KeptPolicies
 from .stream import PoolStream, Stream, with_known
@@ -90,7 +90,7 @@ class Run:
         members: Sequence[Mapping[str, Any]] = (),
         distributed: bool = False,
     ) -> None:
-        upgrade.require_run_args(args)
+        upgrade.require_run_args(type(args))
         redacted(vars(args))
         check_common_flags(args)
         self._cleanup, self._given = contextlib.ExitStack(), args
@@ -98,7 +98,7 @@ class Run:
             args = copy.copy(args)
         else:
             self._cleanup.callback(upgrade.borrow(args))
-        self._args, self._roles = args, Roles(args, declared or upgrade.ROLES_BY_NAME)
+        self._args, self._roles = args, upgrade.roles_of(args)
         self._chunks = ChunkDiscount(self._roles)
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
@@ -109,7 +109,7 @@ class Run:
         group.connect(self.device)
         self.execution = hardware.choose_execution(args.execution, self.device, hardware.mode_for_length(self._roles))
         self.precision = hardware.choose_precision(args.precision, self.device)
-        self._sizes = SizeCheck(args, self.device, self.precision, self.ranks.count)
+        self._sizes = SizeCheck(self._roles, self.device, self.precision, self.ranks.count, len(members) or 1)
         self._product_size = product_size
         hardware.choose_products(self.device, product_size or math.inf)
         self._members = Members(members) if members else None
@@ -261,7 +261,7 @@ class Run:
         self._cleanup.enter_context(self._observer.driving())
         if self._observer.dry:
             return self
-        self._cleanup.enter_context(self._signals.installed(with_sentinel=was_launched()))
+        self._cleanup.enter_context(self._signals.installed())
         if not self._result and (warning := budget_warning(self._roles)):
             self._group.notify(warning)
         if self._env and self._env.max_episode_steps is None and self.ranks.first:
@@ -430,7 +430,7 @@ class Run:
         if not self._result:
             metrics_bytes = self._resume(record.old) if record.old else 0
             if self._args.init_from and checkpointer.saved_step is None:
-                origin = start_from_parent(self.folder, self._args, self._env, checkpointer.parts, bool(record.old))
+                origin = start_from_parent(self.folder, self._roles, self._env, checkpointer.parts, bool(record.old))
                 record.config["origin"] = origin
             self._kept.open(self.step)
             resolved = {"device": str(self.device), "execution": self.execution, "precision": self.precision}

@@ -14,7 +14,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.evaluate.intervals import mean_with_interval
 from gpu_benchmark.commands.evaluate.reordered import Reordered
 from gpu_buffers.run import RunError, accelerate
-from gpu_buffers.run.store.entries import entry_orders
+from gpu_buffers.run.store.entry_order import entry_orders
 
 SIMULATORS = """
 import gymnasium, numpy as np, torch, gpu_envs

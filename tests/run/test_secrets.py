@@ -14,7 +14,7 @@ from gpu_algos.ppo_gpu import Args
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.sweep.plan import make_plan
 from gpu_benchmark.loading import load_runs
-from gpu_buffers.run import RunError
+from gpu_buffers.run import RunError, launch
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.startup import process
 from gpu_buffers.run.store.folder import new_folder_name
@@ -157,7 +157,7 @@ def test_a_listed_command_asks_for_its_secret(monkeypatch):
     monkeypatch.setattr(process, "tune_process", lambda: None)
     monkeypatch.setattr(process, "prepare_signals", lambda: None)
     with pytest.raises(SystemExit, match="Set GATHERRL_DB_PASSWORD"):
-        process.launch(print, Args)
+        launch(print, Args)
     os.environ["GATHERRL_DB_PASSWORD"], given = "hunter22", []
-    process.launch(given.append, Args)
+    launch(given.append, Args)
     assert given[0].env_kwargs == {"db_password": "hunter22"}

@@ -14,8 +14,8 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.startup.parsing import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.store import folder
-from gpu_buffers.run.store.settings import lacks_randomisation, with_secrets
-from gpu_buffers.run.store.upgrade import SAME_FOR_CRITICS, masks_as_stored, stored_env_kwargs
+from gpu_buffers.run.store.settings import with_secrets
+from gpu_buffers.run.store.upgrade import implied_kwargs, layout_as_stored, masks_as_stored, stored_env_kwargs
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
@@ -211,9 +211,8 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
     trained_on, used = config["args"]["env_id"], config["env_kwargs"]
     defaults = gpu_envs.default_kwargs(trained_on)
     if env_id == trained_on:
-        nominal = lacks_randomisation(config) and "domain_randomization" in argument_names(env_id)
-        kwargs = stored_env_kwargs(config) | ({"domain_randomization": False} if nominal else {})
-        return without_training_defaults(env_id, kwargs)
+        implied = {name: x for name, x in implied_kwargs(config).items() if name in argument_names(env_id)}
+        return without_training_defaults(env_id, stored_env_kwargs(config) | implied)
     chosen = {n: v for n, v in used.items() if n in config["args"]["env_kwargs"] or v != defaults.get(n, v)}
     chosen.pop("worker_processes", None)
     known = argument_names(env_id)
@@ -221,5 +220,5 @@ def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:
         known -= {name for name, value in chosen.items() if isinstance(value, list)}
     if left_out := [f"{name}={value}" for name, value in chosen.items() if name not in known]:
         notify(f"{env_id} has no argument for training's {' '.join(left_out)}. Set its own with --env-kwargs.")
-    layout = {} if config.get("privileged") else SAME_FOR_CRITICS
+    layout = layout_as_stored(config)
     return without_training_defaults(env_id, {name: x for name, x in chosen.items() if name in known}) | layout

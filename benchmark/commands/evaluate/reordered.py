@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu_buffers.run.store.entries import entry_orders
+from gpu_buffers.run.store.entry_order import entry_orders
 from gpu_envs.player import extra_inputs
 
 

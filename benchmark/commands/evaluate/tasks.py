@@ -11,7 +11,7 @@ from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import edited_since
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.checkpoint import load_checkpoint
-from gpu_buffers.run.store.entries import columns_by_name
+from gpu_buffers.run.store.entry_order import columns_by_name
 from gpu_buffers.run.store.kept_policies import find_checkpoint
 from gpu_buffers.run.store.team_size import is_resized
 from gpu_envs.errors import closing

@@ -13,7 +13,7 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import disagreements, files_of, versions_among
 from gpu_buffers.run.store import folder
-from gpu_buffers.run.store.settings import unsafe_defaults
+from gpu_buffers.run.store.upgrade import unsafe_defaults
 from gpu_envs.interface.reading import READING_OPTIONS
 
 from ..evaluate.stored_scores import TASK

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from gpu_buffers.run.sources.inputs import Files, files_of, versions_among
 from gpu_buffers.run.store.history import Event
-from gpu_buffers.run.store.settings import FREE_FLAGS, unsafe_defaults
+from gpu_buffers.run.store.settings import free_flags
+from gpu_buffers.run.store.upgrade import unsafe_defaults
 from gpu_envs import default_kwargs
 
 from .runs import LeftOut, Record
@@ -38,7 +39,7 @@ def environment_traits(record: Record) -> Traits:
 
 
 def simulator_inputs(record: Record) -> Files:
-    """Version 0.2 recorded defaults too, which a constructor may take from outside its file."""
+    """With any recorded defaults, which a constructor may take from outside its file."""
     entry = {"owner": "simulator", "at_start": False}
     defaults = {name: entry | {"sha256": repr(x)} for name, x in unsafe_defaults(record.config).items()}
     return files_of(record.config, "simulator") | defaults
@@ -59,7 +60,7 @@ def note_inputs(records: Sequence[Record]) -> None:
 
 def method_traits(record: Record) -> Traits:
     """In the order in which they are tried for a label."""
-    config, ignored = record.config, {*FREE_FLAGS, "seed", "env_id", "env_kwargs", "init_from"}
+    config, ignored = record.config, {*free_flags(record.config), "seed", "env_id", "env_kwargs", "init_from"}
     origin = config.get("origin")
     return {
         "script": Path(config["script"]).stem + " (recorded)" * record.recorded,

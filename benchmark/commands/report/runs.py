@@ -1,6 +1,5 @@
 """Every run under some folders, finished or not, as plain records."""
 
-import itertools
 import json
 import math
 import os
@@ -15,8 +14,9 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.logs.metrics import read_rows
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.store import folder
-from gpu_buffers.run.store.history import Event, history_of
-from gpu_buffers.run.store.settings import unsafe_defaults, without_secrets
+from gpu_buffers.run.store.history import Event
+from gpu_buffers.run.store.settings import without_secrets
+from gpu_buffers.run.store.upgrade import history_of, unsafe_defaults
 
 from ..evaluate.stored_scores import EVALUATIONS
 from ..files import whole_rows
@@ -141,7 +141,7 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
             return LeftOut(str(path), "damaged", f"It lacks {', '.join(missing)}.") if missing else None
         require_fields(folder.RESULT, result)
         rows = with_last_evaluation(checked_rows(path), result)
-        events = history_of(path, config) + ([] if "history" in config else extensions_in(rows, config["args"]))
+        events = history_of(path, config, [row["step"] for row in rows])
         history = [{name: event[name] for name in ("changed", "was", "step")} for event in events]
         if values := [row[metric] for row in rows if metric in row]:
             result[metric] = values[-1]
@@ -175,14 +175,6 @@ def checked_rows(path: Path) -> list[dict[str, Any]]:
     if not rows:
         raise RunError(f"{folder.METRICS} is empty.")
     return rows
-
-
-def extensions_in(rows: Sequence[Mapping[str, Any]], args: Mapping[str, Any]) -> list[Event]:
-    """In a folder of version 0.1: a row that no interval called for was once the last. Many mean another interval."""
-    periods = [args[name] for name in ("log_interval", "eval_interval") if args.get(name)]
-    pairs = itertools.pairwise([0, *(row["step"] for row in rows[:-1])]) if periods else ()
-    ends = [step for before, step in pairs if all(before // period == step // period for period in periods)]
-    return [{"changed": "total_timesteps", "was": step, "step": step} for step in ends] if len(ends) <= 2 else []
 
 
 def with_last_evaluation(rows: list[dict[str, Any]], result: Mapping[str, Any]) -> list[dict[str, Any]]:

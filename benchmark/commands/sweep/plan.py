@@ -21,9 +21,10 @@ from gpu_buffers.run.messages.redaction import redacted, without_literals
 from gpu_buffers.run.run import check_common_flags
 from gpu_buffers.run.sources import part_files
 from gpu_buffers.run.sources.inputs import edited_since
-from gpu_buffers.run.startup.flag import spell
+from gpu_buffers.run.startup.flag import Role, spell
 from gpu_buffers.run.startup.parsing import field_values
 from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.upgrade import roles_of
 from gpu_envs import EnvError
 from gpu_envs.registry import factory_of
 from gpu_envs.sources import allow_imports_from
@@ -36,7 +37,7 @@ from .job import SECRET_FLAGS, Job
 MANIFEST, SEARCH = "sweep.json", "search"
 # These change neither what a run learns nor what it reports.
 INCIDENTAL = frozenset(
-    "device execution buffer_on_cpu run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
+    "device execution run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
     "wandb_entity tensorboard seed keep_checkpoints".split()
 )
 WANDB_NAME_LENGTH = 64
@@ -175,12 +176,13 @@ def jobs_of(
     flags = as_flags(values, module)
     shipped = script in shipped_scripts().values()
     files = simulator_files(args.env_id, args.env_kwargs) + ([] if shipped else [script])
+    roles = roles_of(args)
+    files += [path.absolute() for path in part_files.files_of(roles).values()]
     args = SimpleNamespace(**redacted(vars(args)))
-    files += [path.absolute() for path in part_files.files_of(args).values()]
     watched = {path: digest(path) for path in sorted(with_neighbours(files) - {script})}
 
     # Whatever decides a result is in its folder's name, so that an edit leads to new runs and leaves the old ones.
-    decisive = {name: value for name, value in vars(args).items() if name not in INCIDENTAL}
+    decisive = {name: value for name, value in vars(args).items() if name not in {*INCIDENTAL, *roles.names(Role.FREE)}}
     identity = json.dumps([copy.parent.name, list(watched.values()), decisive], sort_keys=True, default=str)
     while True:
         version = hashlib.sha256(identity.encode()).hexdigest()[:10]

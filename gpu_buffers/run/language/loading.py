@@ -10,6 +10,7 @@ import torch
 
 from ...memory import free_bytes
 from ..messages.errors import RunError, first_line
+from ..sources import trusted_code
 
 # What a token keeps for the backward pass in one layer, in multiples of the model's width.
 KEPT_WIDTHS = 24
@@ -47,6 +48,8 @@ def load(name: str, device: torch.device, dtype: torch.dtype, tokens: int, trust
     """`tokens` is how many pass through it at once in training."""
     transformers, trust = import_extra("transformers"), {"trust_remote_code": trust_remote_code}
     import_extra("peft")
+    if trust_remote_code:
+        trusted_code.remember(trusted_code.code_of_model(name))
     transformers.logging.disable_progress_bar()
     place = str(Path(name).expanduser()) if name.startswith("~") else name
     with refusing(name):

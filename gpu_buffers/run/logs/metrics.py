@@ -14,17 +14,12 @@ import torch
 from torch import Tensor
 
 from ...jit import is_recording
-from ..messages.errors import RunError
+from ..messages.errors import Diverged, RunError
 from ..store.folder import replacing
 
 MAX_WAITING = 300
 MOST_NAMES = 1024
 CUT_EPISODES = "cut_episodes"
-
-
-class Diverged(RunError):
-    def __init__(self, name: str, step: int, value: float = math.nan) -> None:
-        super().__init__(f"Training diverged: {name} was the first to be non-finite ({value}), near step {step:,}.")
 
 
 class PendingValues(NamedTuple):

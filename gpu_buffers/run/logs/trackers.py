@@ -10,7 +10,7 @@ from typing import Any
 
 from ..messages.errors import RunError, first_line, notify
 from ..messages.redaction import has_secrets, redacted, scrubbed
-from ..sources.part_files import FLAGS, copy_of
+from ..sources.part_files import copies_in
 from ..store.folder import SCRIPT
 
 WAIT_SECONDS = 30
@@ -71,7 +71,7 @@ class Wandb:
         used = self.count.read_text().split() if self.count.exists() else ()
         self.next_step = max(self.run.step or 0, 1 + max(map(int, used)) if used else step)
         self.run.define_metric("*", step_metric="global_step")
-        for path in (folder / SCRIPT, *(copy_of(folder, flag) for flag in FLAGS)):
+        for path in (folder / SCRIPT, *copies_in(folder, config).values()):
             if path.exists():
                 self.run.save(str(path), base_path=str(folder), policy="now", glob=False)
 

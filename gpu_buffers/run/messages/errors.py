@@ -1,6 +1,7 @@
 """Messages for the person at the terminal."""
 
 import contextlib
+import math
 import sys
 
 from tqdm import tqdm
@@ -12,6 +13,11 @@ class RunError(RuntimeError):
     """A run cannot start or go on, for a reason that its message explains in full."""
 
     is_refusal = True  # scripts print the message without a traceback
+
+
+class Diverged(RunError):
+    def __init__(self, name: str, step: int, value: float = math.nan) -> None:
+        super().__init__(f"Training diverged: {name} was the first to be non-finite ({value}), near step {step:,}.")
 
 
 def notify(message: str) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..messages.redaction import placeholder_for
-from . import ledger
+from . import trusted_code
 from .file_watch import MOST_VERSIONS, Access, Watch, at_import, digest_of, is_installed
 
 KEY = "inputs"
@@ -90,11 +90,11 @@ class Inputs:
         return dict(sorted(files.items()))
 
     def code(self) -> Iterator[bytes]:
-        """The user's modules and their simulator's file, as the ledger has them: by content, and by place."""
+        """The user's modules and their simulator's file, as `trusted_code` has them: by content, and by place."""
         for path in self.files:
             with contextlib.suppress(OSError):
                 if path.endswith(".py") or path in self.recorded_elsewhere:
-                    yield from (Path(path).read_bytes(), ledger.place_of(path))
+                    yield from (Path(path).read_bytes(), trusted_code.place_of(path))
 
     def close(self) -> None:
         self.watch.close()

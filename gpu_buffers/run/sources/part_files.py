@@ -1,14 +1,12 @@
-"""The user's own parts, given as `--bonus my_file.py:MyPart`. A run keeps and watches them as it does its script."""
+"""The user's own parts, given to a `flag.Part` as my_file.py:MyPart. A run keeps and watches them."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..store.folder import replacing
-from . import ledger
+from ..startup.flag import Role, Roles
 
-FLAGS = ("bonus", "augmentation", "encoder")
 KEY = "parts_sha256"
 
 
@@ -17,9 +15,9 @@ def file_of(value: Any) -> Path | None:
     return Path(place).expanduser() if place.endswith(".py") else None
 
 
-def files_of(args: Any) -> dict[str, Path]:
+def files_of(roles: Roles) -> dict[str, Path]:
     """By flag."""
-    files = {flag: file_of(getattr(args, flag, None)) for flag in FLAGS}
+    files = {flag: file_of(getattr(roles.args, flag)) for flag in roles.names(Role.PART)}
     return {flag: path for flag, path in files.items() if path and path.is_file()}
 
 
@@ -32,20 +30,14 @@ def describe(sources: Mapping[str, bytes]) -> dict[str, Any]:
     return {KEY: {flag: hashlib.sha256(source).hexdigest() for flag, source in sources.items()}} if sources else {}
 
 
-def write_copies(folder: Path, sources: Mapping[str, bytes]) -> None:
-    """An earlier version is kept, under the start of its hash."""
-    for flag, source in sources.items():
-        path = copy_of(folder, flag)
-        if path.exists() and (earlier := path.read_bytes()) != source:
-            path.replace(path.with_suffix(f".{hashlib.sha256(earlier).hexdigest()[:8]}.py"))
-        with replacing(path) as file:
-            file.write(source)
-        ledger.remember(source)
+def copies_in(folder: Path, config: Mapping[str, Any]) -> dict[str, Path]:
+    """By flag. In someone else's config.json, a key that is no name could lead out of the folder."""
+    return {flag: copy_of(folder, flag) for flag in config.get(KEY, {}) if flag.isidentifier()}
 
 
 def from_copies(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """The values of those flags that name the run's own copies."""
-    copies = {flag: copy_of(folder, flag) for flag in FLAGS if flag in config.get(KEY, {})}
+    copies = copies_in(folder, config)
     return {flag: f"{path}:{config['args'][flag].rpartition(':')[2]}" for flag, path in copies.items()}
 
 

@@ -1,41 +1,21 @@
-"""A script as a program: settings for the whole process, and refusals without a traceback."""
+"""The process of a script or a command: its settings, its age, its memory, and refusals without a traceback."""
 
 import contextlib
 import gc
 import logging
 import re
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from ...jit.heap import keep_freed_memory
-from ..messages.redaction import note_typed, redacted, scrubbing_output
-from ..stopping.simulator_faults import noticing_hangs, refusal_of_exit
-from ..store.settings import with_secrets
-from .parsing import ArgsT, Presets, parse_args
-from .sizes import Sizes, explaining_sizes
+from ..stopping.simulator_faults import refusal_of_exit
 
 _started: float | None = None
-
-
-def launch(main: Callable[[ArgsT], object], args_class: type[ArgsT], presets: Presets | None = None) -> None:
-    """Parse the command line and call `main`."""
-    global _started
-    _started = time.perf_counter() - process_age()
-    tune_process()
-    with scrubbing_output(), refusals_as_messages(), noticing_hangs():
-        prepare_signals()
-        note_typed(sys.argv[1:])
-        args = parse_args(args_class, presets)
-        redacted(vars(args))
-        vars(args)["env_kwargs"] = with_secrets(vars(args)["env_kwargs"])  # as a sweep's --dry-run lists them
-        with explaining_sizes(Sizes.of(args)):
-            main(args)
 
 
 @contextlib.contextmanager
@@ -63,14 +43,14 @@ def prepare_signals() -> None:
                 signal.signal(getattr(signal, name), handler)
 
 
+def note_start() -> None:
+    global _started
+    _started = time.perf_counter() - process_age()
+
+
 def start_time() -> float:
     """When this run began, on `perf_counter`'s clock: with Python if it was launched, else now."""
     return time.perf_counter() if _started is None else _started
-
-
-def was_launched() -> bool:
-    """Whether the process exists for this run, rather than being a notebook's or another program's."""
-    return _started is not None
 
 
 def process_age() -> float:

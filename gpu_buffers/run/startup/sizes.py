@@ -21,22 +21,19 @@ from torch import Tensor, nn
 
 from ...memory import free_bytes
 from ..messages.errors import RunError, notify
-from .flag import spell
+from .flag import Role, Roles, declared_roles, spell
 from .parsing import check_numbers, parse_pairs
 
-# Whole numbers that set a duration, a limit or a divisor. Any other may be a size, in a user's script too.
-NOT_A_SIZE = re.compile(
-    r"max_.*|.*_(interval|frequency|epochs|timeout|day|hold)|seed|total_timesteps|learning_starts|num_minibatches"
-    r"|queue_size|steps_per_update|repeats|threads|chunk_length|version|sight|.*_level"
-)
-COUNTS_OF_ROWS = ("num_envs", "num_steps", "batch_size", "buffer_size", "sequence_length", "eval_episodes")
+# Whole numbers that set a duration, a limit or a divisor. Any other may be a size.
+DURATIONS = ("seed", "total_timesteps", "log_interval", "eval_interval")
+NO_SIZE = (Role.WARM_UP, Role.UPDATE_PERIOD, Role.UPDATE_DELAY, Role.MINIBATCHES)
+ENV_LIMIT = re.compile(r"max_.*|.*_(timeout|day|hold|level)|seed|repeats|threads|version|sight")
 TOO_LARGE = re.compile(
     r"DefaultCPUAllocator|std::bad_alloc|size calculation overflowed|integer multiplication overflow"
     r"|Overflow when unpacking long|array is too big|Maximum allowed dimension exceeded|index-sized integer"
 )
 IN_A_LIBRARY = re.compile(r"-packages[/\\](torch|numpy|gymnasium)[/\\]|gpu_buffers[/\\]jit[/\\]")
-MEMBER_BYTES = 1000  # its flags, and its columns of a row of metrics
-LARGE_LAYER, ALWAYS_FITS = 2**20, 2**25
+LARGE_LAYER, ALWAYS_FITS, NARROW = 2**20, 2**25, 64
 # The true peak is several times what is counted here, and the system may then end the process without a word.
 WARNING_SHARE = 0.125
 
@@ -51,29 +48,27 @@ class Sizes(NamedTuple):
     def of(cls, args: Any) -> "Sizes":
         fields = dataclasses.fields(args) if dataclasses.is_dataclass(args) else ()
         given = {field.name: getattr(args, field.name, None) for field in fields} or vars(args)
-        return cls(given, {field.name: field.default for field in fields})
-
-    def get(self, name: str, otherwise: int = 1) -> int:
-        return value if type(value := self.given.get(name)) is int and value > 0 else otherwise
+        others = {name for role in NO_SIZE for name in declared_roles(args).get(role, ())}
+        return cls({n: x for n, x in given.items() if n not in others}, {field.name: field.default for field in fields})
 
     def raised(self, *only: str) -> dict[str, int]:
         """The sizes above their defaults, as they are typed, with the furthest first."""
-        found = []
-        for name, value in self.given.items():
-            value = max(value, default=0) if name == "hidden_sizes" and isinstance(value, tuple) else value
-            if type(value) is int and not NOT_A_SIZE.fullmatch(name) and name in (only or self.given):
+        found, given = [], {name: x for name, x in self.given.items() if name in (only or self.given)}
+        for name, value in given.items():
+            value = max((x for x in value if type(x) is int), default=0) if isinstance(value, tuple) else value
+            if type(value) is int and name not in DURATIONS:
                 default = self.defaults.get(name)
                 found.append((value / max(default, 1) if type(default) is int else value, f"{spell(name)} ", value))
-        kwargs = self.given.get("env_kwargs") if "env_kwargs" in (only or self.given) else None
+        kwargs = given.get("env_kwargs")
         for name, value in (parse_pairs(kwargs) if isinstance(kwargs, tuple) else kwargs or {}).items():
-            if type(value) is int and not NOT_A_SIZE.fullmatch(name):
+            if type(value) is int and not ENV_LIMIT.fullmatch(name):
                 found.append((value / 4, f"--env-kwargs {name}=", value))  # a guess at a default, for the order alone
         return {f"{flag}{value:_}": value for ratio, flag, value in sorted(found, reverse=True) if ratio > 1}
 
     def remedy(self, *only: str) -> str:
         """Those above their defaults, and in any case the first of `only`."""
         flags = [*self.raised(*only)][:3]
-        usual = only[:1] or (() if flags else COUNTS_OF_ROWS)
+        usual = only[:1] or (() if flags else ("num_envs", "eval_episodes"))
         flags += [spell(name) for name in usual if name in self.given and not self.raised(name)]
         return f"Lower {' or '.join(flags)}." if flags else "Give it more memory."
 
@@ -81,41 +76,43 @@ class Sizes(NamedTuple):
 class SizeCheck:
     """What a run can tell from its flags alone, from each layer as it is made, and from its first observations."""
 
-    def __init__(self, args: Any, device: torch.device, precision: str, ranks: int) -> None:
-        self.sizes, self.device, self.ranks = Sizes.of(args), device, ranks
+    def __init__(self, roles: Roles, device: torch.device, precision: str, ranks: int, members: int = 1) -> None:
+        self.roles, self.sizes, self.device, self.copies = roles, Sizes.of(roles.args), device, members / ranks
         self.number_bytes = 2 if precision == "bf16" else 4
+        self.batches = [*roles.names(Role.BATCH_SIZE), *roles.names(Role.ROLLOUT_STEPS)]
         self._require_rows(inputs=0)
         self._layers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._widths = self.sizes.raised(*(self.sizes.given.keys() - set(COUNTS_OF_ROWS)))
+        others = self.sizes.raised(*(self.sizes.given.keys() - {"num_envs", "eval_episodes", *self.batches}))
+        # A small count, as of epochs, divides most widths by chance.
+        self._widths = {flag: size for flag, size in others.items() if size >= NARROW} | self.sizes.raised("env_kwargs")
         self._stop_watching = self._watch_layers() if self._widths else lambda: None
 
-    def finish(self, env: Any, obs: Tensor | None) -> None:
-        """Call it once all is made. A text environment has no `obs`."""
+    def finish(self, env: Any, obs: Tensor) -> None:
+        """Call it once all is made."""
         self._stop_watching()
-        if obs is None:
-            return
         state = env.state_dict() if hasattr(env, "state_dict") else {}
         state_bytes = sum(x.nbytes for x in state.values() if isinstance(x, Tensor)) // len(obs)
         self._require_rows(obs[0].numel(), max(state_bytes, getattr(env, "least_bytes_each", 0)), warn=True)
 
     def _require_rows(self, inputs: int, env_bytes: int = 0, warn: bool = False) -> None:
         """A row passes through a network as its inputs, a hidden layer's output, and the next output or a gradient."""
-        get, steps = self.sizes.get, self.sizes.get("num_steps", 0)
-        row_bytes = self.number_bytes * (inputs + 2 * get("hidden_size"))
-        envs, batch = get("num_envs"), get("batch_size", 0)
-        rows = min(batch or envs, envs) * steps if steps else batch * get("sequence_length")
-        rows = rows * get("num_seeds") // get("num_minibatches") // self.ranks
-        envs = envs * get("num_seeds") // self.ranks
-        window_bytes = 8 * (get("n_step") - 1)  # the numbers of the transitions that follow each
-        widths = ("hidden_size", *["env_kwargs"] * bool(inputs))
-        batches = ("num_envs", "num_steps", "batch_size") if steps else ("batch_size", "sequence_length", "n_step")
+        args, value = self.roles.args, self.roles.value
+        row_bytes = self.number_bytes * (inputs + 2 * (value(Role.WIDTH) or 1))
+        batch, steps = value(Role.BATCH_SIZE) or 0, value(Role.ROLLOUT_STEPS)
+        rows = min(batch or args.num_envs, args.num_envs) * steps if steps else batch
+        envs, rows = int(args.num_envs * self.copies), int(rows * self.copies / (value(Role.MINIBATCHES) or 1))
+        # Which flag counts a population's members is the script's own business.
+        widths = (
+            [*self.sizes.given] if self.copies > 1 else self.roles.names(Role.WIDTH) + ["env_kwargs"] * bool(inputs)
+        )
+        episodes = args.eval_episodes
         for what, needed, flags in (
-            (f"Acting in {envs:,} environments", envs * row_bytes, ("num_envs", "num_seeds")),
-            (f"An update on {rows:,} transitions", rows * (row_bytes + window_bytes), (*batches, "num_seeds")),
+            (f"Acting in {envs:,} environments", envs * row_bytes, ["num_envs"]),
+            (f"An update on {rows:,} transitions", rows * row_bytes, ["num_envs"] * bool(steps) + self.batches),
             (
-                f"An evaluation of {get('eval_episodes'):,} episodes at once",
-                get("eval_episodes") * max(row_bytes, env_bytes),
-                ("eval_episodes",),
+                f"An evaluation of {episodes:,} episodes at once",
+                episodes * max(row_bytes, env_bytes),
+                ["eval_episodes"],
             ),
         ):
             if needed > ALWAYS_FITS:
@@ -156,10 +153,6 @@ def shortfall(what: str, needed: float, free: float, device: torch.device) -> st
 @contextlib.contextmanager
 def explaining_sizes(sizes: Sizes) -> Iterator[None]:
     """Turn a want of memory into a refusal that names the flags. An environment's own refusal knows none of them."""
-    members, host = sizes.get("num_seeds"), torch.device("cpu")
-    if members > 1000 and members * MEMBER_BYTES > (free := free_bytes(host)):
-        problem = shortfall(f"A population of {members:,}", members * MEMBER_BYTES, free, host)
-        raise RunError(f"{problem} {sizes.remedy('num_seeds')}")
     try:
         yield
     except Exception as error:

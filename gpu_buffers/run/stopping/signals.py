@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,8 +12,6 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from ..messages.errors import notify
-from .signal_listener import SignalListener
-from .simulator_faults import NOTICE_SECONDS
 
 T = TypeVar("T")
 STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
@@ -20,6 +19,10 @@ SAVE = getattr(signal, "SIGUSR1", None)
 GRACE_SECONDS = 2.0
 # torchrun, `timeout` and schedulers send a SIGTERM both to a process and to its group.
 DUPLICATE_SECONDS = 0.4
+
+_earlier_wakeup_files: list[int] = []
+if hasattr(os, "register_at_fork"):  # or the signals that a simulator sends to its own forks would count as ours
+    os.register_at_fork(after_in_child=lambda: _earlier_wakeup_files and signal.set_wakeup_fd(_earlier_wakeup_files[0]))
 
 
 class Interrupted(BaseException):
@@ -41,17 +44,14 @@ class Signals:
         self._writing = False
 
     @contextlib.contextmanager
-    def installed(self, with_sentinel: bool) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in filter(None, (*STOPS, SAVE)):
                     if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                         before: Any = signal.signal(number, self._receive)
                         stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-                listener = stack.enter_context(SignalListener(tick=GRACE_SECONDS / 4))
-                if with_sentinel and os.name == "posix":
-                    listener.start_sentinel(NOTICE_SECONDS, DUPLICATE_SECONDS, 2 * GRACE_SECONDS)
-                listener.start(self._listen)
+                stack.enter_context(listening(self._listen))
             yield
 
     @contextlib.contextmanager
@@ -87,10 +87,10 @@ class Signals:
             self._interruptible_from = time.monotonic() + 5 * GRACE_SECONDS  # it has that long to close its simulators
             raise Interrupted
 
-    def _listen(self, listener: SignalListener) -> None:
+    def _listen(self, numbers: Iterator[int]) -> None:
         first = second = math.inf
         notified = False
-        for number in listener.numbers():
+        for number in numbers:
             now = time.monotonic()
             first = min(first, now) if number in STOPS else first
             second = min(second, now) if number == signal.SIGTERM and now > first + DUPLICATE_SECONDS else second
@@ -104,3 +104,30 @@ class Signals:
             if not notified and now > first + 2 * GRACE_SECONDS:
                 notify("The run will save and stop once this iteration ends. A second SIGTERM stops it at once.")
                 notified = True
+
+
+@contextlib.contextmanager
+def listening(listen: Callable[[Iterator[int]], None]) -> Iterator[None]:
+    """Calls it in a thread, with each signal's number as Python's low-level handler writes it, and 0 in each pause."""
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    far.settimeout(GRACE_SECONDS / 4)
+
+    def numbers() -> Iterator[int]:
+        while True:
+            try:
+                if not (received := far.recv(1)):
+                    return
+                yield received[0]
+            except TimeoutError:
+                yield 0
+
+    with near, far:
+        _earlier_wakeup_files.append(signal.set_wakeup_fd(near.fileno(), warn_on_full_buffer=False))
+        (thread := threading.Thread(target=listen, args=(numbers(),), daemon=True)).start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(_earlier_wakeup_files.pop())
+            near.shutdown(socket.SHUT_RDWR)  # a fork may hold a copy, which closing would leave open
+            thread.join()

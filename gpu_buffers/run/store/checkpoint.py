@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...memory import free_bytes
-from ..logs.metrics import Diverged
-from ..messages.errors import RunError, first_line
+from ..messages.errors import Diverged, RunError, first_line
 from ..parallel.rank_group import RankGroup
 from ..startup.randomness import derive_seed, random_state, seed_everything, set_random_state
 from .folder import ADAPTER, CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
-from .parts import flattened, require_loadable, unnamed_optimisers
+from .named_parts import flattened, require_loadable, unnamed_optimisers
 from .upgrade import migrated
 
 OBS_SAMPLE = 64

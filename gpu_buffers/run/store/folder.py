@@ -7,7 +7,7 @@ import secrets
 import sys
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,7 +22,7 @@ RESULT, POLICY, CHECKPOINT = "result.json", "policy.pt2", "checkpoint.pt"
 ADAPTER, BEST, KEPT, LOCK = "adapter", "best.pt", "policies", ".lock"
 WRITTEN = (
     *(SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT, BEST, ADAPTER, f"{ADAPTER}.partial", LOCK, f"{KEPT}/[0-9]*.pt"),
-    *("rank-*.*.pt", "bonus_part.py", "augmentation_part.py", "encoder_part.py"),
+    "rank-*.*.pt",
 )
 
 
@@ -31,9 +31,9 @@ def new_folder_name(script: str, env_id: str, seed: int) -> Path:
     return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
 
-def require_no_stray_files(folder: Path, flag: str, with_config: bool = False) -> None:
+def require_no_stray_files(folder: Path, flag: str, with_config: bool = False, parts: Sequence[str] = ()) -> None:
     """Refuse a folder that is not yet a run's, and has files under names that a run replaces or deletes."""
-    for pattern in (*WRITTEN, CONFIG) if with_config else () if (folder / CONFIG).exists() else WRITTEN:
+    for pattern in (*WRITTEN, CONFIG) if with_config else () if (folder / CONFIG).exists() else (*WRITTEN, *parts):
         for path in folder.glob(pattern):
             if path.name != LOCK or path.stat().st_size:
                 name = path.relative_to(folder).as_posix()
@@ -41,9 +41,12 @@ def require_no_stray_files(folder: Path, flag: str, with_config: bool = False) -
                 raise RunError(f"{folder} holds a {name}{cause}: use another {flag}.")
 
 
-def claim(folder: Path, flag: str = "--run-dir") -> filelock.BaseFileLock:
-    """Create and lock the folder. The system drops the lock when the process ends, however it ends."""
-    require_no_stray_files(folder, flag)
+def claim(folder: Path, flag: str = "--run-dir", parts: Sequence[str] = ()) -> filelock.BaseFileLock:
+    """Create and lock the folder. The system drops the lock when the process ends, however it ends.
+
+    `parts` are the names under which a run may keep the user's own parts.
+    """
+    require_no_stray_files(folder, flag, parts=parts)
     lock = filelock.FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)

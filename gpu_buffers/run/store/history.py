@@ -6,18 +6,10 @@ from typing import Any
 
 from ..sources.part_files import code_hashes
 from .settings import changed_inputs
+from .upgrade import history_of
 
 Event = dict[str, Any]
 """`changed` is script, simulator, a part's flag, a file or total_timesteps; `was` its value until `step`."""
-
-
-def history_of(folder: Path, config: Mapping[str, Any]) -> list[Event]:
-    """A folder of version 0.1 has no record, but it kept each script that it ran before its last."""
-    if "history" in config:
-        return list(config["history"])
-    places = folder.absolute().parents[:2] if "member" in config else [folder]
-    kept = sorted(path for place in places for path in place.glob(f"script.{'[0-9a-f]' * 8}.py"))
-    return [{"changed": "script", "was": path.name.split(".")[1], "step": None} for path in kept]
 
 
 def continued(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any], step: int) -> list[Event]:

@@ -9,15 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..messages.errors import RunError, notify
+from ..messages.redaction import redacted
 from ..sources.inputs import files_of
+from ..startup.flag import Role, Roles, spell
 from .checkpoint import load_checkpoint, save_checkpoint, scatter_state
-from .entries import require_same_order
+from .entry_order import require_same_order
 from .folder import CHECKPOINT, read_config
-from .history import history_of
 from .kept_policies import require_ours
-from .settings import FREE_FLAGS, unsafe_defaults, without_secrets
+from .settings import free_flags, without_secrets
 from .team_size import SHARED_WEIGHTS_ONLY, is_resized, resized
-from .upgrade import migrated
+from .upgrade import history_of, migrated, unsafe_defaults
 
 INITIAL = "initial.pt"
 """What was loaded, for a run that is killed before its first checkpoint."""
@@ -28,8 +29,9 @@ def learned(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in parts.items() if isinstance(x, nn.Module | nn.Parameter) or name.endswith("moments")}
 
 
-def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
+def read_parent(roles: Roles, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
     """`origin`, for config.json, and the `state` of each part that fits."""
+    args = roles.args
     config = read_config(parent := Path(args.init_from.replace("{seed}", str(args.seed))))
     if not (parent / CHECKPOINT).exists():
         raise RunError(f"--init-from {parent} has no {CHECKPOINT} yet, so it has no weights to give.")
@@ -48,10 +50,12 @@ def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]
     if problem := misfit(given["policy"], parts["policy"]):
         remedy = "Use its script and its networks' flags." + f" {SHARED_WEIGHTS_ONLY}" * is_resized(*interfaces)
         raise RunError(f"The policy of --init-from {parent} does not fit: {problem}. {remedy}")
-    if (was := config["args"].get("activation", "tanh")) != getattr(args, "activation", was):  # no shape shows it
-        raise RunError(f"--init-from {parent} was trained with --activation {was}: use that.")
-    if "text" in saved["interface"] and (was := config["args"].get("model")) != getattr(args, "model", was):
-        raise RunError(f"--init-from {parent} is an adapter for --model {was}: use that.")
+    for name in roles.names(Role.STRUCTURAL):  # no shape shows them
+        default, now = json.loads(
+            json.dumps([getattr(type(args), name, getattr(args, name)), getattr(args, name)], default=str)
+        )
+        if (was := config["args"].get(name, default)) != redacted(now, name):
+            raise RunError(f"--init-from {parent} was trained with {spell(name)} {was}: use that.")
     state = {name: value for name, value in given.items() if not misfit(value, parts[name])}
     origin = {"folder": str(parent), "run_id": config["run_id"], "step": saved["step"], "script": config["script"]}
     origin |= {"method": method_of(parent, config, saved["step"]), "loaded": list(state)}
@@ -60,7 +64,7 @@ def read_parent(args: Any, env: Any, parts: Mapping[str, Any]) -> dict[str, Any]
 
 def method_of(run: Path, config: Mapping[str, Any], step: int) -> str:
     """The same for runs that differ only in their seeds, and in their parents' seeds."""
-    ignored = {*FREE_FLAGS, "seed", "init_from", "env_kwargs"}
+    ignored = {*free_flags(config), "seed", "init_from", "env_kwargs"}
     config, unused = without_secrets(config), {"worker_processes", *unsafe_defaults(config)}
     flags = {name: value for name, value in config["args"].items() if name not in ignored}
     kwargs = {name: value for name, value in config["env_kwargs"].items() if name not in unused}
@@ -91,14 +95,14 @@ def misfit(saved: Any, part: Any) -> str | None:
     return None
 
 
-def start_from_parent(folder: Path, args: Any, env: Any, parts: Mapping[str, Any], restarts: bool) -> dict[str, Any]:
+def start_from_parent(folder: Path, roles: Roles, env: Any, parts: Mapping[str, Any], restarts: bool) -> dict[str, Any]:
     """Returns the origin. A run that `restarts` has its own copy of what it loaded."""
     path = folder / INITIAL
     if restarts and path.exists():
         start = load_checkpoint(path)
     else:
         require_ours(path, "origin")
-        save_checkpoint(path, start := read_parent(args, env, parts))
+        save_checkpoint(path, start := read_parent(roles, env, parts))
     loaded = {name: part for name, part in learned(parts).items() if name in start["state"]}
     scatter_state(loaded, start["state"], path)
     for part in loaded.values():

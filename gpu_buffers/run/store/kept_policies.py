@@ -68,7 +68,7 @@ def find_checkpoint(run: Path, checkpoint: str) -> Path:
     if (path := run / file_of(checkpoint)).exists() or checkpoint == "last":
         return path
     if checkpoint == "best":
-        raise RunError(f"{run} has no {BEST}: it has had no evaluation yet, or is of version 0.1.")
+        raise RunError(f"{run} has no {BEST}: no evaluation has kept a best policy.")
     steps = sorted(int(each.stem) for each in (run / KEPT).glob("*.pt") if each.stem.isdecimal())
     known = f"It has {', '.join(map(str, steps))}." if steps else "A run keeps them with --keep-checkpoints."
     raise RunError(f"{run} has no policy of step {checkpoint}. {known}")

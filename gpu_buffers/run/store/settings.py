@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,32 +12,36 @@ import torch
 
 from ..messages.errors import RunError
 from ..messages.redaction import PLACEHOLDER, redacted
-from ..sources import ledger
+from ..sources import trusted_code
 from ..sources.inputs import KEY, Files, disagreements, edited_since, files_of
 from ..sources.part_files import code_hashes
-from ..startup.flag import spell
+from ..startup.flag import Role, Roles, spell
 from ..startup.hardware import describe_hardware, describe_versions
 from ..startup.parsing import parse_value
+from . import upgrade
 from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
 
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
-    "device execution precision buffer_on_cpu run_dir preset checkpoint_seconds allow_changed_code progress "
-    "keep_checkpoints "
+    "device execution precision run_dir preset checkpoint_seconds allow_changed_code progress keep_checkpoints "
     "log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
 )
-SECRET_WORD = re.compile("key|token|secret|pass|pwd|credential|auth|pin", re.IGNORECASE)
 
 
-def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, Any]:
+def free_flags(config: Mapping[str, Any]) -> frozenset[str]:
+    return FREE_FLAGS.union(upgrade.stored_role(config, Role.FREE))
+
+
+def make_config(roles: Roles, env: Any, script: Path, source: bytes) -> dict[str, Any]:
     simulator = Path(env.source_file).read_bytes() if env.source_file else None
     config = {
         "format": FORMAT,
         "run_id": secrets.token_hex(8),
         "script": script.name,
-        "args": {"preset": None, **vars(args)},
+        "args": {"preset": None, **vars(roles.args)},
+        "roles": {role.name.lower(): names for role in Role if (names := roles.names(role))},
         "env_kwargs": env.kwargs,
-        "privileged": True,
+        **upgrade.SINCE_0_2,
         "spaces": env.outline(),
         "script_sha256": hashlib.sha256(source).hexdigest(),
         "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
@@ -47,7 +50,6 @@ def make_config(args: Any, env: Any, script: Path, source: bytes) -> dict[str, A
 
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 0.2 wrote them."""
     return {**config, **{name: redacted(config[name]) for name in ("args", "env_kwargs") if name in config}}
 
 
@@ -72,19 +74,6 @@ def with_secrets(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return whole
 
 
-def unsafe_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an outside simulator's constructor that version 0.2 recorded, although they may be secrets."""
-    prefix, colon, _ = config["args"]["env_id"].partition(":")
-    kwargs = config["env_kwargs"] if colon and prefix not in ("web", "miniwob") else {}
-    unset = {name: x for name, x in kwargs.items() if name not in config["args"]["env_kwargs"]}
-    return {name: x for name, x in unset.items() if isinstance(x, str) or SECRET_WORD.search(name)}
-
-
-def lacks_randomisation(config: Mapping[str, Any]) -> bool:
-    """Version 0.2 trained Playground's robots on their nominal models, and had no argument for that."""
-    return config["args"]["env_id"].startswith("playground:") and "domain_randomization" not in config["env_kwargs"]
-
-
 def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> Files:
     """The modules and data files that differ, as they were."""
     names = {*edited_since(old), *disagreements(as_last_read(files_of(old)), files_of(new))}
@@ -101,50 +90,43 @@ def write_config(folder: Path, config: dict[str, Any], old: dict[str, Any] | Non
     if old:
         config["run_id"] = old["run_id"]
         config |= {"origin": old["origin"]} if "origin" in old else {}
-        if not old.get(
-            "privileged"
-        ):  # the run stays one of its time, and `kwargs_to_resume` adds these arguments again
-            del config["privileged"]
-            for kwargs in (config["env_kwargs"], config["args"]["env_kwargs"]):
-                for name in {"privileged_keys", "action_masks"} - old["env_kwargs"].keys():
-                    kwargs.pop(name, None)
+        upgrade.keep_version(config, old)
         if old["script_sha256"] != config["script_sha256"] and script.exists():
             script.replace(script.with_name(f"script.{old['script_sha256'][:8]}.py"))
     config["versions"] = describe_versions()
     config["hardware"] = describe_hardware(torch.device(config["resolved"]["device"]))
     write_json(folder / CONFIG, config)
-    ledger.remember(source, ledger.task_of(config), ledger.run_at(folder, config))
+    trusted_code.remember(source, trusted_code.task_of(config), trusted_code.run_at(folder, config))
     with replacing(script) as file:
         file.write(source)
 
 
-def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Refuse to go on under other settings or, unless allowed, other code."""
+def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any], source: bytes) -> None:
+    """Refuse to go on under other settings or, unless allowed, other code. `source` is the new script."""
     changed = [name for name, (was, now) in code_hashes(old, new).items() if was != now]
+    if "script" in changed and upgrade.is_successor(source, folder, old):
+        changed.remove("script")
     edited = f"changed since the run in {folder} began. Use another --run-dir, or go on with "
     if changed and not new["args"]["allow_changed_code"]:
         raise RunError(f"The {' and the '.join(changed)} {edited}the new code by adding --allow-changed-code.")
 
     # A flag that only one version of an edited script has cannot be compared.
-    shared = (old["args"].keys() & new["args"].keys()) - FREE_FLAGS - {"env_kwargs"}
+    shared = (old["args"].keys() & new["args"].keys()) - free_flags(new) - {"env_kwargs"}
     if new["args"]["total_timesteps"] >= old["args"]["total_timesteps"]:
         shared.remove("total_timesteps")
-    if not new["args"].get("buffer_in_half"):  # replay may be widened, as the remedy for an overflow
-        shared.discard("buffer_in_half")
+    # Replay may be widened, as the remedy for an overflow.
+    shared -= {name for name in upgrade.stored_role(new, Role.HALF_STORAGE) if not new["args"].get(name)}
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}
     pairs["--init-from"] = (old["args"].get("init_from"), new["args"].get("init_from"))
     pairs["the number of ranks"] = (old.get("ranks", 1), new.get("ranks", 1))
-    free = {
-        "worker_processes",
-        *(() if old.get("privileged") else {"privileged_keys", "action_masks"} - old["env_kwargs"].keys()),
-    }
+    free = {"worker_processes", *upgrade.supplied_kwargs(old)}
     for name in sorted((old["env_kwargs"] | new["env_kwargs"]).keys() - free):
         # A later version of an environment may have more arguments. Left at their defaults, they change nothing.
         is_dropped = name not in old["args"]["env_kwargs"] | new["env_kwargs"]
         if (name in old["env_kwargs"] and not is_dropped) or name in new["args"]["env_kwargs"]:
             pairs[f"--env-kwargs {name}"] = (old["env_kwargs"].get(name, "unset"), new["env_kwargs"].get(name, "unset"))
-    if "domain_randomization" in new["env_kwargs"].keys() - old["env_kwargs"].keys() and lacks_randomisation(old):
-        pairs["--env-kwargs domain_randomization"] = (False, new["env_kwargs"]["domain_randomization"])
+    for name, was in upgrade.implied_kwargs(old).items():
+        pairs[f"--env-kwargs {name}"] = (was, new["env_kwargs"].get(name, was))
     if lines := [f"  {name}: {was} then, {now} now" for name, (was, now) in pairs.items() if was != now]:
         remedy = "Repeat those settings to resume it, or use another --run-dir."
         remedy += " A secret is not stored, and must be given again." * bool(PLACEHOLDER.search("".join(lines)))

@@ -1,7 +1,10 @@
-"""Run folders of version 0.1: the keys of their checkpoints, and what their actors and critics saw."""
+"""All that is known of versions 0.1 and 0.2: what their run folders mean, and what copies of their scripts expect."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +12,21 @@ import torch
 from torch import nn
 
 from ..messages.errors import RunError
+from ..sources.trusted_code import fingerprint
 from ..startup.args import RunArgs
-from ..startup.flag import Role
-from .folder import CHECKPOINT, CONFIG, read_config
-from .settings import unsafe_defaults
+from ..startup.flag import Role, Roles, declared_roles
+from .folder import CHECKPOINT, CONFIG, SCRIPT, read_config
 
+Config = Mapping[str, Any]
+
+# A config.json without this is of version 0.1, whose actors saw every entry of their observations.
+SINCE_0_2 = {"privileged": True}
+SAME_FOR_CRITICS = {"privileged_keys": None}
 # These follow from the action space, so they are no longer stored.
 OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
-# A config.json without the key `privileged` is of a run whose actor saw every entry of its observations.
-SAME_FOR_CRITICS = {"privileged_keys": None}
-
-
-# A copy of a 0.2 script has no `flag` types. These names had the roles.
+# What version 0.1 did, where it had no flag.
+WITHOUT_THE_FLAG = {"signalling": 0.0, "geometry": False, "n_step": 1}
+# A copy of a 0.2 script has no `flag` types, and its config.json no `roles`. These names had them.
 ROLES_BY_NAME = {
     Role.DISCOUNT: ["gamma"],
     Role.WIDTH: ["hidden_size"],
@@ -35,17 +41,37 @@ ROLES_BY_NAME = {
     Role.FREE: ["buffer_on_cpu"],
     Role.STRUCTURAL: ["activation", "model"],
 }
-# What version 0.1 did, where it had no flag.
-WITHOUT_THE_FLAG = {"signalling": 0.0, "geometry": False, "n_step": 1}
+SECRET_WORD = re.compile("key|token|secret|pass|pwd|credential|auth|pin", re.IGNORECASE)
+UPGRADE_STEP = (
+    "In a copy from version 0.1, import RunArgs from gpu_buffers.run, write `class Args(RunArgs)`, delete any "
+    "compile_pays= and unroll=, and import only what the reference lists. Its runs then go on with "
+    "--allow-changed-code."
+)
 
 
-def require_run_args(args: Any) -> None:
-    if not isinstance(args, RunArgs):
-        raise RunError(
-            "A script's Args must derive from RunArgs. In a copy from version 0.1, import that from gpu_buffers.run, "
-            "write `class Args(RunArgs)`, and delete any compile_pays= and unroll=. Its runs then go on with "
-            "--allow-changed-code."
-        )
+def require_run_args(args_class: type) -> None:
+    if not issubclass(args_class, RunArgs):
+        raise RunError(f"A script's Args must derive from RunArgs. {UPGRADE_STEP}")
+
+
+@contextlib.contextmanager
+def advising_upgrade(script: Path, config: Config) -> Iterator[None]:
+    """Around the import of a folder's edited script, which may name what only version 0.1 had."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if not (is_of_0_1(config) and "'gpu_" in str(error)):
+            raise
+        raise RunError(f"{script} needs an edit: {error}. {UPGRADE_STEP}") from None
+
+
+def roles_of(args: Any) -> Roles:
+    return Roles(args, declared_roles(args) or ROLES_BY_NAME)
+
+
+def stored_role(config: Config, role: Role) -> Sequence[str]:
+    """The flags of a run that have it."""
+    return config["roles"].get(role.name.lower(), ()) if "roles" in config else ROLES_BY_NAME[role]
 
 
 def borrow(args: Any) -> Callable[[], None]:
@@ -54,10 +80,39 @@ def borrow(args: Any) -> Callable[[], None]:
     return lambda: vars(args).update(given)
 
 
+def released_name(source: bytes) -> str | None:
+    """Which script of an earlier release this is, if nobody has edited it."""
+    return (SCRIPTS_OF_0_1 | SCRIPTS_OF_0_2).get(fingerprint(source)[:32])
+
+
+def is_replaced(source: bytes) -> bool:
+    """Whether it is a released script that no longer runs, so that today's stands in for it."""
+    return fingerprint(source)[:32] in SCRIPTS_OF_0_1
+
+
+def is_successor(source: bytes, run: Path, config: Config) -> bool:
+    """Whether the run was trained with a released script, and `source` is today's of that name, both unedited."""
+    held = (run / SCRIPT).read_bytes() if (run / SCRIPT).is_file() else b""
+    if hashlib.sha256(held).hexdigest() != config["script_sha256"] or not (name := released_name(held)):
+        return False
+    import gpu_algos  # for the scripts' text: none of them is imported
+
+    today = Path(gpu_algos.__file__).with_name(f"{name}.py")
+    return fingerprint(source) in map(fingerprint, (today.read_bytes(), gpu_algos.standalone(today)))
+
+
+def is_of_0_1(config: Config) -> bool:
+    return not config.get("privileged")
+
+
+def flags_as_trained(config: Config, script: Any) -> dict[str, Any]:
+    """The values that a 0.1 run had in effect, for flags that today's `Args` has gained since."""
+    unchanged = {name: x for name, x in WITHOUT_THE_FLAG.items() if config["args"].get(name, x) == x}
+    return {name: x for name, x in unchanged.items() if hasattr(script, name)}
+
+
 def flags_to_resume(run: Path, args: Any) -> dict[str, Any]:
-    """The values that a 0.1 run had in effect, for flags that have come since."""
-    stored = read_config(run)["args"]
-    return {name: x for name, x in WITHOUT_THE_FLAG.items() if hasattr(args, name) and stored.get(name, x) == x}
+    return flags_as_trained(read_config(run), args)
 
 
 def not_stored(run: Path) -> set[str]:
@@ -69,15 +124,46 @@ def not_stored(run: Path) -> set[str]:
     return set()
 
 
-def stored_env_kwargs(config: Mapping[str, Any]) -> dict[str, Any]:
+def migrated(saved: Any, part: Any) -> Any:
+    """A part's saved state under the keys that the part has today."""
+    if not isinstance(part, nn.Module) or saved.keys() <= (own := part.state_dict().keys()):
+        return saved
+    renamed = {key if key in own else key.removeprefix("distribution."): value for key, value in saved.items()}
+    return {key: value for key, value in renamed.items() if key in own or key not in OF_THE_SPACE}
+
+
+def stored_env_kwargs(config: Config) -> dict[str, Any]:
     """The arguments that make a run's environment as it was."""
     kwargs = {name: x for name, x in config["env_kwargs"].items() if name not in unsafe_defaults(config)}
-    return {**kwargs, **({} if config.get("privileged") else SAME_FOR_CRITICS)}
+    return kwargs | layout_as_stored(config)
+
+
+def unsafe_defaults(config: Config) -> dict[str, Any]:
+    """Those of an outside simulator's constructor that version 0.2 recorded, although they may be secrets."""
+    prefix, colon, _ = config["args"]["env_id"].partition(":")
+    kwargs = config["env_kwargs"] if colon and prefix not in ("web", "miniwob") else {}
+    unset = {name: x for name, x in kwargs.items() if name not in config["args"]["env_kwargs"]}
+    return {name: x for name, x in unset.items() if isinstance(x, str) or SECRET_WORD.search(name)}
+
+
+def implied_kwargs(config: Config) -> dict[str, Any]:
+    """Version 0.2 trained Playground's robots on their nominal models, and had no argument for that."""
+    nominal = config["args"]["env_id"].startswith("playground:") and "domain_randomization" not in config["env_kwargs"]
+    return {"domain_randomization": False} if nominal else {}
+
+
+def layout_as_stored(config: Config) -> dict[str, Any]:
+    return dict(SAME_FOR_CRITICS) if is_of_0_1(config) else {}
+
+
+def masks_as_stored(config: Config, had_masks: bool) -> dict[str, Any]:
+    """Version 0.1 looked for masks in fewer places. None is False, but never goes to a simulator's own **kwargs."""
+    return {"action_masks": None} if "action_masks" in supplied_kwargs(config) and not had_masks else {}
 
 
 def kwargs_to_resume(run: Path) -> dict[str, Any]:
     """What the environment needs, besides the user's arguments, to fit the checkpoint in this folder."""
-    if not (run / CONFIG).exists() or (config := read_config(run)).get("privileged"):
+    if not (run / CONFIG).exists() or not is_of_0_1(config := read_config(run)):
         return {}
     had_masks = True
     with contextlib.suppress(Exception):  # loading it in earnest says what is wrong with it
@@ -86,18 +172,106 @@ def kwargs_to_resume(run: Path) -> dict[str, Any]:
     return SAME_FOR_CRITICS | masks_as_stored(config, had_masks)
 
 
-def masks_as_stored(config: Mapping[str, Any], had_masks: bool) -> dict[str, Any]:
-    """Version 0.1 looked for masks in fewer places. None is False, but never goes to a simulator's own **kwargs."""
-    return (
-        {}
-        if config.get("privileged") or had_masks or "action_masks" in config["env_kwargs"]
-        else {"action_masks": None}
-    )
+def supplied_kwargs(config: Config) -> set[str]:
+    """Those that `kwargs_to_resume` may add, and that are no settings of the run's."""
+    return {"privileged_keys", "action_masks"} - config["env_kwargs"].keys() if is_of_0_1(config) else set()
 
 
-def migrated(saved: Any, part: Any) -> Any:
-    """A part's saved state under the keys that the part has today."""
-    if not isinstance(part, nn.Module) or saved.keys() <= (own := part.state_dict().keys()):
-        return saved
-    renamed = {key if key in own else key.removeprefix("distribution."): value for key, value in saved.items()}
-    return {key: value for key, value in renamed.items() if key in own or key not in OF_THE_SPACE}
+def keep_version(config: dict[str, Any], old: Config) -> None:
+    """A 0.1 run that goes on stays one of its time."""
+    if is_of_0_1(old):
+        del config["privileged"]
+    for name in supplied_kwargs(old):
+        config["env_kwargs"].pop(name, None)
+        config["args"]["env_kwargs"].pop(name, None)
+
+
+def history_of(run: Path, config: Config, steps: Sequence[int] = ()) -> list[dict[str, Any]]:
+    """A folder of version 0.1 has no record, but it kept each script that it ran before its last.
+
+    Given the `steps` of its rows, one that no interval called for was once the last. Many mean another interval.
+    """
+    if "history" in config:
+        return list(config["history"])
+    places = run.absolute().parents[:2] if "member" in config else [run]
+    kept = sorted(path for place in places for path in place.glob(f"script.{'[0-9a-f]' * 8}.py"))
+    events = [{"changed": "script", "was": path.name.split(".")[1], "step": None} for path in kept]
+    periods = [period for name in ("log_interval", "eval_interval") if (period := config["args"].get(name))]
+    pairs = itertools.pairwise([0, *steps[:-1]]) if periods else ()
+    ends = [step for before, step in pairs if all(before // period == step // period for period in periods)]
+    return [*events, *({"changed": "total_timesteps", "was": step, "step": step} for step in ends if len(ends) <= 2)]
+
+
+# The scripts that run folders hold copies of, by the start of their `fingerprint`.
+SCRIPTS_OF_0_1 = {
+    "d6b8dfe3f41e4ff6df635e76bdca7f02": "daac_gpu",
+    "be5505961495619a53f3e5452a57d8dc": "distill_gpu",
+    "6126b10f43fd2d78c3c8f1dc09c8fbbc": "dqn_gpu",
+    "e706ce2030b8daa81b96a1445a81011e": "dqn_gpu",
+    "ba084644447f1eb7c39ecac7b6e0c98e": "drqv2_gpu",
+    "bb75d0a8b98aed24d7d0fd3b4e1301fd": "drqv2_gpu",
+    "91d1b7327b8c4d6b37a8547523e1affa": "gigpo_gpu",
+    "b6098f6bb4cd98a45d9ac1a411fd7ded": "gigpo_gpu",
+    "1e3a1227a6eabbc930548498d6d5c79b": "grpo_lm_gpu",
+    "a1b4ece9bee3360f4abefc8321e07196": "impala_gpu",
+    "40ee538928e72e6d4558b51e2007fb55": "impala_gpu",
+    "a9139ae34389c4a62507db897b520612": "maddpg_gpu",
+    "ac29da5fe9c337520f21df93abd83649": "maddpg_gpu",
+    "237cf08c7e2664407323a39741f943c2": "maddpg_gpu",
+    "523fb31b2a6bdf42821e3288886a6a1b": "maddpg_swarm_gpu",
+    "966d4e00895a6ca797259340aae74ce8": "maddpg_swarm_gpu",
+    "43659207295696d26b4a4d0147c4f6e2": "maddpg_swarm_gpu",
+    "a32905a659f185597595ebdaf5805b98": "mappo_gpu",
+    "f72ab152e5ab331c4dfb822324e077d8": "mappo_gpu",
+    "41ccedc3920e9b94ea847e8b29c94b16": "mappo_gpu",
+    "0c8b30bf1de43609da7e7e5619e62c6a": "mappo_rnn_gpu",
+    "162418e9b81492ceebb0b033ef3d3029": "mbpo_gpu",
+    "56102db986c9fc830161223cd9dc6ed9": "ppg_gpu",
+    "72005d2e847033b9fc887416ffa8c020": "ppo_explore_gpu",
+    "50011b6337cb0f4efd8d0d764aab1c66": "ppo_explore_gpu",
+    "9628bae56b453bb382322748f243ed67": "ppo_gpu",
+    "4dadd6f092e1d52abbcdf1f81175fac5": "ppo_gpu",
+    "11761d88a0f34860c5153efa6aead003": "ppo_pixels_gpu",
+    "b772c69f95b4499406b43361832aeae0": "ppo_pixels_gpu",
+    "2e6c2f2c98fc3371e6ff27d58f59f721": "ppo_population_gpu",
+    "662576b31786c1a49a776c6efe299a4f": "ppo_population_gpu",
+    "259bef31356ccecf0da185f296d0199b": "ppo_rnn_gpu",
+    "2dfb5943524a76a3a950cd1ce2d1f5a7": "ppo_rnn_gpu",
+    "26d909d1d6bd51cf957d386d081fcb2c": "pqn_gpu",
+    "43fd090e8c9e68b415376181504578df": "pqn_gpu",
+    "625c3a48f447db966823883459323fad": "qmix_gpu",
+    "0c10961d79fca88d80d2d784eb597800": "qmix_gpu",
+    "78de7359659e7d8f18c163986c35402c": "sac_discrete_gpu",
+    "028f9669dc7bc74b492cf4a564b33bcd": "sac_discrete_gpu",
+    "83494d91f7e3c17d5eb52282b10a6172": "sac_gpu",
+    "8a8344e3ee2a1727ee7c1dc7de7ba810": "sac_gpu",
+    "837f0f1839a7dd666b6075f65a747676": "td3_gpu",
+    "929c8f58df8b6e0faf8a05df122df1ea": "td3_gpu",
+}
+SCRIPTS_OF_0_2 = {
+    "09d68b46421f8c52af4b179e95e4ed53": "daac_gpu",
+    "4e917ee147aa59839bf98cc5430e373e": "distill_gpu",
+    "a182be69a0c2834aa12ee77eafca1ad7": "dqn_gpu",
+    "842df394ec7e1628fc01f7022d016097": "drqv2_gpu",
+    "7d594fa20ed50d7f00cc0f4d40bd14d4": "gigpo_gpu",
+    "db25e61d5354553ac710868d918d2f11": "grpo_lm_gpu",
+    "efa54cfbec57c9259ce0a69eda3b44af": "grpo_lm_gpu",
+    "91b69105f6564ef8eb20f513b26b0509": "impala_gpu",
+    "a59908193771138925c307add89823ac": "maddpg_gpu",
+    "cf0b7425b51f3c39fa81c85bcd979a4d": "maddpg_swarm_gpu",
+    "85c486141dbd966387f341a6910f3bf7": "mappo_gpu",
+    "4e57f6bb7b7dec95e5cbeaf264229e54": "mappo_rnn_gpu",
+    "16615b0bf3ff2889e3f0540b77f85d84": "mbpo_gpu",
+    "2e0035396aa499b3a38b17ce867ea1d3": "mbpo_gpu",
+    "892d07d0589a22fd1b9199807e1963ed": "ppg_gpu",
+    "528fd598bc01fe4c540026626b31f7c2": "ppo_explore_gpu",
+    "fb2a58a84ede57a640a02d6e49b42e41": "ppo_gpu",
+    "7458df518b97de934c4bff5a44351bce": "ppo_pixels_gpu",
+    "69ad7684b760c5d20a2c3986e50d20d5": "ppo_population_gpu",
+    "d927dd1766177dae195f4afd447ead71": "ppo_rnn_gpu",
+    "ee3551a38810b030092048090ffafb3a": "pqn_gpu",
+    "831ac6620440e8e30e6c3bef48b36e21": "qmix_gpu",
+    "5bde94cfd058cbaec3b3bc7b32fa5de5": "sac_discrete_gpu",
+    "a99a20b03728ad46f18b8beed76ce78e": "sac_gpu",
+    "a3173b101260bae59c8431ec08dcb2ab": "td3_gpu",
+}

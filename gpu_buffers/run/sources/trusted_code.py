@@ -49,6 +49,10 @@ def run_at(folder: Path, config: Mapping[str, Any]) -> bytes:
 
 
 def task_of(config: Mapping[str, Any]) -> bytes:
-    """Stands for whatever a run's settings have called, and with what."""
-    named = [config["args"].get(name) for name in ("env_id", "model", "trust_remote_code")]
-    return b"\0task " + json.dumps([*named, config["env_kwargs"]], sort_keys=True).encode()
+    """Stands for the simulator that a run has made, and with what."""
+    return b"\0task " + json.dumps([config["args"]["env_id"], config["env_kwargs"]], sort_keys=True).encode()
+
+
+def code_of_model(name: object) -> bytes:
+    """Stands for whatever code a pretrained model brings."""
+    return f"\0model {name!r}".encode()
