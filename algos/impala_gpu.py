@@ -173,7 +173,7 @@ def main(args: Args) -> dict[str, Any]:
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     reward_moments = RunningMoments(1).to(run.device)
 
-    example = stream.example(policy.distribution(policy.features(stream.now()["obs"].to(run.device))).mode)
+    example = stream.example(policy.distribution(policy.features(stream.now()["obs"].to(run.device))).mode.detach())
     example = {name: x for name, x in example.items() if name != "final_action_mask"} | {"log_prob": example["reward"]}
     batch = RolloutBuffer(args.num_steps, {name: x[: args.batch_size] for name, x in example.items()}, run.device)
 

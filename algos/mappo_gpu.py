@@ -228,7 +228,8 @@ def main(args: Args) -> dict[str, Any]:
             return policy.by_team(critics, seen["obs"], world).squeeze(2)
 
     first = see(stream.now())
-    example = stream.with_outcome("log_prob", "next_value", **first, action=policy.distribution(first["obs"]).mode)
+    action = policy.distribution(first["obs"]).mode.detach()
+    example = stream.with_outcome("log_prob", "next_value", **first, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 

@@ -224,7 +224,7 @@ def main(args: Args) -> dict[str, Any]:
     def critic_input(seen: dict[str, Tensor]) -> Tensor:
         return critic.encode(seen["obs"], seen["state"] if state_size else seen["obs"].flatten(-2))
 
-    first, action = see(stream.now()), policy.distribution(hidden[:, 0]).mode
+    first, action = see(stream.now()), policy.distribution(hidden[:, 0]).mode.detach()
     example = stream.with_outcome("log_prob", "value", "next_value", **first, hidden=hidden, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])

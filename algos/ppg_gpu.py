@@ -202,7 +202,7 @@ def main(args: Args) -> dict[str, Any]:
             return critic(join(rows, seen.get("state"))).squeeze(1)
 
     observed = see(**stream.now())
-    action = act(observed, rows_of(observed))[0].mode
+    action = act(observed, rows_of(observed))[0].mode.detach()
     example = stream.with_outcome("log_prob", "value", "next_value", **observed, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages, targets = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])

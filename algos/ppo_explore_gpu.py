@@ -200,7 +200,8 @@ def main(args: Args) -> dict[str, Any]:
         return critic(join(rows_of(seen, prefix), seen.get(f"{prefix}state")))
 
     observed = see(**stream.now()) | as_next(see(**stream.now()))
-    example = stream.with_outcome("log_prob", "bonus", **observed, action=policy.distribution(rows_of(observed)).mode)
+    action = policy.distribution(rows_of(observed)).mode.detach()
+    example = stream.with_outcome("log_prob", "bonus", **observed, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages = torch.zeros_like(rollout["reward"])
     values, targets = (returns.new_zeros(args.num_steps, args.num_envs, 2) for _ in range(2))

@@ -172,8 +172,9 @@ def main(args: Args) -> dict[str, Any]:
         privileged = state_moments.standardise(state, learn) if state_moments else None
         return {"obs": join(policy.features(obs, learn), privileged), **masks}
 
-    features = (first := see(**stream.now()))["obs"]
-    example = stream.with_outcome("log_prob", **first, action=policy.distribution(features).mode, next_obs=features)
+    first = see(**stream.now())
+    action = policy.distribution(first["obs"]).mode.detach()
+    example = stream.with_outcome("log_prob", **first, action=action, next_obs=first["obs"])
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
 

@@ -221,7 +221,7 @@ def main(args: Args) -> dict[str, Any]:
             return distribution, critic(join(features, seen.get("state"))).squeeze(1)
 
     inputs = see(**stream.now())
-    action = distribution_and_value(inputs)[0].mode
+    action = distribution_and_value(inputs)[0].mode.detach()
     example = stream.with_outcome("log_prob", "value", "final_value", **inputs, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages = torch.zeros_like(rollout["reward"])

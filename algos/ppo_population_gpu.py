@@ -204,7 +204,7 @@ def main(args: Args) -> dict[str, Any]:
         return {"obs": join(policy.features(obs, learn), privileged), **masks}
 
     first = see(**stream.now())
-    action, rows = policy.distribution(first["obs"]).mode.flatten(0, 1), as_rows(first["obs"])
+    action, rows = policy.distribution(first["obs"]).mode.detach().flatten(0, 1), as_rows(first["obs"])
     example = stream.with_outcome("log_prob", **first | {"obs": rows}, action=action, next_obs=rows)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, groups=members)
     values, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])

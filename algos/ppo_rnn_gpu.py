@@ -167,7 +167,7 @@ def main(args: Args) -> dict[str, Any]:
         seen = {"obs": policy.features(obs, learn), **masks}
         return seen | ({"state": state_moments.standardise(state, learn)} if state_moments else {})
 
-    first, action = see(**stream.now()), policy.distribution(hidden).mode
+    first, action = see(**stream.now()), policy.distribution(hidden).mode.detach()
     example = stream.with_outcome("log_prob", "value", "next_value", **first, hidden=hidden, action=action)
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches, sequences=True)
     advantages = torch.zeros_like(rollout["reward"])

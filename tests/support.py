@@ -100,7 +100,7 @@ def stop_at(script, step, flags):
     """Run a script until it gets SIGTERM at that step."""
 
     class Terminated(Run):
-        def end_iteration(self, evaluate):
+        def end_iteration(self, evaluate=None):
             if self.step >= step:
                 signal.raise_signal(signal.SIGTERM)
             super().end_iteration(evaluate)
@@ -166,8 +166,10 @@ def set_up(script, flags=""):
         pass
 
     class Paused(Run):
-        def restore(self, env, obs, **parts):
-            found.update(parts, env=env, obs=obs)
+        def restore(self, stream, **parts):
+            info = dict(stream._current)
+            found.update({name: part for name, part in parts.items() if part is not None})
+            found.update(stream=stream, env=stream.env, obs=info.pop("obs"), info=info, args=self.args)
 
         def accelerate(self, function, capturable=True, calls=1):
             found[function.__name__] = function

@@ -31,11 +31,11 @@ def transition(terminated):
 
 @pytest.mark.parametrize("module", [td3, sac])
 def test_stacked_critics_have_the_values_and_gradients_of_separate_ones(module):
-    stacked, x = module.stacked_mlp(2, 3, 5, 1), torch.randn(7, 3)
+    stacked, x = module.stacked_critics(2, 3, 5, 1), torch.randn(7, 3)
     values = stacked(x.T.expand(2, -1, -1)).squeeze(1)
     gradients = torch.autograd.grad(values.square().sum(), list(stacked.parameters()))
     for critic in range(2):
-        plain = module.mlp(3, 5, 1)
+        plain = module.relu_mlp(3, 5, 1)
         nn.utils.vector_to_parameters(
             torch.cat([w[critic].flatten() for w in stacked.parameters()]), plain.parameters()
         )

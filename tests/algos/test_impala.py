@@ -147,7 +147,7 @@ def test_precision_holds_for_the_hidden_layers_of_every_network_in_acting_and_le
             hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(note))
             return super().__enter__()
 
-        def finish(self, evaluate):
+        def finish(self, evaluate=None):
             hooks.close()
             return super().finish(evaluate)
 

@@ -16,7 +16,7 @@ from support import ROOT, read_json, rows
 
 import gpu_envs
 from gpu_algos import gigpo_gpu, grpo_lm_gpu
-from gpu_algos.grpo_lm_gpu import Args, Policy, advantages_of, kl_penalty, trust_weight
+from gpu_algos.grpo_lm_gpu import Args, Policy, advantages_of_turns, kl_penalty, trust_weight
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.commands.scripts import import_script
@@ -59,16 +59,24 @@ def test_advantages_by_hand():
     """In the first group, state x leads to returns of 2 and 0, and y to 4 and 0. The second has no difference."""
     episodes = [episode("x", "y", reward=4), episode("x", "z", "y", reward=0), *[episode("x", reward=9)] * 2]
     args = Args(num_envs=4, group_size=2, gamma=0.5, norm_adv=False)
-    assert advantages_of(episodes, args).tolist() == [2, 2, -2, -2, -2, 0, 0]
-    assert advantages_of(episodes, dataclasses.replace(args, step_weight=0.5)).tolist() == [2.5, 3, -2.5, -2, -3, 0, 0]
-    assert advantages_of(episodes, dataclasses.replace(args, norm_adv=True))[0] == pytest.approx(0.5**0.5)
+    assert advantages_of_turns(episodes, args).tolist() == [2, 2, -2, -2, -2, 0, 0]
+    assert advantages_of_turns(episodes, dataclasses.replace(args, step_weight=0.5)).tolist() == [
+        2.5,
+        3,
+        -2.5,
+        -2,
+        -3,
+        0,
+        0,
+    ]
+    assert advantages_of_turns(episodes, dataclasses.replace(args, norm_adv=True))[0] == pytest.approx(0.5**0.5)
 
 
 def test_without_step_penalties_a_late_failure_is_no_better_than_an_early_one():
     episodes = [episode("x", reward=-1), episode("x", "y", reward=-1)]
     args = Args(num_envs=2, group_size=2, gamma=0.5, norm_adv=False, step_weight=1)
-    assert advantages_of(episodes, args).tolist() == [-0.25, 0.25, 0]
-    assert advantages_of(episodes, dataclasses.replace(args, step_penalties=False)).tolist() == [0, 0, 0]
+    assert advantages_of_turns(episodes, args).tolist() == [-0.25, 0.25, 0]
+    assert advantages_of_turns(episodes, dataclasses.replace(args, step_penalties=False)).tolist() == [0, 0, 0]
 
 
 def test_the_penalty_and_the_trust_weight_by_hand():
@@ -123,7 +131,7 @@ def test_the_penalty_holds_the_policy_near_the_base():
 
 def test_a_seed_repeats_with_a_thread_and_a_stopped_run_goes_on_to_the_same_bits():
     class Terminated(Run):
-        def end_iteration(self, evaluate):
+        def end_iteration(self, evaluate=None):
             if self.step >= 24:
                 signal.raise_signal(signal.SIGTERM)
             super().end_iteration(evaluate)
@@ -157,7 +165,7 @@ def test_a_run_is_scored_exported_reported_and_continued(capsys):
     assert identical(dict(load_policy("runs/a").state_dict()), dict(weights("runs/a")))
     train("--env-kwargs listed=True --init-from runs/a --learning-rate 0 --run-dir runs/b")
     assert identical(weights("runs/a"), weights("runs/b")) and len(load_runs("runs").runs) == 2
-    with pytest.raises(RunError, match="is an adapter for --model"):
+    with pytest.raises(RunError, match="was trained with --model"):
         train(f"--init-from runs/a --model {tiny_model(max_position_embeddings=64)}")
     for words, cause in {
         "export runs/a --onnx a.onnx": "PEFT adapter",

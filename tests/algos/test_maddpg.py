@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("without_export")
 
 
 def test_only_termination_stops_the_bootstrap():
-    target = maddpg.td_target(torch.ones(1, 2), torch.full((1, 2), 10.0), torch.tensor([False, True]), gamma=0.9)
+    target = maddpg.td_target(torch.ones(1, 2), torch.full((1, 2), 10.0), torch.tensor([False, True]), discount=0.9)
     assert target.tolist() == [[10, 1]]
 
 
@@ -177,6 +177,11 @@ def test_the_original_preset_has_the_settings_of_the_papers_code():
     assert (args.batch_size, args.hidden_size, args.buffer_size) == (1024, 64, 10**6)
     assert (args.squash, args.exploration_noise, args.logit_penalty, args.max_grad_norm) == ("softmax", 1, 1e-3, 0.5)
     assert (args.learning_starts, args.steps_per_update, args.total_timesteps) == (25_600, 100, 1_500_000)
+
+
+def test_three_agents_learn_to_spread():
+    """Standing still scores −24, and random actions −25."""
+    assert train("maddpg_gpu", "--total-timesteps 4e5 --eval-interval 0", quick=False)["eval_return"] > -18.5
 
 
 def test_the_listener_learns_to_reach_its_landmark():

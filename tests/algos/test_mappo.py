@@ -44,10 +44,10 @@ def test_an_update_equals_plain_ppo_for_each_team_on_its_living_agents(env):
     rollout["log_prob"].add_(0.3 * torch.randn_like(advantages))  # so that some ratios are clipped
     obs, wanted = rollout["obs"].flatten(0, 1), []
     for team, members in enumerate(policy.teams.T.bool()):
-        alive = rollout["alive"][:, :, members] if "alive" in parts["seen"] else slice(None)
+        alive = rollout["alive"][:, :, members] if "alive" in rollout else slice(None)
         output = policy.actors[team](rollout["obs"][:, :, members])
         if policy.actions.discrete:
-            mask = rollout["action_mask"][:, :, members] if "action_mask" in parts["seen"] else torch.tensor(True)
+            mask = rollout["action_mask"][:, :, members] if "action_mask" in rollout else torch.tensor(True)
             actions = distributions.Categorical(logits=output.masked_fill(~mask, -torch.inf))
         else:
             actions = distributions.Independent(distributions.Normal(output, policy.log_stds[team].exp()), 1)
@@ -104,7 +104,7 @@ def test_only_a_central_critic_sees_other_agents(central):
 def test_it_trains_with_a_state_masks_and_deaths_from_pettingzoo():
     assert train("mappo_gpu", f"--env-id {ROOT}/tests/simulators.py:Relay")["eval_length"] == 3
     flags = "--env-id pettingzoo:mpe2.simple_adversary_v3 --env-kwargs max_cycles=3 --total-timesteps 80"
-    assert "state" in gathered(flags)["seen"] and train("mappo_gpu", flags)["eval_length"] == 3
+    assert "state" in gathered(flags)["rollout"] and train("mappo_gpu", flags)["eval_length"] == 3
 
 
 @pytest.mark.parametrize(

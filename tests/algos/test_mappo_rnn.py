@@ -49,7 +49,7 @@ def test_an_update_equals_a_plain_loop_over_chunks_and_steps(env):
         log_probs.append(actions.log_prob(rollout["action"][t, ..., 0]))
         entropies.append(actions.entropy())
         values.append(critic.last(critic_memory)[..., 0])
-        memory, critic_memory = (x * ~rollout["done"][t, :, :, None] for x in (memory, critic_memory))
+        memory, critic_memory = (x * ~rollout["done"][t, :, None, None] for x in (memory, critic_memory))
     torch.testing.assert_close(torch.stack(values), rollout["value"], atol=1e-5, rtol=0)
     alive = rollout["alive"] if "alive" in rollout else slice(None)
     ratio, advantage = (torch.stack(log_probs) - rollout["log_prob"])[alive].exp(), parts["advantages"][alive]

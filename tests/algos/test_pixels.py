@@ -113,7 +113,7 @@ def test_drac_by_hand():
 
 def test_drqs_noise_is_clipped_and_passes_the_gradient():
     action = torch.full((1000, 1), 0.9, requires_grad=True)
-    noisy = drqv2_gpu.add_noise(action, torch.tensor(1.0), limit=0.3)
+    noisy = drqv2_gpu.add_noise_straight_through(action, torch.tensor(1.0), limit=0.3)
     noisy.sum().backward()
     assert (noisy.min().item(), noisy.max().item()) == pytest.approx((0.6, 1)) and (action.grad == 1).all()
 

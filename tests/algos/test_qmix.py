@@ -15,12 +15,12 @@ RELAY = f"--env-id {ROOT}/tests/simulators.py:Relay"
 
 
 def test_targets_masks_and_the_dead_by_hand():
-    target = qmix.td_target(torch.ones(2), torch.full((2,), 10.0), torch.tensor([False, True]), gamma=0.9)
+    target = qmix.td_target(torch.ones(2), torch.full((2,), 10.0), torch.tensor([False, True]), discount=0.9)
     assert target.tolist() == [10, 1]
     policy, values = qmix.Policy(gpu_envs.make("two_step"), qmix.Args()), torch.tensor([[1.0, 9.0], [2.0, 5.0]])
     action = policy.best(values, torch.tensor([[True, False], [True, True]]))
-    assert qmix.chosen(values, action, None).tolist() == [1, 5]
-    assert qmix.chosen(values, action, torch.tensor([True, False])).tolist() == [1, 0]
+    assert qmix.chosen_if_alive(values, action, None).tolist() == [1, 5]
+    assert qmix.chosen_if_alive(values, action, torch.tensor([True, False])).tolist() == [1, 0]
 
 
 def test_the_mixer_by_hand_and_that_it_never_falls():
@@ -95,7 +95,7 @@ def test_whole_episodes_replay_what_the_agents_saw_with_their_last_actions(norm)
     for t in range(4):  # through the exported policy's own call, whose hidden state ends with its action
         action, hidden = policy(batch["obs"][t, ..., :-5], hidden)
         assert torch.equal(hidden[..., -5:].argmax(2), action)
-        own = qmix.chosen(policy.last(hidden[..., :-5]), batch["action"][t], None)
+        own = qmix.chosen_if_alive(policy.last(hidden[..., :-5]), batch["action"][t], None)
         state = qmix.standardised(batch["obs"][t], policy.obs_moments).flatten(1)
         errors.append(parts["mixer"](own, state) - 3 * batch["reward"][t])
         hidden = torch.cat([hidden[..., :-5], taken[t]], 2)

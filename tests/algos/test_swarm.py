@@ -18,21 +18,21 @@ KINDS = torch.eye(2)[[0, 0, 1, 0, 1]]
 
 
 def test_targets_and_the_actors_loss_by_hand():
-    target = swarm.td_target(torch.ones(2, 1), torch.full((2, 1), 10.0), torch.tensor([False, True]), gamma=0.9)
+    target = swarm.td_target(torch.ones(2, 1), torch.full((2, 1), 10.0), torch.tensor([[False], [True]]), 0.9)
     assert target.tolist() == [[10], [1]]
     logits, real = torch.tensor([[[1.0, 2.0], [4.0, 99.0]]]), torch.tensor([[1.0, 1.0], [1.0, 0.0]])
-    assert swarm.actor_loss(torch.tensor([[1.0, 3.0]]), logits, real, 0.1).item() == pytest.approx(0.7 - 2)
+    assert swarm.shared_actor_loss(torch.tensor([[1.0, 3.0]]), logits, real, 0.1).item() == pytest.approx(0.7 - 2)
 
 
 def test_agents_of_one_kind_can_swap_places_and_others_cannot():
-    critic, obs, action = swarm.Critic(KINDS, 7, 3, 16), torch.randn(4, 5, 7), torch.rand(4, 5, 3)
+    critic, obs, action = swarm.PooledCritic(KINDS, 7, 3, 16), torch.randn(4, 5, 7), torch.rand(4, 5, 3)
     alike, unlike = [3, 0, 4, 1, 2], [0, 1, 3, 2, 4]
     torch.testing.assert_close(critic(obs[:, alike], action[:, alike]), critic(obs, action)[:, alike])
     assert not torch.allclose(critic(obs[:, unlike], action[:, unlike]), critic(obs, action)[:, unlike])
 
 
 def test_own_actions_give_the_values_and_gradients_of_a_loop_over_agents():
-    critic, obs, replayed = swarm.Critic(KINDS, 7, 3, 16), torch.randn(4, 5, 7), torch.rand(4, 5, 3)
+    critic, obs, replayed = swarm.PooledCritic(KINDS, 7, 3, 16), torch.randn(4, 5, 7), torch.rand(4, 5, 3)
     action = torch.rand(4, 5, 3, requires_grad=True)
     ours = critic.with_own_action(obs, action, critic.embed(obs, replayed).detach())
     alone = [torch.where(torch.arange(5)[:, None] == i, action, replayed) for i in range(5)]
@@ -143,7 +143,7 @@ def test_replay_on_the_cpu_is_asked_for_and_never_captured(script, flags, storag
         return function
 
     with (
-        mock.patch.object(module, "ReplayBuffer", wraps=ReplayBuffer) as made,
+        mock.patch("gpu_buffers.run.stream.ReplayBuffer", wraps=ReplayBuffer) as made,
         mock.patch.object(module.Run, "accelerate", accelerate),
     ):
         train(script, f"{flags} --total-timesteps 64")

@@ -132,3 +132,14 @@ def test_the_numpy_buffer_returns_what_a_list_would(size, rewards):
         ours.add(0.0, np.zeros(2), 0, obs, 0)
     ours.clear()
     assert len(ours) == 0 and [len(array) for array in ours.collect()] == [0] * 5
+
+
+@pytest.mark.parametrize("successors", [None, {"obs": "next_obs"}])
+def test_a_saved_buffer_loads_into_one_that_lists_its_fields_in_another_order(successors):
+    fields = {name: torch.randn(4, size) for name, size in {"obs": 2, "action": 3, "next_obs": 2, "reward": 1}.items()}
+    fields |= {"action_index": torch.arange(4), "done": torch.arange(4) > 1, "terminated": torch.arange(4) > 2}
+    saved, other = (ReplayBuffer(20, x, successors=successors) for x in (fields, dict(reversed(fields.items()))))
+    saved.add(**fields)
+    other.load_state_dict(saved.state_dict())
+    batch = other.sample(30)
+    assert all(torch.equal(batch[name], value[batch["action_index"]]) for name, value in fields.items())

@@ -60,30 +60,23 @@ def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
     assert torch.equal(weights[0], history[-1][1])
 
 
-@pytest.mark.compiles
-@pytest.mark.parametrize(("compile_pays", "flat"), [(False, "eager"), (True, "compile")])
-def test_auto_on_a_cpu_is_graph_only_for_run_args(compile_pays, flat):
+def test_auto_on_a_cpu_is_graph_and_flat_args_get_the_upgrade_step():
     args = Args(device="cpu")
-    assert Run(args, __file__, compile_pays=compile_pays).execution == "graph"
-    assert Run(SimpleNamespace(**vars(args)), __file__, compile_pays=compile_pays).execution == flat
-
-
-def test_unroll_is_still_accepted():
-    count = torch.zeros(())
-    accelerate(lambda: count.add_(1), "eager", CPU, 6, unroll=True)()
-    assert count == 6
+    assert Run(args, __file__).execution == "graph"
+    with pytest.raises(RunError, match=r"write `class Args\(RunArgs\)`"):
+        Run(SimpleNamespace(**vars(args)), __file__)
 
 
 def test_an_older_torch_does_not_compile_for_the_cpu(monkeypatch, capsys):
     """With 2.11, compiled PPO took Pendulum's reward from a state that it had already overwritten."""
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
-    assert hardware.choose_execution("auto", CPU, "compile") == "eager"
+    assert hardware.choose_execution("compile", CPU) == "eager"
     assert "torch 2.11.0+cu130 (2.13 has one), so this run is eager" in capsys.readouterr().err
     with pytest.raises(RunError, match="no reliable CPU compiler"):
         accelerate(lambda: None, "compile", CPU)
     assert "CPU" not in (hardware.missing_compiler(torch.device("cuda")) or "")
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0+cpu"))
-    assert hardware.choose_execution("auto", CPU, "compile") == "compile"
+    assert hardware.choose_execution("compile", CPU) == "compile"
 
 
 def test_a_missing_compiler_gets_one_line(monkeypatch, capsys):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from gymnasium import spaces
@@ -158,11 +160,18 @@ def test_the_same_args_can_run_twice_and_a_simulators_own_argument_is_its_own():
         module_of("ppo_gpu"),
         {"total_timesteps": 1, "execution": "eager", "eval_episodes": 1, "num_envs": 4},
     )
-    args = module.Args(gamma=0.5, env_kwargs={"action_chunk": 2}, **common)
-    module.main(args), module.main(args)
-    own = module.Args(gamma=0.5, env_id=f"{__file__}:OwnChunks", env_kwargs={"action_chunk": 2}, **common)
-    module.main(own)
-    assert (args.gamma, own.gamma, own.env_kwargs) == (0.25, 0.5, {"action_chunk": 2})
+    args = module.Args(gamma=0.5, env_kwargs={"action_chunk": 2}, run_dir="first", **common)
+    module.main(args)
+    assert (args.gamma, args.env_kwargs) == (0.5, {"action_chunk": 2})
+    args.gamma, args.run_dir = 0.25, "second"
+    module.main(args)
+    module.main(dataclasses.replace(args, env_id=f"{__file__}:OwnChunks", run_dir="own"))
+    stored = [read_json(f"{run}/config.json")["args"] for run in ("first", "second", "own")]
+    assert [(x["gamma"], x["env_kwargs"].get("chunk_gamma")) for x in stored] == [
+        (0.25, 0.5),
+        (0.0625, 0.25),
+        (0.25, None),
+    ]
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", pytest.param("gym:CartPole-v1", marks=pytest.mark.slow)])
