@@ -18,6 +18,7 @@ SOURCES = {
     "gpu_buffers": "gpu_buffers",
     "gpu_envs": "envs/gpu_envs",
 }
+SPEED = "speed --only compat --agents 1 --repeats 1 --no-peers"
 
 
 def test_a_copy_runs_from_the_wheel_beside_the_users_own_folders(tmp_path):
@@ -30,11 +31,16 @@ def test_a_copy_runs_from_the_wheel_beside_the_users_own_folders(tmp_path):
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
         packed = {name for name in wheel.namelist() if name.endswith(".py")}
-    assert packed == {
+        studies = {name for name in wheel.namelist() if "/studies/" in name}
+    assert studies == {"gpu_benchmark/studies/__init__.py", "gpu_benchmark/studies/slow_cartpole.py"}
+    assert packed - studies == {
         f"{package}/{path.relative_to(ROOT / folder)}"
         for package, folder in SOURCES.items()
         for path in (ROOT / folder).rglob("*.py")
+        if not path.is_relative_to(ROOT / "benchmark" / "studies")
     }
+    importing = re.compile(r"^\s*(from|import) .*\bstudies\b", re.MULTILINE)
+    assert not [name for name in packed if importing.search(Path("site", name).read_text(encoding="utf-8"))]
 
     for folder in ("envs", "algos", "benchmark"):
         Path("project", folder).mkdir(parents=True)
@@ -49,6 +55,8 @@ def test_a_copy_runs_from_the_wheel_beside_the_users_own_folders(tmp_path):
     }
     asked = shell([sys.executable, "-m", "gpu_benchmark", "ask", "What is --tau?", "--model", "."], **user)
     assert asked.stdout.startswith(f"From the manual in {manual}\n") and "The flag --tau" in asked.stdout
+    timed = shell([sys.executable, "-m", "gpu_benchmark", *SPEED.split()], **user)
+    assert timed.returncode == 0 and "compat.ReplayBuffer against A list" in timed.stdout, timed.stderr
     done = shell([sys.executable, "maddpg_gpu.py", *quick_flags("maddpg_gpu", "--progress --run-dir run")], **user)
     assert done.returncode == 0 and "100%" in done.stderr, done.stderr
     assert read_json("project/run/result.json")["env_steps"] == 640

@@ -24,15 +24,19 @@ def definition(path: Path, name: str) -> ast.ClassDef | ast.FunctionDef:
     return next(node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name)
 
 
+def text_of(node: ast.stmt | None) -> str:
+    """On one line. Empty unless the statement is a bare string."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return " ".join(str(node.value.value).split())
+    return ""
+
+
 def fields_of(node: ast.ClassDef | ast.FunctionDef) -> Iterator[Field]:
     """A class's annotated attributes, each with the string below it."""
     for statement, below in itertools.zip_longest(node.body, node.body[1:]):
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
-            text = (
-                str(below.value.value) if isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant) else ""
-            )
             kind, default = (ast.unparse(each) if each else "" for each in (statement.annotation, statement.value))
-            yield Field(statement.target.id, kind, default, " ".join(text.split()), statement.lineno)
+            yield Field(statement.target.id, kind, default, text_of(below), statement.lineno)
 
 
 class Command(NamedTuple):

@@ -3,9 +3,11 @@
 import ast
 import importlib
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..cli import COMMANDS
@@ -89,9 +91,22 @@ def describe_class(name: str, kind: type, public: list[Any]) -> list[str]:
     ]
 
 
+def describe_types(module: ModuleType) -> list[str]:
+    """Those of its names that have a string below them."""
+    body = ast.parse(inspect.getsource(module)).body
+    lines = (
+        f"- `{ast.unparse(node.targets[0])}` {prose(text)}"
+        for node, below in itertools.pairwise(body)
+        if isinstance(node, ast.Assign) and (text := docstrings.text_of(below))
+    )
+    return [prose(module.__doc__), "\n".join(lines)]
+
+
 def describe(name: str, thing: Any, public: list[Any]) -> list[str]:
     if inspect.isclass(thing):
         return describe_class(name, thing, public)
+    if inspect.ismodule(thing):
+        return describe_types(thing)
     if isinstance(thing, dict):
         return ["A dict with the keys " + ", ".join(f"`{key}`" for key in thing) + "."]
     if inspect.isroutine(thing) and isinstance(node := source_of(thing), ast.FunctionDef):

@@ -119,7 +119,7 @@ class DryRun(Observer):
     def require_parent(self) -> None:
         """Refuse an `--init-from` that opening the folder would."""
         if self.args.init_from and not (self.run.folder / INITIAL).exists():
-            read_parent(self.args, self.run._env, self.run._checkpointer.parts)
+            read_parent(self.run._roles, self.run._env, self.run._checkpointer.parts)
 
 
 class Diverted(PendingMetrics):

@@ -9,7 +9,6 @@ from support import ROOT, quick_flags
 from gpu_benchmark.cli import main
 
 UPDATE = "        batch = replay.sample(batch_size)\n"
-CARRY = "        obs.copy_(next_obs)\n"
 COLLECT = "    def collect() -> dict[str, Tensor]:\n"
 
 
@@ -53,7 +52,7 @@ def test_constants_draws_and_torchs_fused_adam_pass(capsys):
         "torch.distributions.Normal(x, x.exp(), validate_args=False).sample()",
         "own.zero_grad(), (extra * x).sum().backward(), own.step()",
     ]
-    set_up = "    extra = nn.Parameter(obs.new_ones(3))\n    own = torch.optim.Adam([extra], fused=True)\n\n"
+    set_up = "    extra = nn.Parameter(signalling.new_ones(3))\n    own = torch.optim.Adam([extra], fused=True)\n\n"
     first = "    @torch.no_grad()\n" + COLLECT
     check_edited({UPDATE: UPDATE + "".join(f"        {line}\n" for line in lines), first: set_up + first})
     assert "No host reads" in (output := capsys.readouterr().out) and "exactly the eager results" in output
@@ -70,7 +69,7 @@ def test_a_script_that_is_edited_again_is_quoted_as_it_is_now():
     [
         {UPDATE: f"{UPDATE}        args.tau *= 0.9\n"},
         {UPDATE: f"{UPDATE}        batch['reward'] += __import__('random').random()\n"},
-        {COLLECT: f"{COLLECT}        nonlocal obs\n", CARRY: "        obs = next_obs\n"},
+        {COLLECT: f"{COLLECT}        nonlocal signalling\n        signalling = signalling + 1\n"},
         {"            run.step += args.num_envs\n": "            run.step += 8; args.exploration_noise *= 0.99\n"},
     ],
     ids=["python-counter", "python-random", "rebinding", "schedule-in-the-driver"],
@@ -81,7 +80,7 @@ def test_frozen_values_are_found(edits):
 
 
 def test_a_read_in_the_driver_is_allowed_and_nothing_is_written(capsys):
-    check_edited({"            run.end_iteration(": "            obs.mean().item()\n            run.end_iteration("})
+    check_edited({"            run.end_iteration(": "            signalling.item()\n            run.end_iteration("})
     assert "exactly the eager results" in capsys.readouterr().out
     assert [path.name for path in Path().iterdir()] == ["mine.py"]
 

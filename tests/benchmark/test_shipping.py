@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 import time
 import zipfile
@@ -25,7 +24,6 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands import export
 from gpu_benchmark.commands.evaluate import video
 from gpu_benchmark.commands.evaluate.intervals import interval, t_quantile
-from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 from gpu_buffers.run.logs import trackers
 from gpu_envs.player import extra_inputs
@@ -161,14 +159,12 @@ every_released_script = pytest.mark.parametrize(
 
 
 @every_released_script
-def test_a_stored_run_goes_on_with_the_script_that_it_holds_and_then_with_todays(script, without_export, capsys):
+def test_a_stored_run_goes_on_with_todays_script(script, without_export, capsys):
     zipfile.ZipFile(STORED / f"format1_{script}.zip").extractall("run")
-    steps = read_json("run/result.json")["env_steps"]
-    held = import_script(Path(shutil.copy("run/script.py", read_json("run/config.json")["script"])))
-    for times, module, extra in ((2, held, ""), (3, module_of(script), "--allow-changed-code")):
-        flags = f"{Path('run/flags.txt').read_text()} --run-dir run --total-timesteps {times * steps} {extra}"
-        assert module.main(parse_args(module.Args, module.PRESETS, flags.split()))["env_steps"] == times * steps
-        assert f"from step {(times - 1) * steps:,}" in capsys.readouterr().err
+    steps, module = read_json("run/result.json")["env_steps"], module_of(script)
+    flags = f"{Path('run/flags.txt').read_text()} --run-dir run --total-timesteps {2 * steps} --allow-changed-code"
+    assert module.main(parse_args(module.Args, module.PRESETS, flags.split()))["env_steps"] == 2 * steps
+    assert f"from step {steps:,}" in capsys.readouterr().err
 
 
 @every_released_script

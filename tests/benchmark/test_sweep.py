@@ -200,7 +200,7 @@ def test_too_many_runs_are_refused_before_any_is_planned(monkeypatch):
     ("text", "flags", "message"),
     [
         ("scripts = 'dqn_gpu'\nenv-ids = 'Pendulum-v1'", [], "dqn_gpu Pendulum-v1 seed 1 would fail.*needs Discrete"),
-        ("scripts = 'td3_gpu'\nflags.her = true", [], "--her needs an environment that declares"),
+        ("scripts = 'td3_gpu'\nflags.her = true", [], "needs an environment that declares its goals"),
         ("scripts = 'maddpg_gpu'\nflags.env-kwargs.N = 0", [], "N must be"),
         ("scripts = 'ppo_gpu'", ["--out", "study.toml/runs"], "Cannot write"),
         ("scripts = 'ppo_gpu'", ["--slurm"], "needs sbatch"),
