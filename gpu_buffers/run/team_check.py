@@ -39,7 +39,7 @@ class TeamCheck:
     def __init__(self, run: Run, stream: Stream) -> None:
         self.run, self.make = run, stream._make
         self.env: Any = stream.env
-        self.agents = self.env.agents
+        self.agents: Any = self.env.agents
         kinds = list(zip(self.agents.teams, self.agents.obs_sizes, self.agents.action_sizes, strict=True))
         self.kinds = [[i for i, own in enumerate(kinds) if own == kind][:MOST_AGENTS] for kind in dict.fromkeys(kinds)]
 

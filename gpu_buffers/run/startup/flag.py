@@ -116,7 +116,7 @@ def marks_of(args_class: type) -> dict[str, list[Range | Role]]:
 
 
 def declared_roles(args: Any) -> dict[Role, list[str]]:
-    found = {role: [name for name, marks in marks_of(type(args)).items() if role in marks] for role in Role}
+    found = {role: [name for name, marks in marks_of(args.__class__).items() if role in marks] for role in Role}
     return {role: names for role, names in found.items() if names}
 
 
@@ -133,7 +133,7 @@ def require_in_range(args: Any, name: str, allowed: Range) -> None:
 
 
 def check_ranges(args: Any) -> None:
-    for name, marks in marks_of(type(args)).items():
+    for name, marks in marks_of(args.__class__).items():
         for mark in marks:
             if isinstance(mark, Range):
                 require_in_range(args, name, mark)
