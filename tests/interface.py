@@ -1,23 +1,16 @@
-"""The public interface of the installed GatherRL, as data. To pin a release: `python tests/interface.py FILE.json`."""
+"""What docs/reference.md shows of GatherRL, as data. To pin a release: `python tests/interface.py FILE`."""
 
-import dataclasses
 import importlib
 import inspect
 import json
-import pkgutil
+import re
 import sys
 from pathlib import Path
 from unittest import mock
 
 from gpu_benchmark import cli
-from gpu_benchmark.studies.manual import PUBLIC, public_names
 
-PROTOCOLS = ("__call__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 NO_DEFAULT = "required"
-
-
-def is_ours(thing):
-    return getattr(thing, "__module__", "").startswith("gpu_")
 
 
 def describe_default(value):
@@ -26,40 +19,26 @@ def describe_default(value):
     return value.__qualname__ if inspect.isfunction(value) else repr(value)
 
 
-def describe_signature(function):
-    """Each parameter's kind and default, in order."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name: f"{each.kind.name} = {describe_default(each.default)}" for each in parameters}
+def keywords_of(function):
+    """Each parameter's default, by name."""
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    return {stars.get(x.kind, x.name): "any" if x.kind in stars else describe_default(x.default) for x in parameters}
 
 
-def describe_class(kind):
-    """Its bases from other packages, its constructor, and the members that GatherRL gives it."""
-    names = {name for base in kind.__mro__ if is_ours(base) for name in vars(base)}
-    members = {name: getattr(kind, name) for name in sorted(names) if name in PROTOCOLS or name[0] != "_"}
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    has_constructor = is_ours(kind.__init__) or hasattr(kind, "_fields")
-    return {
-        "bases": [base.__name__ for base in kind.__mro__[1:-1] if not is_ours(base)],
-        "signature": describe_signature(kind) if has_constructor else {},
-        "methods": {name: describe_signature(each) for name, each in members.items() if inspect.isroutine(each)},
-        "attributes": [name for name, each in members.items() if not inspect.isroutine(each) and name not in fields],
-    }
-
-
-def describe(thing):
-    if inspect.isclass(thing):
-        return describe_class(thing)
-    return {"signature": describe_signature(thing)} if inspect.isroutine(thing) else {}
-
-
-def describe_package(package):
-    return {name: describe(thing) for name, thing in public_names(package).items()}
+def describe(thing, section):
+    """The keywords of the call itself, under "", and of each member that its section lists. None is no method."""
+    found = {"": keywords_of(thing)} if "```python" in section or hasattr(thing, "__dataclass_fields__") else {}
+    for name, mark in re.findall(r"^- `(\w+)([(`])", section, re.MULTILINE):
+        found[name] = keywords_of(getattr(thing, name)) if mark == "(" else None
+    return found
 
 
 def describe_script(name):
     module = importlib.import_module(f"gpu_algos.{name}")
+    calls = {"main": module.main, "Policy": module.Policy, "Policy.forward": module.Policy.forward}
     return {
-        "names": {name: describe(getattr(module, name)) for name in ("Args", "Policy", "main")},
+        "calls": {name: keywords_of(function) for name, function in calls.items()},
         "defaults": {name: repr(value) for name, value in vars(module.Args()).items()},
         "presets": {
             preset: {name: repr(value) for name, value in flags.items()} for preset, flags in module.PRESETS.items()
@@ -71,19 +50,32 @@ def describe_command(name):
     """Its flags are the parameters of the function that tyro is given."""
     with mock.patch("tyro.cli") as parse:
         cli.main([name])
-    return describe_signature(parse.call_args.args[0])
+    return keywords_of(parse.call_args.args[0])
 
 
-def modules_of(package):
-    path = importlib.import_module(package).__path__
-    return sorted(each.name for each in pkgutil.walk_packages(path, f"{package}."))
+def sections(text, marks):
+    return dict(part.split("\n", 1) for part in text.split(f"\n{marks} ")[1:])
+
+
+def as_lines(value, depth):
+    """JSON with one line for each entry at that depth."""
+    if not depth:
+        return json.dumps(value)
+    return "{\n" + ",\n".join(f"{json.dumps(name)}: {as_lines(x, depth - 1)}" for name, x in value.items()) + "\n}"
 
 
 if __name__ == "__main__":
-    scripts = [name.removeprefix("gpu_algos.") for name in modules_of("gpu_algos") if name.endswith("_gpu")]
+    page = sections((Path(__file__).parents[1] / "docs" / "reference.md").read_text("utf-8"), "##")
+    scripts, _ = re.findall(r"^- `(\w+)`", page.pop("Scripts"), re.MULTILINE), page.pop("Commands")
     interface = {
-        "packages": {name: describe_package(name) for name in PUBLIC},
+        "packages": {
+            package: {
+                name: describe(getattr(importlib.import_module(package), name), section)
+                for name, section in sections(text, "###").items()
+            }
+            for package, text in page.items()
+        },
         "scripts": {name: describe_script(name) for name in scripts},
         "commands": {name: describe_command(name) for name in cli.COMMANDS},
     }
-    Path(sys.argv[1]).write_text(json.dumps(interface, indent=1) + "\n")
+    Path(sys.argv[1]).write_text(as_lines(interface, 3) + "\n")

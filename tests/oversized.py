@@ -22,7 +22,10 @@ class Began(BaseException):
 
 
 def begin(run):
-    raise Began
+    """Unless the line is to go on to its first update."""
+    if "--learning-starts" not in sys.argv:
+        raise Began
+    return enter(run)
 
 
 def ending_of(program, *flags):
@@ -41,6 +44,6 @@ def ending_of(program, *flags):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + ROOM,) * 2)
-    Run.__enter__ = begin
+    enter, Run.__enter__ = Run.__enter__, begin
     endings = {line: ending_of(*shlex.split(line)) for line in sys.stdin.read().splitlines()}
     print(json.dumps(endings))

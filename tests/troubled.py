@@ -32,8 +32,8 @@ class Clock(gymnasium.Env):
             sys.exit(0)
         if self.trouble == "sleep":
             time.sleep(600)
-        if self.trouble in ("native", "native_with_lock"):  # a mutex that is taken twice, which no signal interrupts
-            library, mutex = (ctypes.CDLL if self.trouble == "native" else ctypes.PyDLL)(None), (ctypes.c_char * 64)()
+        if self.trouble == "native":  # a mutex that is taken twice, which no signal interrupts
+            library, mutex = ctypes.CDLL(None), (ctypes.c_char * 64)()
             library.pthread_mutex_init(mutex, None)
             for _ in range(2):
                 library.pthread_mutex_lock(mutex)

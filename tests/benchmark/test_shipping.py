@@ -4,7 +4,6 @@ import json
 import re
 import sys
 import time
-import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +13,7 @@ import pytest
 import torch
 import wandb
 from PIL import Image
-from support import ROOT, SINGLE_RUNS, command, module_of, read_json, rows, shell, single_run, stop_at, train
+from support import ROOT, SINGLE_RUNS, command, read_json, rows, shell, stop_at, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._pytree import tree_leaves
 from wandb.proto import wandb_internal_pb2
@@ -24,7 +23,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands import export
 from gpu_benchmark.commands.evaluate import video
 from gpu_benchmark.commands.evaluate.intervals import interval, t_quantile
-from gpu_buffers.run import RunError, parse_args
+from gpu_buffers.run import RunError
 from gpu_buffers.run.logs import trackers
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
@@ -149,38 +148,6 @@ def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
     (code,) = [block for block in blocks if "onnxruntime" in block]
     done = shell([sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"])
     assert done.returncode == 0 and abs(float(done.stdout.strip("[]\n"))) <= 2, done.stderr
-
-
-# These folders were written by released code. Never regenerate one: add another for a new format.
-STORED = ROOT / "tests" / "stored_runs"
-every_released_script = pytest.mark.parametrize(
-    "script", [x for x in read_json(ROOT / "tests" / "released_interface_0_2.json")["scripts"] if x != "grpo_lm_gpu"]
-)
-
-
-@every_released_script
-def test_a_stored_run_goes_on_with_todays_script(script, without_export, capsys):
-    zipfile.ZipFile(STORED / f"format1_{script}.zip").extractall("run")
-    steps, module = read_json("run/result.json")["env_steps"], module_of(script)
-    flags = f"{Path('run/flags.txt').read_text()} --run-dir run --total-timesteps {2 * steps} --allow-changed-code"
-    assert module.main(parse_args(module.Args, module.PRESETS, flags.split()))["env_steps"] == 2 * steps
-    assert f"from step {steps:,}" in capsys.readouterr().err
-
-
-@every_released_script
-def test_a_stored_policy_is_rebuilt_as_it_was(script, capsys):
-    zipfile.ZipFile(STORED / f"format1_{script}.zip").extractall("run")
-    run = single_run("run")
-    (run / "policy.pt2").unlink()
-    gatherrl(["export", str(run)])
-    if script in ("ppo_gpu", "maddpg_gpu"):  # these also hold actions
-        expected = torch.load("run/expected.pt", weights_only=True)
-        torch.testing.assert_close(torch.export.load("run/policy.pt2").module()(expected["obs"]), expected["action"])
-    assert printed_return(capsys, str(run))[0] == pytest.approx(
-        read_json(run / "result.json")["eval_return"], rel=0.01, abs=0.006
-    )
-    gatherrl(["eval", str(run), "--episodes", "1", "--video", "out.gif", "--video-episodes", "1"])
-    assert Path("out.gif").read_bytes().startswith(b"GIF8")
 
 
 def test_a_flag_that_config_json_lacks_has_its_default(capsys):

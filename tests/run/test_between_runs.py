@@ -118,7 +118,8 @@ def test_each_member_of_a_population_has_its_own_best():
 
 def edited(named):
     """PPO, with a network that learns beside it, a running average, and a tensor that is only scratch."""
-    setting_up = """    extra, average, scratch = nn.Linear(1, 1).to(obs.device), obs.new_zeros(1), obs.new_zeros(1)
+    setting_up = """    extra = nn.Linear(1, 1).to(run.device)
+    average, scratch = returns.new_zeros(1), returns.new_zeros(1)
     extra_optimizer = Adam(extra.parameters(), 0.1)
 
     def learn_more():
@@ -130,7 +131,7 @@ def edited(named):
     source = (ROOT / "algos" / "ppo_gpu.py").read_text().replace("    run.restore(", f"{setting_up}    run.restore(")
     source = source.replace("    with run:\n", "    more = run.accelerate(learn_more)\n    with run:\n")
     source = source.replace("run.end_iteration(", "more()\n            run.end_iteration(")
-    Path("mine.py").write_text(source.replace("policy=policy, **parts", f"policy=policy, {named}**parts"))
+    Path("mine.py").write_text(source.replace("policy=policy, ", f"policy=policy, {named}"))
     return import_script(Path("mine.py"))
 
 

@@ -1,13 +1,10 @@
 """Whole runs with no execution flag: edited scripts, outside simulators, compilers, the cache and released copies."""
 
-import hashlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -232,25 +229,3 @@ def test_torch_is_left_with_more_threads_than_cores_so_that_they_stop_spinning()
     if len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2:
         pytest.skip("needs two cores, on Linux")
     assert shell([sys.executable, "-c", code]).stdout == "2 2\n"
-
-
-RELEASED = {
-    "ppo_gpu": "4dadd6f092e1d52a",
-    "maddpg_gpu": "237cf08c7e266440",
-}
-
-
-@pytest.mark.parametrize("script", RELEASED)
-def test_a_released_copy_runs_as_it_did_and_resumes_its_stored_folder(script, closures, capsys):
-    copy = shutil.copy(ROOT / "tests" / "stored_runs" / f"format1_{script}.py.txt", f"{script}.py")
-    assert hashlib.sha256(Path(copy).read_bytes()).hexdigest()[:16] == RELEASED[script]
-    assert run_file(copy, quick_flags(script, "--execution auto --run-dir new"))["env_steps"] == 640
-    assert read_json("new/config.json")["resolved"]["execution"] == "eager" and not closures
-
-    zipfile.ZipFile(ROOT / "tests" / "stored_runs" / f"format1_{script}.zip").extractall("stored")
-    steps = read_json("stored/result.json")["env_steps"]
-    flags = [*Path("stored/flags.txt").read_text().split(), "--run-dir", "stored", "--allow-changed-code"]
-    for times, path in ((2, copy), (3, ROOT / "algos" / f"{script}.py")):
-        result = run_file(path, [*flags, "--execution", "auto", "--total-timesteps", str(times * steps)])
-        assert result["env_steps"] == times * steps and f"from step {(times - 1) * steps:,}" in capsys.readouterr().err
-        assert read_json("stored/config.json")["resolved"]["execution"] == "eager"

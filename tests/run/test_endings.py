@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import zipfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,7 +29,7 @@ from gpu_buffers.run.budget import budget_warning, count_updates
 from gpu_buffers.run.logs.metrics import mean_of, weighted_mean_of
 from gpu_buffers.run.startup.process import refusals_as_messages
 from gpu_buffers.run.stopping import signals, simulator_faults
-from gpu_buffers.run.stopping.signal_listener import SignalListener
+from gpu_buffers.run.store.upgrade import roles_of
 from gpu_envs import EnvError
 from gpu_envs.adapters.workers import supervisor
 from gpu_envs.adapters.workers.simulators import WorkerSimulators
@@ -225,14 +226,6 @@ def test_a_silent_worker_gets_one_notice_before_its_timeout(make, monkeypatch, c
     assert caplog.text.count("has been silent for 0.01 s") == 1
 
 
-def test_the_sentinel_tells_of_a_run_that_gives_no_sign_of_life(capfd):
-    said = []
-    with SignalListener(tick=0.01) as listener:
-        listener.start_sentinel(0.05, 0.4, 0.04)
-        wait_for(lambda: said.append(capfd.readouterr().err) or any(said))
-    assert "has blocked the run for 0.05 s" in "".join(said) and listener.sentinel.poll() is not None
-
-
 def test_a_lost_steps_scores_are_undefined_and_its_other_arrays_stay():
     def arrays(value):
         return {name: np.full((1, 1), value) for name in ("obs", "state", "action_mask")}
@@ -249,7 +242,7 @@ def test_a_lost_steps_scores_are_undefined_and_its_other_arrays_stay():
 @pytest.mark.parametrize("ignored", [False, True])
 def test_sighup_saves_and_stops_unless_it_is_ignored_as_under_nohup(ignored):
     class HungUp(Run):
-        def end_iteration(self, evaluate):
+        def end_iteration(self, evaluate=None):
             for _ in range(2):  # the shell sends one, and so does the system
                 signal.raise_signal(signal.SIGHUP)
             super().end_iteration(evaluate)
@@ -283,14 +276,13 @@ def live(argv, **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "status", "words"),
+    ("trouble", "words"),
     [
-        pytest.param("sleep", 143, "stopping without saving", marks=pytest.mark.exhaustive),
-        pytest.param("native", 143, "stopping without saving. No checkpoint was due yet.", marks=pytest.mark.slow),
-        pytest.param("native_with_lock", -9, "native code blocks the run", marks=pytest.mark.slow),
+        pytest.param("sleep", "stopping without saving", marks=pytest.mark.exhaustive),
+        pytest.param("native", "stopping without saving. No checkpoint was due yet.", marks=pytest.mark.slow),
     ],
 )
-def test_a_hung_step_yields_to_a_second_sigterm(trouble, status, words):
+def test_a_hung_step_yields_to_a_second_sigterm(trouble, words):
     flags = f"--env-id {SIM}:Clock --env-kwargs trouble={trouble} length=99 at=70"  # later than the checks at the start
     with live(command("ppo_gpu", flags)) as process:
         wait_for(Path("IN_TROUBLE").exists)
@@ -298,7 +290,7 @@ def test_a_hung_step_yields_to_a_second_sigterm(trouble, status, words):
             time.sleep(1.5)
             assert process.poll() is None
             process.terminate()
-        assert words in process.communicate(timeout=60)[1] and process.returncode == status
+        assert words in process.communicate(timeout=60)[1] and process.returncode == 143
 
 
 @pytest.mark.exhaustive
@@ -313,12 +305,13 @@ def test_a_sigterm_that_arrives_twice_waits_for_a_long_iteration():
     assert process.returncode == 143 and "once this iteration ends" in message and "saved step 40" in message
 
 
-@pytest.mark.parametrize("program", ["gatherrl", *SCRIPTS])
+@pytest.mark.parametrize("program", ["gatherrl", "a copy of a 0.2 script"])
 def test_while_torch_is_imported_ctrl_c_is_quiet_and_sigusr1_harmless(program):
     """This torch sends the signals itself."""
+    zipfile.ZipFile(ROOT / "tests" / "stored_runs" / "0_2_ppo_gpu.zip").extract("script.py")
     sent = ["SIGINT"] if program == "gatherrl" else ["SIGUSR1", "SIGINT"]
     Path("torch.py").write_text("import signal\n" + "".join(f"signal.raise_signal(signal.{name})\n" for name in sent))
-    words = ["-m", "gpu_benchmark", "eval", "run"] if program == "gatherrl" else [ROOT / "algos" / f"{program}.py"]
+    words = ["-m", "gpu_benchmark", "eval", "run"] if program == "gatherrl" else ["script.py"]
     with live([sys.executable, *words], env={**os.environ, "PYTHONPATH": os.getcwd()}) as process:
         assert process.communicate(timeout=60)[1] == "" and process.returncode == -signal.SIGINT
 
@@ -346,8 +339,10 @@ def test_the_warning_agrees_with_the_scripts_loop():
         updates = sum(step // every - (step - envs) // every for step in steps if step >= starts)
         sizes = {"num_envs": envs, "learning_starts": starts, "total_timesteps": total}
         args = SimpleNamespace(**sizes, steps_per_update=period, policy_frequency=frequency)
-        assert bool(budget_warning(args)) == (updates == 0), args
-    assert "or --steps-per-update 32" in budget_warning(SimpleNamespace(**vars(args) | {"total_timesteps": 40}))
+        assert bool(budget_warning(roles_of(args))) == (updates == 0), args
+    assert "or --steps-per-update 32" in budget_warning(
+        roles_of(SimpleNamespace(**vars(args) | {"total_timesteps": 40}))
+    )
 
 
 def test_updates_are_counted_over_a_resume_and_for_torchs_optimisers():

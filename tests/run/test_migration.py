@@ -11,7 +11,6 @@ from support import ROOT, module_of, read_json
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.evaluate import command as evaluate
-from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 from gpu_buffers.run.store.settings import require_same_run
 from gpu_buffers.run.store.upgrade import kwargs_to_resume, stored_env_kwargs
@@ -65,26 +64,19 @@ def test_it_scores_the_same_under_another_id(capsys):
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_it_goes_on_with_the_script_that_it_holds_and_then_with_todays(name, without_export, capsys):
+def test_it_goes_on_with_todays_script(name, without_export, capsys):
     """First by no steps, which only scores it again."""
     today = unpack(name)
     config, before, score = read_json("run/config.json"), shapes("run"), read_json("run/result.json")["eval_return"]
-    held = import_script(Path(shutil.copy("run/script.py", config["script"])))
-    for total, module, extra in ((160, held, ""), (200, held, ""), (240, today, "--allow-changed-code")):
+    for total in (160, 200, 240):
         steps = read_json("run/result.json")["env_steps"]
         Path("run/result.json").unlink()
-        result = run_as_stored(module, f"--run-dir run --total-timesteps {total} {extra}")
+        result = run_as_stored(today, f"--run-dir run --total-timesteps {total}")
         assert f"from step {steps}" in capsys.readouterr().err and result["env_steps"] == total
         assert total > steps or result["eval_return"] == pytest.approx(score, abs=1e-4)
     after = read_json("run/config.json")
     assert shapes("run") == before and "privileged" not in after
     assert (after["env_kwargs"], after["args"]["env_kwargs"]) == (config["env_kwargs"], config["args"]["env_kwargs"])
-
-
-def test_todays_script_leaves_out_the_masks_that_it_was_trained_without(without_export):
-    today, score = unpack("ppo_gpu_mask_method"), read_json("run/result.json")["eval_return"]
-    Path("run/result.json").unlink()
-    assert run_as_stored(today, "--run-dir run --allow-changed-code")["eval_return"] == pytest.approx(score, abs=1e-4)
 
 
 @pytest.mark.parametrize(("name", "old_inputs"), [("ppo_gpu_batched_state", 2)])
@@ -102,9 +94,9 @@ def test_a_robot_that_was_trained_on_its_nominal_model_stays_on_it(monkeypatch):
     args = {"env_id": "playground:Go1Getup", "env_kwargs": {}, "total_timesteps": 9, "allow_changed_code": True}
     old = {"args": args, "env_kwargs": {}, "privileged": True, "script_sha256": "", "simulator_sha256": None}
     with pytest.raises(RunError, match="domain_randomization: False then, True now"):
-        require_same_run(Path("run"), old, old | {"env_kwargs": {"domain_randomization": True}})
+        require_same_run(Path("run"), old, old | {"env_kwargs": {"domain_randomization": True}}, b"")
     nominal = {"env_kwargs": {"domain_randomization": False}}
-    require_same_run(Path("run"), old, old | nominal | {"args": args | nominal})
+    require_same_run(Path("run"), old, old | nominal | {"args": args | nominal}, b"")
     monkeypatch.setattr(evaluate, "without_training_defaults", lambda env_id, kwargs: kwargs)
     for names, expected in [({"domain_randomization"}, nominal["env_kwargs"]), (set(), {})]:
         monkeypatch.setattr(evaluate, "argument_names", lambda env_id, names=names: names)

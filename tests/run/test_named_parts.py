@@ -10,7 +10,7 @@ from gpu_benchmark.commands.scripts import import_script
 from gpu_buffers.run import RunError, parse_args
 
 pytestmark = pytest.mark.usefixtures("without_export")
-RESTORE = "    run.restore(env, obs, "
+RESTORE = "    run.restore(stream, "
 
 
 def run_with(set_up, named="", flags=""):

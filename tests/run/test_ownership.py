@@ -43,7 +43,7 @@ def configure(run, env_id, env_kwargs=None, file=None, **args):
 
 
 @pytest.mark.usefixtures("without_export")
-@pytest.mark.parametrize("name", ["best.pt", "policies/1000.pt", "adapter/notes.txt", "encoder_part.py", ".lock"])
+@pytest.mark.parametrize("name", ["best.pt", "policies/1000.pt", "adapter/notes.txt", ".lock"])
 def test_a_folder_with_the_users_files_is_refused(name):
     (path := Path("mine", name)).parent.mkdir(parents=True)
     path.write_text("mine")

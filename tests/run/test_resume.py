@@ -240,7 +240,7 @@ def test_nothing_is_read_from_the_device_between_rows(script):
             return func(*args, **(kwargs or {}))
 
     class Counted(Run):
-        def end_iteration(self, evaluate):
+        def end_iteration(self, evaluate=None):
             super().end_iteration(evaluate)
             counts[self.step] = len(reads)
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import re
 import sys
 import typing
 import weakref
@@ -26,13 +27,18 @@ from gpu_buffers.run import Run, RunArgs, RunError
 from gpu_buffers.run.startup import sizes
 from gpu_buffers.run.startup.flag import spell
 from gpu_buffers.run.startup.parsing import with_integers
-from gpu_buffers.run.startup.sizes import NOT_A_SIZE, Sizes, explaining_sizes
+from gpu_buffers.run.startup.sizes import Sizes, explaining_sizes
+from gpu_buffers.run.store.upgrade import roles_of
 from gpu_envs import memory
 from gpu_envs.checking.checks import random_actions
 from gpu_envs.registry import BUILT_IN, factory_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 CPU = torch.device("cpu")
+NOT_A_SIZE = re.compile(
+    r"max_.*|.*_(interval|frequency|epochs|timeout|day|hold)|seed|total_timesteps|learning_starts|num_minibatches"
+    r"|queue_size|steps_per_update|repeats|threads|chunk_length|version|sight|.*_level"
+)
 
 
 def flags_of(kind, script):
@@ -67,6 +73,8 @@ def test_every_size_of_every_script_and_environment_is_refused_by_name_under_a_c
     for script in ("ppg_gpu", "daac_gpu", "ppo_explore_gpu"):  # on vectors they have no convolution
         line = f"{script} --channels 1e10"
         cases[f"{line} --encoder nature --env-id CartPole-v1 --env-kwargs pixels=True image_size=40"] = cases.pop(line)
+    for line in [line for line in cases if re.search("--n-step|--sequence-length", line)]:
+        cases[f"{line} --learning-starts 200"] = cases.pop(line)  # the first update finds these
     cases |= {f"{script} --hidden-size 1e6": "--hidden-size 1_000_000" for script in SELF_CONTAINED}
     for env_id in BUILT_IN:
         pixels = "pixels=True" * ("pixels" in factory_of(env_id).parameters)
@@ -180,7 +188,7 @@ def test_layers_count_together_and_only_those_that_a_flag_has_widened(monkeypatc
     monkeypatch.setattr(sizes, "free_bytes", lambda device: 20e6)
     hooks = nn.modules.module._global_parameter_registration_hooks
     before = set(hooks)
-    check = sizes.SizeCheck(module_of("ppo_gpu").Args(hidden_size=1000), CPU, "fp32", 1)
+    check = sizes.SizeCheck(roles_of(module_of("ppo_gpu").Args(hidden_size=1000)), CPU, "fp32", 1)
     kept = [nn.Linear(2048, 2048), nn.LazyLinear(1000), nn.Linear(1000, 1000)]
     with pytest.raises(RunError, match=r"1,000 × 1,000 weights needs at least .* Lower --hidden-size 1_000\.$"):
         kept.append(nn.Linear(1000, 1000))

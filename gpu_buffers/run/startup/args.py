@@ -1,8 +1,7 @@
 """The flags that every script has, and that no paper mentions."""
 
-import inspect
-from dataclasses import Field, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from .flag import check_ranges
 
@@ -47,12 +46,3 @@ class RunArgs:
     def __post_init__(self) -> None:
         """Refuse a value outside the range of its `flag` type."""
         check_ranges(self)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A repeated field stays keyword-only. Or it would keep its place from here, ahead of the script's own."""
-        super().__init_subclass__(**kwargs)
-        repeated = inspect.get_annotations(cls).keys() & RunArgs.__dataclass_fields__.keys()
-        for name in () if "__dataclass_fields__" in vars(cls) else repeated:  # slots=True makes the class twice
-            given = getattr(cls, name)
-            setattr(cls, name, own := given if isinstance(given, Field) else field(default=given))
-            own.kw_only = True
