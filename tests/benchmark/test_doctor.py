@@ -27,10 +27,10 @@ BLIND = """
 from gpu_buffers.jit.python.guards import Guards
 Guards.changed = lambda self: None
 """
-SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * (1 - run.step / args.total_timesteps))"
+SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))"
 STALE = [
-    (SCHEDULE, "rate = args.learning_rate * (1 - run.step / args.total_timesteps)"),
-    ("        optimizer.step(", "        optimizer.learning_rate.fill_(rate)\n        optimizer.step("),
+    (SCHEDULE, "stale = args.learning_rate * (1 - run.progress)"),
+    ("        optimizer.step(", "        optimizer.learning_rate.fill_(stale)\n        optimizer.step("),
 ]
 FAKE = """
 import time
