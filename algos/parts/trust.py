@@ -5,6 +5,7 @@ not arrive there with the run.
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import importlib
@@ -31,11 +32,13 @@ SIMULATORS = ("gpu_envs", "gymnasium", "gym", "pettingzoo")
 
 
 def is_shipped(source: bytes) -> bool:
-    """As it is installed, as `gatherrl copy` writes it, or as an earlier release had it."""
-    forms = (form for path in SHIPPED.glob("*.py") for form in (path.read_bytes(), standalone(path)))
-    return bool(upgrade.released_name(source)) or trusted_code.fingerprint(source) in map(
-        trusted_code.fingerprint, forms
-    )
+    return bool(upgrade.released_name(source)) or trusted_code.fingerprint(source) in todays_fingerprints()
+
+
+@functools.cache
+def todays_fingerprints() -> set[str]:
+    """Of each script as it is installed, and as `gatherrl copy` writes it."""
+    return {trusted_code.fingerprint(x) for path in SHIPPED.glob("*.py") for x in (path.read_bytes(), standalone(path))}
 
 
 def require_own(run: Path, trust: bool = False, simulator: bool = True) -> None:

@@ -14,7 +14,7 @@ from gpu_algos.parts import Teacher, trust
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.hub import local_run
 from gpu_benchmark.loading import load_policy
-from gpu_buffers.run import RunError
+from gpu_buffers.run import LanguageModel, RunError
 
 MARK = "\nopen('ran', 'w').close()\n"
 SIMULATOR = "from gpu_envs.builtin.classic import CartPole as Sim\n"
@@ -127,6 +127,17 @@ def test_code_that_a_folder_names_needs_trust_too(sent, env_id, more, monkeypatc
         local_run(str(sent), trust=False)
     assert not Path("ran").exists()
     local_run(str(sent), trust=True)
+    assert local_run(str(sent), trust=False) == sent
+
+
+@pytest.mark.slow
+def test_a_model_whose_code_the_user_has_run_needs_no_trust(sent):
+    zipfile.ZipFile(ROOT / "tests" / "stored_runs" / "format1_grpo_lm_gpu.zip").extractall()
+    configure(sent, "CartPole-v1", model="model", trust_remote_code=True)
+    LanguageModel("model")
+    with pytest.raises(RunError, match="the code of the model model"):
+        local_run(str(sent), trust=False)
+    LanguageModel("model", trust_remote_code=True)
     assert local_run(str(sent), trust=False) == sent
 
 

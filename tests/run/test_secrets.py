@@ -145,7 +145,7 @@ def test_a_sweep_hands_its_runs_a_secret_that_is_in_none_of_its_files(capsys):
 def test_a_secret_that_a_script_spells_out_is_not_in_a_sweeps_copy():
     gatherrl(["copy", "ppo_gpu", "--to", "mine.py"])
     source = Path("mine.py").read_text()
-    Path("mine.py").write_text(source.replace("    gamma: float", '    api_key: str = "hunter22"\n    gamma: float', 1))
+    Path("mine.py").write_text(source.replace("    gamma: ", '    api_key: str = "hunter22"\n    gamma: ', 1))
     Path("study.toml").write_text('scripts = ["mine.py"]')
     (plan := make_plan(Path("study.toml"), Path("out"))).write()
     assert not leaks("out") and "--api-key=hunter22" in plan.jobs[0].true_argv

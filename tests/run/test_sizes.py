@@ -73,8 +73,9 @@ def test_every_size_of_every_script_and_environment_is_refused_by_name_under_a_c
     for script in ("ppg_gpu", "daac_gpu", "ppo_explore_gpu"):  # on vectors they have no convolution
         line = f"{script} --channels 1e10"
         cases[f"{line} --encoder nature --env-id CartPole-v1 --env-kwargs pixels=True image_size=40"] = cases.pop(line)
-    for line in [line for line in cases if re.search("--n-step|--sequence-length", line)]:
-        cases[f"{line} --learning-starts 200"] = cases.pop(line)  # the first update finds these
+    # These take memory before they fail, which would leave none for the others.
+    late = {"drqv2_gpu --learning-starts 200 --n-step 1e10": cases.pop("drqv2_gpu --n-step 1e10")}
+    late |= {(line := "ppo_population_gpu --num-seeds 1e10"): cases.pop(line)}
     cases |= {f"{script} --hidden-size 1e6": "--hidden-size 1_000_000" for script in SELF_CONTAINED}
     for env_id in BUILT_IN:
         pixels = "pixels=True" * ("pixels" in factory_of(env_id).parameters)
@@ -93,7 +94,7 @@ def test_every_size_of_every_script_and_environment_is_refused_by_name_under_a_c
         "gatherrl speed --agents 3 1e5": "--agents",
         "ppo_gpu --hidden-size 512 --num-envs 4096 --eval-episodes 1e4": "began",
     }
-    assert not_refused_by_name(cases) == {}
+    assert not_refused_by_name(cases) == not_refused_by_name(late) == {}
 
 
 @on_linux
