@@ -1,1 +1,1 @@
-"""The longer measurements behind the docs. Run each with `python -m gpu_benchmark.studies.NAME`."""
+"""The longer measurements behind the docs. In a checkout, run each with `python -m gpu_benchmark.studies.NAME`."""

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import ROOT
 
 import gpu_envs
 from gpu_benchmark.speed import command, docs, machine, peers, suites
@@ -227,7 +228,7 @@ def test_a_failure_of_ours_is_written_down_and_fails_the_command(tmp_path, monke
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_docs_have_a_place_for_every_suite(device):
-    page = (Path(__file__).parents[2] / "docs" / "speed.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "speed.md").read_text(encoding="utf-8")
     for name in names_for(Plan(device)):
         key = Plan(device).key(name)
         placed = docs.with_place_for(page, key)
