@@ -152,7 +152,7 @@ def test_an_environment_is_counted_at_no_more_than_it_takes(env_id):
 
 
 LARGE = {
-    "update": "--batch-size 512 --num-steps 64 --total-timesteps 48 --hidden-size 32",
+    "update": "--batch-size 512 --num-steps 60 --total-timesteps 48 --hidden-size 32",
     "weights": "--hidden-size 512 --total-timesteps 48",
     "evaluation": "--eval-episodes 512 --total-timesteps 48 --hidden-size 32",
 }

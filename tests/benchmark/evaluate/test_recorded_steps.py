@@ -97,7 +97,7 @@ def test_an_empty_or_huge_file_is_refused(monkeypatch):
 
 def test_the_command(capsys, without_export):
     env_id, sizes = f"{ROOT}/tests/language_models.py:Repeat", {"total_timesteps": 1, "eval_episodes": 1}
-    grpo_lm_gpu.main(grpo_lm_gpu.Args(env_id, model=tiny_model(), run_dir="run", **sizes))
+    grpo_lm_gpu.main(grpo_lm_gpu.Args(env_id=env_id, model=tiny_model(), run_dir="run", **sizes))
     path = write(*(STEP | {"answer": letter} for letter in "ABC"))
     gatherrl(["eval", "run", "--recorded", str(path)])
     assert "accuracy: 0.33 (95% interval 0.06 to 0.79)" in capsys.readouterr().out

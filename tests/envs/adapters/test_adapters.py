@@ -202,7 +202,7 @@ def test_observations_arrive_exactly(space):
 )
 def test_ppo_trains_and_exports_with_every_space(kwargs):
     sizes = {"total_timesteps": 32, "num_envs": 2, "num_steps": 8, "eval_episodes": 2}
-    args = ppo_gpu.Args(f"{FILE}:Echo", kwargs, device="cpu", run_dir="run", progress=False, **sizes)
+    args = ppo_gpu.Args(env_id=f"{FILE}:Echo", env_kwargs=kwargs, device="cpu", run_dir="run", progress=False, **sizes)
     assert ppo_gpu.main(args)["eval_return"] == 4
     policy = torch.export.load("run/policy.pt2").module()
     assert gpu_envs.evaluate(policy, args.env_id, 3, env_kwargs=kwargs).returns.tolist() == [4, 4, 4]
