@@ -25,7 +25,7 @@ from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, Suppor
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment, with vectors or images"""

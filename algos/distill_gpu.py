@@ -26,7 +26,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = ""
     """an environment to use in place of each teacher's own"""

@@ -26,7 +26,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete actions"""

@@ -28,7 +28,7 @@ from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, StackC
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, join, soft_update
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "Pendulum-v1"
     """an environment with images and bounded Box actions; the built-in ones give pixels here"""

@@ -26,7 +26,7 @@ from gpu_buffers.run.networks import clip_gradients
 Episode = list[gpu_envs.Turn]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "tool_choice"
     """tool_choice, web:FOLDER, miniwob:TASK, or a Gymnasium environment with Text spaces"""

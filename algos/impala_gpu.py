@@ -26,7 +26,7 @@ from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Suppor
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "gym:CartPole-v1"
     """a single-agent environment"""

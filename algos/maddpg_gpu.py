@@ -32,7 +32,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import RunningMoments, StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "simple_spread"
     """a multi-agent environment; the built-in ones take continuous actions here, unless told otherwise"""

@@ -24,7 +24,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, TeamCheck, flag, launc
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, TeamMoments, clip_gradients
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "simple_spread"
     """a multi-agent environment"""

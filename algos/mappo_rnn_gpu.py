@@ -23,7 +23,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, f
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "foraging"
     """an environment with one team"""

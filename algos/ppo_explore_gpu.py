@@ -24,7 +24,7 @@ from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, Suppor
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "MountainCar-v0"
     """a single-agent environment"""

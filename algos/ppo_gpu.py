@@ -25,7 +25,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment: built in, gym:ID, envpool:ID or my_sim.py:MySim"""

@@ -25,7 +25,7 @@ from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunErr
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """an environment whose observations hold images; the built-in ones give pixels here"""

@@ -10,7 +10,7 @@ and ends as a run folder of its own under members/.
 import copy
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from gymnasium import spaces
@@ -22,7 +22,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import Categorical, Normal, StackedLinear, StackedMoments, StackedOutputLinear, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment"""
@@ -34,7 +34,7 @@ class Args(RunArgs):
     """environment steps of each member, summed over its environments; the last rollout is always finished"""
     num_envs: flag.Count = 4
     """environments of each member"""
-    num_seeds: flag.Count = 8
+    num_seeds: Annotated[int, flag.Range("from 1 to 1,000,000", lambda count: 1 <= count <= 10**6)] = 8
     """members: independent runs, whose random numbers all come from --seed"""
 
     learning_rate: flag.NonNegative = 1e-3

@@ -22,7 +22,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "cartpole_no_velocity"
     """a single-agent environment"""

@@ -23,7 +23,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete actions"""

@@ -25,7 +25,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, f
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "simple_spread"
     """an environment with one team and discrete actions; its reward is the mean of its agents'"""

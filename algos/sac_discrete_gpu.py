@@ -31,7 +31,7 @@ from gpu_buffers.run.networks import (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "CartPole-v1"
     """a single-agent environment with Discrete actions"""

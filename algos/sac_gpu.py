@@ -28,7 +28,7 @@ from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "Pendulum-v1"
     """a single-agent environment with bounded Box actions"""

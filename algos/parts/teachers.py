@@ -19,8 +19,8 @@ from gpu_buffers.run.store.settings import with_secrets
 from gpu_buffers.run.store.upgrade import SAME_FOR_CRITICS, stored_env_kwargs
 from gpu_envs.interface.spaces import unpack_parts
 
-from .stored import stored_policy
-from .trust import require_own
+from ..stored.policy import stored_policy
+from ..stored.trust import require_own
 
 # What stands in for the distribution of a teacher that only gives its best action.
 DEVIATION, LOGIT = 0.1, 5.0

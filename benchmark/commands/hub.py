@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gpu_algos.parts.trust import require_own
+from gpu_algos.stored.trust import require_own
 from gpu_buffers.run import RunError
 from gpu_buffers.run.sources import part_files
 from gpu_buffers.run.store import folder

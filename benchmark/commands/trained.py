@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import gpu_envs
-from gpu_algos.parts.stored import stored_policy
-from gpu_algos.parts.trust import refusal
+from gpu_algos.stored.policy import stored_policy
+from gpu_algos.stored.trust import refusal
 from gpu_buffers.run.messages.errors import first_line, notify
 from gpu_buffers.run.sources import trusted_code
 from gpu_buffers.run.store import folder

@@ -87,7 +87,8 @@ def test_an_old_card_or_a_missing_header_is_captured_without_compiling(card, mon
 
 SWITCHES = """
 import torch
-from gpu_buffers.run import hardware, tf32
+from gpu_buffers.run.networks import tf32
+from gpu_buffers.run.startup import hardware
 backends, x = torch.backends, torch.ones(1, 1, 2, 2)
 exec(input())
 tf32.product(x, x), tf32.convolution(x, x, [1, 1], [0, 0], [1, 1], 1)

@@ -11,7 +11,7 @@ from support import read_json, train
 import gpu_envs
 from gpu_algos import distill_gpu as distill
 from gpu_algos.parts import Teacher
-from gpu_algos.parts.stored import stored_policy
+from gpu_algos.stored.policy import stored_policy
 from gpu_benchmark.cli import main as gatherrl
 from gpu_buffers.run import RunError
 from gpu_buffers.run.networks import Categorical, Normal

@@ -10,7 +10,8 @@ import pytest
 import torch
 from support import ROOT, read_json, train
 
-from gpu_algos.parts import Teacher, trust
+from gpu_algos.parts import Teacher
+from gpu_algos.stored import trust
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.hub import local_run
 from gpu_benchmark.loading import load_policy

@@ -75,7 +75,6 @@ def test_every_size_of_every_script_and_environment_is_refused_by_name_under_a_c
         cases[f"{line} --encoder nature --env-id CartPole-v1 --env-kwargs pixels=True image_size=40"] = cases.pop(line)
     # These take memory before they fail, which would leave none for the others.
     late = {"drqv2_gpu --learning-starts 200 --n-step 1e10": cases.pop("drqv2_gpu --n-step 1e10")}
-    late |= {(line := "ppo_population_gpu --num-seeds 1e10"): cases.pop(line)}
     cases |= {f"{script} --hidden-size 1e6": "--hidden-size 1_000_000" for script in SELF_CONTAINED}
     for env_id in BUILT_IN:
         pixels = "pixels=True" * ("pixels" in factory_of(env_id).parameters)

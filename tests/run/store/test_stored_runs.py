@@ -12,7 +12,7 @@ import torch
 from support import ROOT, module_of, read_json, rows, shell, single_run
 
 from gpu_algos.parts import Teacher
-from gpu_algos.parts.trust import is_shipped
+from gpu_algos.stored.trust import is_shipped
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.scripts import import_script
 from gpu_benchmark.loading import load_runs
