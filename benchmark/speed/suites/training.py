@@ -179,8 +179,8 @@ def solving(plan: Plan) -> Suite:
 
 def ranks(plan: Plan) -> Suite:
     """The same run on two single-thread CPU ranks and on one."""
-    two = Contender("Two ranks", ".two_cores:train", {"ranks": 2, "cores": 2})
-    one = Contender("One rank", ".two_cores:train", {"cores": 1})
+    two = Contender("Two ranks", ".script:on_cores", {"ranks": 2, "cores": 2})
+    one = Contender("One rank", ".script:on_cores", {"cores": 1})
     runs = {
         "PPO": ("ppo_gpu", "--num-envs 4096", 4 * 4096 * 32),
         "MAPPO": ("mappo_gpu", "--num-envs 2048", 4 * 2048 * 16),
@@ -204,8 +204,8 @@ def ranks(plan: Plan) -> Suite:
 def asynchrony(plan: Plan) -> Suite:
     """IMPALA on simulators that sleep, with and without lockstep."""
     flags = "--env-id gpu_benchmark.studies.slow_cartpole:SlowCartPole --num-envs 16"
-    free = Contender("Asynchronous", ".two_cores:train", {"flags": flags, "interval": 8192})
-    locked = Contender("Lockstep", ".two_cores:train", {"flags": f"{flags} --no-async", "interval": 2048})
+    free = Contender("Asynchronous", ".script:on_cores", {"flags": flags, "interval": 8192})
+    locked = Contender("Lockstep", ".script:on_cores", {"flags": f"{flags} --no-async", "interval": 2048})
     case = Case("16 workers", {"script": "impala_gpu", "cores": 2, "repeats": plan.repeats})
     comparisons = against([free], locked.name, {case.label: 2.5})
     return Suite("10,000 steps of IMPALA on two cores, updates included", [case], [free, locked], comparisons)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .timing import Trial
+from .timing import Trial, from_progress
 
 POLL_SECONDS = 0.1  # this process shares the script's core
 
@@ -117,3 +118,20 @@ def whole_run(script: str, flags: str, device: str, execution: str) -> Trial:
     seconds, startup = repeat()
     first = [seconds]
     return Trial(lambda: first.pop() if first else repeat()[0], startup)
+
+
+def on_cores(script: str, flags: str, interval: int, repeats: int, cores: int, ranks: int = 1) -> Trial:
+    """Seconds for 10,000 steps, in single-thread processes on the CPU, whatever --threads and --device say."""
+    if hasattr(os, "sched_setaffinity"):
+        allowed = sorted(os.sched_getaffinity(os.getppid()))  # the command's, as this worker is pinned to fewer
+        os.sched_setaffinity(0, allowed[-cores:])
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    flags += f" --total-timesteps {interval * (repeats + 1)} --log-interval {interval} --eval-interval 0"
+    flags += " --eval-episodes 2 --device cpu --execution eager"
+    rows, result = run_script(script, flags.split(), launcher.split() if ranks > 1 else [])
+    progress = [(row["step"] / 10_000, row["wall_seconds"]) for row in rows]
+    return from_progress(progress, repeats, result["startup_seconds"])

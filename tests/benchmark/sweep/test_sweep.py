@@ -399,3 +399,9 @@ def test_the_wandb_sweep_file_with_the_arguments_of_wandbs_agent(tmp_path_factor
     assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
     assert search["metric"]["name"] in read_json("run/result.json")
     assert [path.name for path in Path("run/wandb").glob("offline-*/*.wandb")] == ["run-chosen-by-agent.wandb"]
+
+
+def test_a_job_that_version_0_2_queued_unpickles_without_torch():
+    name = "gpu_benchmark.commands.sweep.slurm"
+    code = f"import pickle, sys; print(pickle.loads(b'c{name}\\nTask\\n.'), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"<class '{name}.Task'> False\n"
