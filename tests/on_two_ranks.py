@@ -62,7 +62,7 @@ def whole_run(script, flags, stop=None):
             super().restore(env, obs, **parts)
             seen.update(modules=modules_of(parts), obs=obs)
 
-        def end_iteration(self, evaluate):
+        def end_iteration(self, evaluate=None):
             if stop and self.step >= stop and self.ranks.rank == 1:
                 os.kill(os.getpid(), 15)
             super().end_iteration(evaluate)

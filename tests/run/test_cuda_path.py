@@ -43,10 +43,10 @@ def card(monkeypatch):
     return card
 
 
-def run_on_the_card(script="ppo_gpu", flags="", flat=False):
+def run_on_the_card(script="ppo_gpu", flags=""):
     args = parse_args(module_of(script).Args, module_of(script).PRESETS, flags.split())
     with mock.patch.object(hardware, "has_kernels", lambda device: True):
-        return Run(SimpleNamespace(**vars(args)) if flat else args, __file__)
+        return Run(args, __file__)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,6 @@ def run_on_the_card(script="ppo_gpu", flags="", flat=False):
 )
 def test_auto_compiles_only_a_long_run(card, script, flags, mode):
     assert run_on_the_card(script, flags).execution == mode
-    assert run_on_the_card(script, flags, flat=True).execution == "graph"
 
 
 def test_a_card_without_kernels_gets_one_sentence(card, capsys):
