@@ -23,7 +23,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
+from gpu_buffers.run.networks import OutputLinear, RewardScale, RMSNorm, RunningMoments, clip_gradients, soft_update
 
 
 @dataclass(kw_only=True)
@@ -59,6 +59,10 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
+    norm_layers: bool = True
+    """normalise the hidden layers"""
     n_step: flag.Count = 5
     """n of the n-step returns"""
     double: bool = True
@@ -97,9 +101,10 @@ PRESETS = task_presets("dqn_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True, state="unused")
 
 
-def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def q_network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+    hidden, activation = args.hidden_size, nn.Sequential(RMSNorm(), nn.ReLU()) if args.norm_layers else nn.ReLU()
     first, second = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
+    return nn.Sequential(first, activation, second, activation, OutputLinear(hidden, outputs))
 
 
 def only_allowed(values: Tensor, action_mask: Tensor | None) -> Tensor:
@@ -116,7 +121,7 @@ class Policy(nn.Module):
         self.obs_size = math.prod(env.single_observation_space.shape or ())
         self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs else None
         self.dueling = args.dueling
-        self.network = relu_mlp(self.obs_size, args.hidden_size, self.actions.size + args.dueling)
+        self.network = q_network(self.obs_size, self.actions.size + args.dueling, args)
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def features(self, obs: Tensor, learn: bool = False) -> Tensor:
@@ -164,6 +169,7 @@ def main(args: Args) -> dict[str, Any]:
     policy = Policy(stream.env, args).to(run.device)
     target_network = copy.deepcopy(policy.network).requires_grad_(False)
     optimizer = Adam(policy.parameters(), args.learning_rate)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     epsilon = torch.zeros((), device=run.device)
     held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
 
@@ -185,6 +191,7 @@ def main(args: Args) -> dict[str, Any]:
         action = torch.where(held > 0, held - 1, greedy)
         action = redraw_if_masked(action, now["action_mask"]) if "action_mask" in now else action
         step = stream.step(policy.actions(action))
+        reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=action, **step.transition())
         return step.readings()
 
@@ -196,7 +203,7 @@ def main(args: Args) -> dict[str, Any]:
             next_values = policy.action_values(target_network(next_features), next_mask)
             choose_by = policy.action_values(policy.network(next_features), next_mask) if args.double else next_values
             next_value = chosen(next_values, choose_by.argmax(1))
-        target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
+        target = td_target(reward_scale(batch["reward"]), next_value, batch["terminated"], batch["discount"])
         with run.autocast():
             value = chosen(policy.action_values(policy.network(features), mask), batch["action"])
         error = value - target
@@ -209,7 +216,9 @@ def main(args: Args) -> dict[str, Any]:
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     networks = {"policy": policy, "target_network": target_network}
-    run.restore(stream, episode={"held": held}, **networks, optimizer=optimizer, replay=replay)
+    run.restore(
+        stream, episode={"held": held}, **networks, reward_scale=reward_scale, optimizer=optimizer, replay=replay
+    )
 
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 

@@ -25,7 +25,7 @@ from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, check_parts, make_encoder
 from gpu_buffers import FrameReplayBuffer
 from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, StackCheck, Supports, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, join, soft_update
+from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, join, soft_update
 
 
 @dataclass(kw_only=True)
@@ -47,6 +47,8 @@ class Args(RunArgs):
     """lower the learning rate linearly to 0"""
     gamma: flag.Discount = 0.98
     """discount factor"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
     tau: flag.Fraction = 0.02
     """soft update rate of the target critics, applied at each update"""
     n_step: flag.Count = 3
@@ -188,6 +190,7 @@ def main(args: Args) -> dict[str, Any]:
     encoder_parameters = [*policy.encoder.parameters(), *policy.other_encoders.parameters()]
     critic_optimizer = Adam([*encoder_parameters, *critics.parameters()], args.learning_rate)
     noise, acts_randomly = torch.zeros((), device=run.device), torch.ones((), dtype=torch.bool, device=run.device)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     state_moments = stream.state_moments()
 
     def stored(obs: Tensor, prefix: str = "", **state: Tensor) -> dict[str, Tensor]:
@@ -212,6 +215,7 @@ def main(args: Args) -> dict[str, Any]:
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
         step = stream.step(policy.actions(action))
         before, final = stored(**now), stored(**step.final, prefix="next_")
+        reward_scale.observe(step.reward, step.done)
         replay.add(**before, **final, action=action, **step.outcome())
         stacks.note(before["obs"], final["next_obs"], stream.now()["obs"], step.done)
         if state_moments:
@@ -229,7 +233,7 @@ def main(args: Args) -> dict[str, Any]:
                 policy.logits(next_encoding, next_vector).tanh(), noise, args.noise_clip
             )
             next_value = target_critics(next_encoding, next_action, next_vector, next_state).amin(0)
-            target = td_target(batch["reward"], next_value, batch["terminated"], batch["discount"])
+            target = td_target(reward_scale(batch["reward"]), next_value, batch["terminated"], batch["discount"])
         with run.autocast():
             encoding = policy.encode(batch["obs"], augment)
             value = critics(encoding, batch["action"], vector, state)
@@ -252,7 +256,8 @@ def main(args: Args) -> dict[str, Any]:
 
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(stream, **networks, **optimizers, state_moments=state_moments, replay=replay)
+    normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
+    run.restore(stream, **networks, **optimizers, **normalisers, replay=replay)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 

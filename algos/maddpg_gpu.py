@@ -29,7 +29,14 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
-from gpu_buffers.run.networks import RunningMoments, StackedLinear, StackedOutputLinear, gumbel_noise, soft_update
+from gpu_buffers.run.networks import (
+    RewardScale,
+    RunningMoments,
+    StackedLinear,
+    StackedOutputLinear,
+    gumbel_noise,
+    soft_update,
+)
 
 
 @dataclass(kw_only=True)
@@ -77,8 +84,12 @@ class Args(RunArgs):
     """keep replay in main memory while learning on a GPU"""
     signalling: flag.NonNegative | None = None
     """weight of the bonus for informative discrete messages; by default 1 if agents communicate, else 0"""
-    norm_obs: bool | None = None
-    """standardise each actor's observations by their running moments; by default on with --signalling"""
+    norm_obs: bool | None = True
+    """standardise each actor's observations by their running moments; None does so only with --signalling"""
+    norm_state: bool = True
+    """standardise what the critics see, too"""
+    norm_reward: bool = True
+    """divide each agent's rewards by the running standard deviation of its discounted return"""
 
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
@@ -114,10 +125,12 @@ class Policy(nn.Module):
         standardises = self.signalling if args.norm_obs is None else args.norm_obs
         self.obs_moments = RunningMoments(len(env.agents) * max(env.agents.obs_sizes)) if standardises else None
 
+    def features(self, obs: Tensor) -> Tensor:
+        return self.obs_moments.standardise(obs).view_as(obs) if self.obs_moments else obs
+
     def logits(self, obs: Tensor) -> Tensor:
         """[batch, agents, obs] to [agents, action, batch]."""
-        obs = self.obs_moments.standardise(obs).view_as(obs) if self.obs_moments else obs
-        return self.actors(obs.permute(1, 2, 0))
+        return self.actors(self.features(obs).permute(1, 2, 0))
 
     def sample(self, logits: Tensor, noise: float) -> Tensor:
         """A noisy action that gradients pass through, [agents, action, batch]. A softmax makes it a Gumbel-softmax."""
@@ -224,7 +237,6 @@ def main(args: Args) -> dict[str, Any]:
     stream = run.open(SUPPORTS, env_defaults={"continuous_actions": True}, as_floats=True)
     if args.signalling and isinstance(stream.env.single_action_space, spaces.Box):
         raise RunError(f"--signalling is for discrete actions, and those of {args.env_id} are continuous.")
-    stream.warn_if_unscaled("rescale them in the simulator, or use maddpg_swarm_gpu")
     advice = "For many agents, use maddpg_swarm_gpu."
     replay = stream.team_replay(ranks.share("buffer_size"), args.buffer_on_cpu, args.buffer_in_half, advice=advice)
 
@@ -234,22 +246,28 @@ def main(args: Args) -> dict[str, Any]:
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     target_policy.obs_moments, signalling = policy.obs_moments, torch.zeros((), device=run.device)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
+    state_moments = stream.state_moments() if args.norm_state else None
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
 
     def critic_input(obs: Tensor, state: Tensor | None, alive: Tensor | None) -> Tensor:
         """The paper's x. The critics of agents that are out go on, to credit any later reward."""
-        obs = living(obs, alive)
+        obs = living(policy.features(obs) if args.norm_state else obs, alive)
+        state = state_moments.standardise(state) if state_moments and state is not None else state
         return obs if state is None else torch.cat([obs.flatten(1), state.float().reshape(len(obs), -1)], dim=1)
 
     @torch.no_grad()
     def collect() -> dict[str, Tensor]:
         now = stream.now()
         if policy.obs_moments:
-            policy.obs_moments.update(now["obs"].flatten(1))
+            policy.obs_moments.update(policy.obs_moments.or_mean(now["obs"], now.get("alive")).flatten(1))
+        if state_moments:
+            state_moments.update(now["state"].reshape(-1, stream.state_size))
         with run.autocast():
             action = policy.act(now["obs"], args.exploration_noise)
         step = stream.step(policy.to_env(action))
+        reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=living(action, now.get("alive")), **step.transition(done=False))
         return {"action": action, **step.readings()}
 
@@ -262,7 +280,7 @@ def main(args: Args) -> dict[str, Any]:
             next_action = living(target_policy.act(batch["next_obs"], args.exploration_noise), next_alive)
             next_x = critic_input(batch["next_obs"], batch.get("final_state"), next_alive)
             next_value = target_critics(next_x, next_action)
-        target = td_target(batch["reward"].T, next_value, batch["terminated"], args.gamma)
+        target = td_target(reward_scale(batch["reward"]).T, next_value, batch["terminated"], args.gamma)
         with run.autocast():
             first_layer = critics.first_layer(critic_input(batch["obs"], batch.get("state"), alive), batch["action"])
             value = critics.value(first_layer)
@@ -295,7 +313,7 @@ def main(args: Args) -> dict[str, Any]:
 
     networks = {"policy": policy, "critics": critics, "target_policy": target_policy, "target_critics": target_critics}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(stream, **networks, **optimizers, replay=replay)
+    run.restore(stream, **networks, **optimizers, reward_scale=reward_scale, state_moments=state_moments, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable and not args.buffer_on_cpu)
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
@@ -307,7 +325,7 @@ def main(args: Args) -> dict[str, Any]:
             signalling.fill_(policy.signalling * max(0, 1 - 2 * run.progress))  # gone halfway
             run.step += args.num_envs
             run.watch(collect_fast())
-            ranks.merge_moments(policy.obs_moments)
+            ranks.merge_moments(policy.obs_moments, state_moments, reward_scale)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())

@@ -218,7 +218,8 @@ def main(args: Args) -> dict[str, Any]:
 
     def see(raw: dict[str, Tensor], learn: bool = False) -> dict[str, Tensor]:
         """What the networks take. The dead see zeros, and their critic goes on, to credit any later reward."""
-        features = policy.features(raw["obs"], learn)
+        obs = policy.obs_moments.or_mean(raw["obs"], raw.get("alive")) if policy.obs_moments else raw["obs"]
+        features = policy.features(obs, learn)
         seen = raw | {"obs": torch.where(raw["alive"][..., None], features, 0.0) if "alive" in raw else features}
         return seen | ({"state": state_moments.standardise(raw["state"], learn)} if state_moments else {})
 

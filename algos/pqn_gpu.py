@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_buffers import RolloutBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients
+from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, clip_gradients
 
 
 @dataclass(kw_only=True)
@@ -60,6 +60,8 @@ class Args(RunArgs):
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers"""
 
@@ -128,6 +130,7 @@ def main(args: Args) -> dict[str, Any]:
 
     policy = Policy(stream.env, args).to(run.device)
     optimizer = Adam(policy.parameters(), args.learning_rate)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     epsilon = torch.zeros((), device=run.device)
 
     example = stream.example(action=torch.zeros(args.num_envs, dtype=torch.int64))
@@ -142,7 +145,9 @@ def main(args: Args) -> dict[str, Any]:
         explores = torch.rand_like(greedy, dtype=torch.float32) < epsilon
         action = torch.where(explores, torch.randint_like(greedy, policy.actions.size), greedy)
         action = redraw_if_masked(action, now["action_mask"]) if "action_mask" in now else action
-        rollout.add(**now, action=action, **stream.step(policy.actions(action)).transition())
+        step = stream.step(policy.actions(action))
+        reward_scale.observe(step.reward, step.done)
+        rollout.add(**now, action=action, **step.transition())
 
     @torch.no_grad()
     def prepare() -> None:
@@ -150,7 +155,7 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             next_value = policy.action_values(policy.features(rollout["next_obs"]), next_mask).amax(1).view_as(targets)
         ends = rollout["terminated"], rollout["done"]
-        targets.copy_(lambda_returns(rollout["reward"], next_value, *ends, args.gamma, args.q_lambda))
+        targets.copy_(lambda_returns(reward_scale(rollout["reward"]), next_value, *ends, args.gamma, args.q_lambda))
 
     def update() -> dict[str, Tensor]:
         batch = rollout.minibatch("obs", "action", target=targets)
@@ -161,7 +166,7 @@ def main(args: Args) -> dict[str, Any]:
         optimizer.step(gradients)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
-    run.restore(stream, policy=policy, optimizer=optimizer)
+    run.restore(stream, policy=policy, optimizer=optimizer, reward_scale=reward_scale)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)

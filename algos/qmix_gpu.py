@@ -22,7 +22,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, clip_gradients, soft_update
+from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, clip_gradients, soft_update
 
 
 @dataclass(kw_only=True)
@@ -76,10 +76,12 @@ class Args(RunArgs):
     """tell each agent its index"""
     norm_obs: bool = False
     """standardise observations, and the mixer's state, by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
     td_lambda: flag.Fraction = 0.0
     """λ of Peng's Q(λ) targets; 0 gives one-step targets"""
     reward_scale: flag.Positive = 1.0
-    """multiplies the training rewards; raise it if they are sparse and small"""
+    """multiplies the training rewards, after any --norm-reward"""
 
     eval_interval: int = 200_000
     """environment steps between evaluations; 0 evaluates only at the end"""
@@ -248,6 +250,7 @@ def main(args: Args) -> dict[str, Any]:
     state_moments = stream.state_moments() if args.norm_obs else None
     optimizer = Adam([*policy.parameters(), *mixer.parameters()], args.learning_rate)
     hidden = torch.zeros(args.num_envs, agents, args.hidden_size + policy.recalled, device=run.device)
+    normalise = RewardScale(stream.blank_step().reward[:, 0], args.gamma, on=args.norm_reward)
     epsilon = torch.zeros((), device=run.device)
 
     given, memory = policy.recall(first["obs"].float(), hidden)
@@ -263,7 +266,7 @@ def main(args: Args) -> dict[str, Any]:
         given, memory = policy.recall(now["obs"].float(), hidden)
         seen = see(now, given)
         if policy.obs_moments:
-            policy.obs_moments.update(seen["obs"].flatten(0, 1))
+            policy.obs_moments.update(policy.obs_moments.or_mean(given, now.get("alive")).flatten(0, 1))
         if state_moments:
             state_moments.update(seen["state"].reshape(-1, state_size))
         with run.autocast():
@@ -274,6 +277,7 @@ def main(args: Args) -> dict[str, Any]:
         step = stream.step(policy.actions(action))
         final = see(step.final, policy.with_action(step.final["obs"].float(), action), "final_")
         outcome = step.outcome() | {"reward": step.reward.mean(1)}
+        normalise.observe(outcome["reward"], step.done)
         replay.add(**seen, **dict.fromkeys(half, memory), action=action, **final, **outcome)
         hidden.copy_(torch.where(step.done[:, None, None], 0.0, policy.with_action(next_memory, action)))
         return {"hidden state": next_memory, "observation": final["final_obs"], "reward": step.reward}
@@ -290,7 +294,7 @@ def main(args: Args) -> dict[str, Any]:
             _, target_values = target_policy.unroll(*sequence)
             next_own = chosen_if_alive(target_values, next_action, batch.get("final_alive"))
             next_value = target_mixer(next_own, state_of(batch, "final_"))
-        target = td_target(args.reward_scale * batch["reward"], next_value, batch["terminated"], args.gamma)
+        target = td_target(args.reward_scale * normalise(batch["reward"]), next_value, batch["terminated"], args.gamma)
         loss = (value - lambda_return(target, next_value, batch["done"], args.gamma * args.td_lambda)).square().mean()
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
@@ -299,8 +303,8 @@ def main(args: Args) -> dict[str, Any]:
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach(), "losses/grad_norm": norm}
 
     networks = {"policy": policy, "mixer": mixer, "target_policy": target_policy, "target_mixer": target_mixer}
-    episode = {"hidden": hidden}
-    run.restore(stream, episode=episode, **networks, state_moments=state_moments, optimizer=optimizer, replay=replay)
+    episode, normalisers = {"hidden": hidden}, {"state_moments": state_moments, "reward_scale": normalise}
+    run.restore(stream, episode=episode, **networks, **normalisers, optimizer=optimizer, replay=replay)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 

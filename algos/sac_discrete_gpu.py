@@ -24,6 +24,8 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
 from gpu_buffers.run.networks import (
     Categorical,
     OutputLinear,
+    RewardScale,
+    RMSNorm,
     RunningMoments,
     StackedLinear,
     StackedOutputLinear,
@@ -64,6 +66,10 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
+    norm_layers: bool = True
+    """normalise the hidden layers of the critics"""
     alpha: flag.Positive = 0.2
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
@@ -86,11 +92,11 @@ def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_critics(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def stacked_critics(critics: int, inputs: int, outputs: int, args: Args) -> nn.Sequential:
     """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    hidden, activation = args.hidden_size, nn.Sequential(RMSNorm(), nn.ReLU()) if args.norm_layers else nn.ReLU()
     first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
-    last = StackedOutputLinear(critics, hidden, outputs)
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
+    return nn.Sequential(first, activation, second, activation, StackedOutputLinear(critics, hidden, outputs))
 
 
 class Policy(nn.Module):
@@ -148,11 +154,12 @@ def main(args: Args) -> dict[str, Any]:
 
     policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
     critic_inputs = policy.obs_size + stream.state_size
-    critics = stacked_critics(2, critic_inputs, args.hidden_size, policy.actions.size).to(run.device)
+    critics = stacked_critics(2, critic_inputs, policy.actions.size, args).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
@@ -172,6 +179,7 @@ def main(args: Args) -> dict[str, Any]:
             logits = policy.actor(policy.features(now["obs"], learn=True))
         action = Categorical(policy.masked(torch.where(acts_randomly, 0.0, logits), now.get("action_mask"))).sample()
         step = stream.step(policy.actions(action))
+        reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=action, **step.transition(done=False))
         return step.readings()
 
@@ -183,7 +191,7 @@ def main(args: Args) -> dict[str, Any]:
         with torch.no_grad(), run.autocast():
             next_log_probs = policy.log_probs(next_features, next_mask)
             next_value = soft_value(next_log_probs, q_values_of_every_action(target_critics, next_seen), alpha)
-        target = td_target(batch["reward"], next_value, batch["terminated"], args.gamma)
+        target = td_target(reward_scale(batch["reward"]), next_value, batch["terminated"], args.gamma)
         with run.autocast():
             every_value, log_probs = q_values_of_every_action(critics, seen), policy.log_probs(features, mask)
         value = every_value.gather(1, batch["action"].expand(2, 1, -1)).squeeze(1)
@@ -207,7 +215,8 @@ def main(args: Args) -> dict[str, Any]:
 
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(stream, **networks, **optimizers, state_moments=state_moments, replay=replay)
+    normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
+    run.restore(stream, **networks, **optimizers, **normalisers, replay=replay)
 
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 

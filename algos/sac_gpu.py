@@ -25,7 +25,15 @@ from gpu_algos import task_presets
 from gpu_algos.parts import Inputs, check_parts, find_part
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
+from gpu_buffers.run.networks import (
+    OutputLinear,
+    RewardScale,
+    RMSNorm,
+    RunningMoments,
+    StackedLinear,
+    StackedOutputLinear,
+    soft_update,
+)
 
 
 @dataclass(kw_only=True)
@@ -61,6 +69,10 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
+    norm_layers: bool = True
+    """normalise the hidden layers of the critics"""
     alpha: flag.Positive = 0.2
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
@@ -105,11 +117,11 @@ def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_critics(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def stacked_critics(critics: int, inputs: int, outputs: int, args: Args) -> nn.Sequential:
     """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    hidden, activation = args.hidden_size, nn.Sequential(RMSNorm(), nn.ReLU()) if args.norm_layers else nn.ReLU()
     first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
-    last = StackedOutputLinear(critics, hidden, outputs)
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
+    return nn.Sequential(first, activation, second, activation, StackedOutputLinear(critics, hidden, outputs))
 
 
 class Policy(nn.Module):
@@ -169,7 +181,7 @@ def main(args: Args) -> dict[str, Any]:
 
     policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
     critic_inputs = policy.obs_size + stream.state_size + policy.actions.size
-    critics = stacked_critics(2, critic_inputs, args.hidden_size, 1).to(run.device)
+    critics = stacked_critics(2, critic_inputs, 1, args).to(run.device)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     log_alpha = nn.Parameter(torch.full((), math.log(args.alpha), device=run.device))
     actor_optimizer = Adam([*policy.parameters(), *[log_alpha] * args.autotune], args.learning_rate)
@@ -178,6 +190,7 @@ def main(args: Args) -> dict[str, Any]:
     bonus_weights = [weights for weights in bonus.parameters() if weights.requires_grad] if bonus else []
     bonus_moments, bonus_coef = RunningMoments(1).to(run.device), torch.tensor(args.bonus_coef, device=run.device)
     critic_optimizer = Adam([*critics.parameters(), *bonus_weights], args.learning_rate)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
     target_entropy = -args.target_entropy_scale * policy.actions.size
 
@@ -216,6 +229,7 @@ def main(args: Args) -> dict[str, Any]:
             taken = features, action.view(-1, *policy.actions.shape), policy.features(step.final["obs"])
             transition["bonus"] = bonus.reward(*taken, step.done)
             bonus_moments.update(transition["bonus"])
+        reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=action, **transition)
         return {"action": action, **step.readings()}
 
@@ -227,7 +241,7 @@ def main(args: Args) -> dict[str, Any]:
         with torch.no_grad(), run.autocast():
             next_action, next_log_prob = squashed_gaussian(policy.actor(next_features))
             next_value = q_values(target_critics, next_seen, next_action).amin(0) - alpha * next_log_prob
-        reward, logged = batch["reward"], {}
+        reward, logged = reward_scale(batch["reward"]), {}
         if bonus:  # one that depends on its episode was stored, and any other is judged afresh
             step = features, batch["action"].view(-1, *policy.actions.shape), next_features
             novelty = bonus.novelty(*step).detach() if hasattr(bonus, "novelty") else batch["bonus"]
@@ -259,7 +273,8 @@ def main(args: Args) -> dict[str, Any]:
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "log_alpha": log_alpha}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     for_bonus = {"bonus": bonus, "bonus_moments": bonus_moments} if bonus else {}
-    run.restore(stream, **networks, **optimizers, **for_bonus, state_moments=state_moments, replay=replay)
+    normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
+    run.restore(stream, **networks, **optimizers, **for_bonus, **normalisers, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     # Relabelling asks the environment for rewards.

@@ -22,7 +22,15 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
-from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
+from gpu_buffers.run.networks import (
+    OutputLinear,
+    RewardScale,
+    RMSNorm,
+    RunningMoments,
+    StackedLinear,
+    StackedOutputLinear,
+    soft_update,
+)
 
 
 @dataclass(kw_only=True)
@@ -58,6 +66,10 @@ class Args(RunArgs):
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
+    norm_layers: bool = True
+    """normalise the hidden layers of the critics"""
     n_step: flag.Count = 1
     """n of the n-step returns"""
     num_critics: flag.Count = 2
@@ -70,17 +82,19 @@ class Args(RunArgs):
     """standard deviation of the target policy's smoothing noise"""
     noise_clip: flag.NonNegative = 0.5
     """clip on the target policy's smoothing noise"""
+    logit_penalty: flag.NonNegative = 1e-3
+    """weight of the actor's squared outputs before tanh in its loss"""
     her: bool = False
     """hindsight replay: replace goals by ones reached later in the episode; needs an environment with goals"""
     her_share: flag.Fraction = 0.8
     """the share of a batch whose goals are replaced"""
+    her_penalty: flag.NonNegative = 0.01
+    """with --her, in place of --logit-penalty"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 100_000
     """environment steps between evaluations; 0 evaluates only at the end"""
-    her_penalty: flag.NonNegative = 0.01
-    """with --her, the weight of the actor's squared outputs before tanh in its loss"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,11 +115,11 @@ def relu_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), OutputLinear(hidden, outputs))
 
 
-def stacked_critics(critics: int, inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+def stacked_critics(critics: int, inputs: int, outputs: int, args: Args) -> nn.Sequential:
     """A separate network for each critic: [critics, inputs, batch] to [critics, outputs, batch]."""
+    hidden, activation = args.hidden_size, nn.Sequential(RMSNorm(), nn.ReLU()) if args.norm_layers else nn.ReLU()
     first, second = StackedLinear(critics, inputs, hidden), StackedLinear(critics, hidden, hidden)
-    last = StackedOutputLinear(critics, hidden, outputs)
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True), last)
+    return nn.Sequential(first, activation, second, activation, StackedOutputLinear(critics, hidden, outputs))
 
 
 class Policy(nn.Module):
@@ -153,11 +167,12 @@ def main(args: Args) -> dict[str, Any]:
 
     policy, state_moments = Policy(stream.env, args).to(run.device), stream.state_moments()
     critic_inputs = policy.obs_size + stream.state_size + policy.actions.size
-    critics = stacked_critics(args.num_critics, critic_inputs, args.hidden_size, 1).to(run.device)
+    critics = stacked_critics(args.num_critics, critic_inputs, 1, args).to(run.device)
     target_actor = copy.deepcopy(policy.actor).requires_grad_(False)
     target_critics = copy.deepcopy(critics).requires_grad_(False)
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
+    reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
@@ -185,6 +200,7 @@ def main(args: Args) -> dict[str, Any]:
             action = add_noise(policy.actor(policy.features(now["obs"], learn=True)).tanh(), args.exploration_noise)
         action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
         step = stream.step(policy.to_env(action))
+        reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=action, **step.transition())
         return {"action": action, **step.readings()}
 
@@ -196,7 +212,8 @@ def main(args: Args) -> dict[str, Any]:
         with torch.no_grad(), run.autocast():
             next_action = add_noise(target_actor(next_features).tanh(), args.policy_noise, args.noise_clip)
             next_value = first_q_values(target_critics, next_seen, next_action, args.num_critics).amin(0)
-        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", args.gamma))
+        reward, discount = reward_scale(batch["reward"]), batch.get("discount", args.gamma)
+        target = td_target(reward, next_value, batch["terminated"], discount)
         with run.autocast():
             value = first_q_values(critics, seen, batch["action"], args.num_critics)
         losses = (value - target).square().mean(1)
@@ -211,8 +228,9 @@ def main(args: Args) -> dict[str, Any]:
         with run.autocast():
             preactivation = policy.actor(features)
             loss = -first_q_values(critics, seen, preactivation.tanh(), count=1).mean()
-        if args.her:  # a sparse reward's first gradients drive tanh to where it has none, and the actor stays there
-            loss = loss + args.her_penalty * preactivation.float().square().mean()
+        # Early gradients, above all a sparse reward's, drive tanh to where it has none, and the actor stays there.
+        if penalty := args.her_penalty if args.her else args.logit_penalty:
+            loss = loss + penalty * preactivation.float().square().mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
         soft_update(target_actor, policy.actor, args.tau)
         soft_update(target_critics, critics, args.tau)
@@ -220,7 +238,8 @@ def main(args: Args) -> dict[str, Any]:
 
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "target_actor": target_actor}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
-    run.restore(stream, **networks, **optimizers, state_moments=state_moments, replay=replay)
+    normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
+    run.restore(stream, **networks, **optimizers, **normalisers, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     capturable = stream.env.capturable or not args.her  # relabelling asks the environment for rewards

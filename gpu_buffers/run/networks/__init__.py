@@ -1,8 +1,8 @@
 """Pieces of networks and of their updates that no paper describes."""
 
 from .distributions import Categorical, Normal, gumbel_noise
-from .layers import OutputLinear, StackedLinear, StackedOutputLinear, join
-from .moments import AgentMoments, RunningMoments, StackedMoments, TeamMoments
+from .layers import OutputLinear, RMSNorm, StackedLinear, StackedOutputLinear, join
+from .moments import AgentMoments, RewardScale, RunningMoments, StackedMoments, TeamMoments
 from .updates import clip_gradients, soft_update
 
 __all__ = [
@@ -10,6 +10,8 @@ __all__ = [
     "Categorical",
     "Normal",
     "OutputLinear",
+    "RMSNorm",
+    "RewardScale",
     "RunningMoments",
     "StackedLinear",
     "StackedMoments",

@@ -40,6 +40,13 @@ class StackedOutputLinear(StackedLinear):
         return without_autocast(super().forward, x.to(self.weight.dtype))
 
 
+class RMSNorm(nn.Module):
+    """Gives axis 1 a mean square of 1. It holds the features both of [batch, features] and of stacked layers."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt()
+
+
 def join(*columns: Tensor | None) -> Tensor:
     """Those that are not None, side by side. One that is alone is not copied."""
     present = [each for each in columns if each is not None]

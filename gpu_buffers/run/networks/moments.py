@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-LARGEST = 10
+LARGEST, TINY = 10, 1e-60
 
 
 class RunningMoments(nn.Module):
@@ -16,6 +16,8 @@ class RunningMoments(nn.Module):
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+        self.floor = nn.Buffer(torch.tensor(TINY, dtype=torch.float64))
+        """Added to the variance. Anything larger would be a unit, and would drown readings in smaller ones."""
 
     def update(self, rows: Tensor) -> None:
         """Take in [batch, *shape]."""
@@ -23,7 +25,7 @@ class RunningMoments(nn.Module):
 
     def scale(self, x: Tensor) -> Tensor:
         """Divided by the standard deviation, and clipped to ±10. An infinity stays, to be reported."""
-        x = (x * (self.variance + 1e-8).rsqrt()).float()
+        x = (x * (self.variance + self.floor).rsqrt()).float()
         return torch.where(x.isinf(), x, x.clamp(-LARGEST, LARGEST))
 
     def standardise(self, rows: Tensor, learn: bool = False) -> Tensor:
@@ -32,6 +34,12 @@ class RunningMoments(nn.Module):
         if learn:
             self.update(rows)
         return self.scale(rows.double() - self.mean)
+
+    def or_mean(self, obs: Tensor, alive: Tensor | None) -> Tensor:
+        """[batch, agents, obs], with the mean in place of whatever the agents that are out read."""
+        if alive is None:
+            return obs
+        return torch.where(alive[..., None], obs, self.mean.view(-1, obs.shape[-1]).to(obs.dtype))
 
     def _arranged(self, rows: Tensor) -> Tensor:
         return rows.reshape(-1, *self.mean.shape)
@@ -42,6 +50,33 @@ class RunningMoments(nn.Module):
         variance = (x.double() - mean).square().mean(dim, keepdim)
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
+
+
+class RewardScale(RunningMoments):
+    """Takes the units out of rewards, as SimbaV2 does (arXiv:2502.15280). `like` is a step's, [environments, ...].
+
+    The scale is the deviation of the discounted return, or a fifth of the largest so far if that is more. Values then
+    stay within about ±5. Unless it is `on`, rewards stay as they are.
+    """
+
+    def __init__(self, like: Tensor, gamma: float, on: bool = True) -> None:
+        super().__init__(*like.shape[1:])
+        self.gamma, self.on, self.largest = gamma, on, nn.Buffer(torch.zeros_like(self.mean))
+        self.returns = nn.Buffer(torch.zeros_like(like), persistent=False)
+        """Of each episode so far. `run.restore` saves them with the episodes."""
+        self.to(like.device)
+
+    def observe(self, reward: Tensor, done: Tensor) -> None:
+        """Take in a step of every environment."""
+        if self.on:
+            self.update(self.returns.mul_(self.gamma).add_(reward))
+            self.largest.copy_(torch.maximum(self.largest, self.returns.abs().amax(0)))
+            self.returns.masked_fill_(done.view(-1, *[1] * self.mean.dim()), 0.0)
+
+    def forward(self, reward: Tensor) -> Tensor:
+        """Raw rewards, [batch, ...], in today's scale."""
+        variance = torch.maximum(self.variance, (self.largest / 5).square())
+        return reward * (variance + self.floor).rsqrt().float() if self.on else reward
 
 
 class StackedMoments(RunningMoments):

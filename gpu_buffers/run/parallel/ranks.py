@@ -55,6 +55,8 @@ class Ranks:
             means, variances = self.join(torch.stack([moments.mean, moments.variance])[None]).unbind(1)
             moments.mean.copy_(means.mean(0))
             moments.variance.copy_((variances + (means - moments.mean).square()).mean(0))
+            if hasattr(moments, "largest"):
+                moments.largest.copy_(self.join(moments.largest[None]).amax(0))
 
 
 def _add_over_ranks(flat: Tensor) -> Tensor:
