@@ -10,9 +10,13 @@ def task_presets(script: str) -> dict[str, dict[str, Any]]:
     """A shipped script's settings for particular tasks, from presets.toml."""
     presets = tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8")).get(script, {})
     return {
-        name: {flag: tuple(value) if isinstance(value, list) else value for flag, value in flags.items()}
+        name: {flag: from_toml(value) for flag, value in (presets.get("short", {}) | flags).items()}
         for name, flags in presets.items()
     }
+
+
+def from_toml(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else None if value == "None" else value
 
 
 def standalone(script: Path) -> bytes:

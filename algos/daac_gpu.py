@@ -263,9 +263,9 @@ def main(args: Args) -> dict[str, Any]:
     critic_epoch = run.accelerate_and_log(update_critic, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             for each in (optimizer, critic_optimizer) if args.anneal_lr else ():
-                each.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                each.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

@@ -177,9 +177,9 @@ def main(args: Args) -> dict[str, Any]:
     epoch_fast = run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RewardScale, RMSNorm, RunningMoments, clip_gradients, soft_update
 
 
@@ -34,28 +34,28 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 128_000
-    """environment steps, summed over environments"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=2_000_000, gpu=50_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=16, batched=32, gpu=1024)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 2e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
-    tau: flag.Fraction = 0.2
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
+    tau: flag.Fraction = 0.02
     """soft update rate of the target networks, applied at each update"""
-    batch_size: flag.BatchSize = 128
+    batch_size: flag.BatchSize = rules.by_kind(outside=256, batched=256, gpu=4096)
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = 2_048
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 32
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: flag.Width = 64
+    hidden_size: flag.Width = 128
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
@@ -63,7 +63,7 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     norm_layers: bool = True
     """normalise the hidden layers"""
-    n_step: flag.Count = 5
+    n_step: flag.Count = 3
     """n of the n-step returns"""
     double: bool = True
     """double Q-learning: the online network chooses the next action, and the target network values it"""
@@ -77,9 +77,9 @@ class Args(RunArgs):
     """initial importance-sampling exponent β, which rises linearly to 1"""
     start_e: flag.Fraction = 1.0
     """initial ε of ε-greedy exploration"""
-    end_e: flag.Fraction = 0.2
+    end_e: flag.Fraction = 0.03
     """final ε"""
-    exploration_fraction: flag.Positive = 0.2
+    exploration_fraction: flag.Positive = rules.exploration_fraction(0.2)
     """fraction of the run over which ε decays"""
     exploration_hold: flag.Count = 4
     """mean steps for which an environment repeats a random action, or stays greedy; 1 is plain ε-greedy"""
@@ -88,11 +88,12 @@ class Args(RunArgs):
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
 
@@ -223,10 +224,10 @@ def main(args: Args) -> dict[str, Any]:
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if isinstance(replay, PrioritizedReplayBuffer):
                 replay.beta.fill_(args.priority_beta + (1 - args.priority_beta) * run.progress)
             run.step += args.num_envs

@@ -262,12 +262,12 @@ def main(args: Args) -> dict[str, Any]:
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             acts_randomly.fill_(run.step < args.learning_starts)
             decline = min(1, run.progress / args.exploration_fraction)
             noise.fill_(args.start_noise + decline * (args.end_noise - args.start_noise))
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             stacks.confirm(may_wait=run.crossed(args.log_interval) > 0 or run.step >= args.total_timesteps)

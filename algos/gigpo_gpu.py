@@ -26,7 +26,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
-from gpu_buffers.run.networks import Categorical, OutputLinear, clip_gradients
+from gpu_buffers.run.networks import Categorical, OutputLinear, RunningMoments, clip_gradients
 
 
 @dataclass(kw_only=True)
@@ -68,6 +68,8 @@ class Args(RunArgs):
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     row_actions: bool = False
     """observations have a row for each action, such as a page's elements, and one network scores every row"""
+    norm_obs: bool = True
+    """standardise observations by their running mean and standard deviation, unless --row-actions"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers"""
     critic: bool = False
@@ -78,6 +80,8 @@ class Args(RunArgs):
     """with --critic, states are similar if they round to the same multiples of this many standard deviations"""
     step_penalties: bool = True
     """count negative rewards in the step-level returns, where a discount makes it pay to delay a failure"""
+    reward_offset: flag.Finite | None = 0.0
+    """taken off every training reward; returns within a group are compared, so none is needed"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,12 +114,14 @@ class Policy(nn.Module):
         self.actor = (
             tanh_mlp(2 * hidden, hidden, 1, 0.01) if self.embed else tanh_mlp(self.obs_size, hidden, choices, 0.01)
         )
+        self.obs_moments = RunningMoments(self.obs_size) if args.norm_obs and not args.row_actions else None
         self.extra_inputs = gpu_envs.mask_inputs(env)
 
     def logits(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """[batch, entries, choices], far below zero where an action is not allowed."""
         if self.embed is None:
-            logits = self.actor(obs.reshape(-1, self.obs_size).float())
+            obs = obs.reshape(-1, self.obs_size)
+            logits = self.actor(self.obs_moments.standardise(obs) if self.obs_moments else obs.float())
         else:
             rows = self.embed(obs.float())
             # Each row also sees the largest of every feature over all rows: is anything left to do?
@@ -125,7 +131,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The deterministic action, for evaluation and export."""
-        return self.actions(self.logits(obs, action_mask).argmax(2))
+        return self.actions(Categorical(self.logits(obs, action_mask)).mode)
 
 
 def returns_to_go(reward: Tensor, gamma: float) -> Tensor:
@@ -157,7 +163,7 @@ def relative(value: Tensor, label: Tensor, real: Tensor, normalise: bool) -> Ten
     count = total(torch.ones_like(value))
     difference = torch.where(real, value - total(value) / count.clamp(min=1), 0.0)
     deviation = (total(difference.square()) / (count - 1).clamp(min=1)).sqrt()
-    return (difference / (deviation + 1e-6) if normalise else difference).float()
+    return (difference / (deviation + 1e-6 * value.abs().max() + 1e-60) if normalise else difference).float()
 
 
 def advantages_of(
@@ -178,7 +184,7 @@ def standardised_over_real(x: Tensor, real: Tensor) -> Tensor:
     """By the moments of the real rows. `x` is [rows, features] and `real` [rows]."""
     weight = (real / real.sum())[:, None]
     centred = torch.where(real[:, None], x - (torch.where(real[:, None], x, 0.0) * weight).sum(0), 0.0)
-    return centred / ((centred.square() * weight).sum(0).sqrt() + 1e-4)
+    return centred / ((centred.square() * weight).sum(0).sqrt() + 1e-6 * (x * real[:, None]).abs().amax(0) + 1e-30)
 
 
 def among_others(target: Tensor, label: Tensor, own_label: Tensor, real: Tensor) -> Tensor:
@@ -294,11 +300,13 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             stream.reset(group_size=args.group_size)
             playing.fill_(True)
+            if policy.obs_moments:  # they hold still during an iteration, whose updates see the raw observations again
+                policy.obs_moments.update(stream.now()["obs"].reshape(-1, policy.obs_size))
             for _ in range(num_steps):
                 # Stopping early saves an outside simulator's steps. On a GPU, asking whether to would cost more.
                 if stream.env.capturable or playing.any():
@@ -318,6 +326,8 @@ def main(args: Args) -> dict[str, Any]:
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()
+            if policy.obs_moments:
+                policy.obs_moments.update(rollout["obs"].reshape(-1, policy.obs_size))
             run.end_iteration()
         return run.finish()
 

@@ -169,7 +169,7 @@ def relative(value: Tensor, label: Tensor, real: Tensor, normalise: bool) -> Ten
     count = total(torch.ones_like(value))
     difference = torch.where(real, value - total(value) / count.clamp(min=1), 0.0)
     deviation = (total(difference.square()) / (count - 1).clamp(min=1)).sqrt()
-    return (difference / (deviation + 1e-6) if normalise else difference).float()
+    return (difference / (deviation + 1e-6 * value.abs().max() + 1e-60) if normalise else difference).float()
 
 
 def advantages_of_turns(episodes: list[Episode], args: Args) -> Tensor:
@@ -266,9 +266,9 @@ def main(args: Args) -> dict[str, Any]:
 
     with run:
         with ahead:
-            while run.step < args.total_timesteps:
+            while run.is_training:
                 if args.anneal_lr:
-                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                    optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
                 (episodes, steps), lag = ahead.take(int(rollouts))
                 rollouts += 1
                 run.step += len(steps)

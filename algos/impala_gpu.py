@@ -21,8 +21,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, AsyncCollector, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
@@ -34,8 +35,8 @@ class Args(RunArgs):
     """arguments for the environment; worker_processes is by default one for each"""
     seed: int = 1
     """seed of the weights, the environments and the exploration; it repeats a run only in lockstep"""
-    total_timesteps: int = 122_880
-    """environment steps, summed over environments, dropped trajectories included"""
+    total_timesteps: int = rules.plateau(4_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
     num_envs: flag.Count = 16
     """number of environments"""
 
@@ -54,12 +55,12 @@ class Args(RunArgs):
     max_failures: flag.Count = 5
     """crashes or hangs of one worker, each within 1,000 steps of the last, that end the run"""
 
-    learning_rate: flag.NonNegative = 3e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     num_steps: flag.RolloutSteps = 16
     """steps in a trajectory"""
     batch_size: flag.BatchSize = 8
@@ -100,7 +101,7 @@ class Args(RunArgs):
             raise RunError(f"Lockstep lags by {lag}: lower --num-envs, or raise --max-staleness or --batch-size.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("impala_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
@@ -184,11 +185,11 @@ def main(args: Args) -> dict[str, Any]:
         return behaviour.actions(action), {"action": action, "log_prob": distribution.log_prob(action).sum(1)}
 
     def update() -> dict[str, Tensor]:
-        reward = batch["reward"]
+        reward = stream.less_offset(batch["reward"], batch["terminated"])
         policy.obs_moments.update(batch["obs"].reshape(size, -1))
         if args.norm_reward:
             reward_moments.update(reward.flatten())
-            mean_square = reward_moments.variance + reward_moments.mean.square() + 1e-8
+            mean_square = reward_moments.variance + reward_moments.mean.square() + reward_moments.floor
             reward = reward * (max(1 - args.gamma, 1e-3) / mean_square).sqrt().float()
         features = critic_input = policy.features(torch.stack([batch["obs"], batch["next_obs"]]))
         if state_moments:
@@ -228,9 +229,9 @@ def main(args: Args) -> dict[str, Any]:
 
     with run:
         with collector:
-            while run.step < args.total_timesteps:
+            while run.is_training:
                 if args.anneal_lr:
-                    optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                    optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
                 # The first updates compile and capture, which no other thread may disturb, so they are in lockstep.
                 if updates >= 4 and not args.no_async:
                     collector.start(args.max_batch, args.max_wait_ms / 1000)

@@ -12,7 +12,7 @@ have [batch, agents, features], and the networks [agents, features, batch]. Smal
 As in the paper's code, though not in its text, noise goes on the actors' logits, in updates too, and large logits are
 penalised. Unlike that code, one draw from replay serves every agent, and all networks update at once, not in turn.
 That code sends soft vectors as messages. Discrete ones need standardised inputs and `signalling_bonus` to be learned.
-The defaults are tuned for wall time; `--preset original` has the settings of the paper's code.
+Observations and rewards are normalised, which `--preset original` turns off: it has the settings of the paper's code.
 
     python maddpg_gpu.py --env-id simple_tag --env-kwargs num_adversaries=4
 """
@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_algos import task_presets
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
     RewardScale,
     RunningMoments,
@@ -47,28 +47,28 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 1_000_000
-    """environment steps, summed over environments but not over agents"""
-    num_envs: int = 256
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=12_000_000, gpu=50_000_000)
+    """environment steps, summed over environments but not over agents; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=256, gpu=1024)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 5e-3
+    learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate, for actors and critics"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.8
-    """discount factor"""
+    gamma: flag.Discount = rules.discount(shortest=5)
+    """discount factor; by default from the time limit"""
     tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
-    batch_size: flag.BatchSize = 256
+    batch_size: flag.BatchSize = rules.by_kind(outside=256, batched=256, gpu=1024)
     """joint transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """joint transitions in the replay buffer"""
     buffer_in_half: flag.HalfStorage = False
     """store observations as float16, if its precision (three digits) and range (65,504) are enough"""
-    learning_starts: flag.WarmUp = 12_800
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 128
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=32, batched=128, gpu=512)
     """environment steps for each update of all agents"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers of every actor and critic"""
@@ -91,9 +91,9 @@ class Args(RunArgs):
     norm_reward: bool = True
     """divide each agent's rewards by the running standard deviation of its discounted return"""
 
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 1_000
+    eval_episodes: int = rules.evaluation_episodes(1000)
     """episodes in each evaluation"""
 
 
@@ -237,6 +237,8 @@ def main(args: Args) -> dict[str, Any]:
     stream = run.open(SUPPORTS, env_defaults={"continuous_actions": True}, as_floats=True)
     if args.signalling and isinstance(stream.env.single_action_space, spaces.Box):
         raise RunError(f"--signalling is for discrete actions, and those of {args.env_id} are continuous.")
+    if not args.norm_obs:
+        stream.warn_if_unscaled("add --norm-obs")
     advice = "For many agents, use maddpg_swarm_gpu."
     replay = stream.team_replay(ranks.share("buffer_size"), args.buffer_on_cpu, args.buffer_in_half, advice=advice)
 
@@ -319,9 +321,9 @@ def main(args: Args) -> dict[str, Any]:
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             signalling.fill_(policy.signalling * max(0, 1 - 2 * run.progress))  # gone halfway
             run.step += args.num_envs
             run.watch(collect_fast())

@@ -18,7 +18,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
+from gpu_algos import task_presets
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch, rules
 from gpu_buffers.run.networks import AgentMoments, OutputLinear, clip_gradients, gumbel_noise, soft_update
 
 
@@ -45,8 +46,8 @@ class Args(RunArgs):
     """Adam's learning rate, for the actor and the critic"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.8
-    """discount factor"""
+    gamma: flag.Discount = rules.discount(shortest=5)
+    """discount factor; by default from the time limit"""
     tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
     batch_size: flag.BatchSize = 48
@@ -81,13 +82,12 @@ class Args(RunArgs):
     eval_episodes: int = 200
     """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("maddpg_swarm_gpu")
 SUPPORTS = Supports(actions=(spaces.MultiDiscrete, spaces.Box), agents="teams")
 
 
@@ -319,9 +319,9 @@ def main(args: Args) -> dict[str, Any]:
     update_fast = run.accelerate(update, capturable=not args.buffer_on_cpu)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             ranks.merge_moments(policy.obs_moments, reward_moments, state_moments)

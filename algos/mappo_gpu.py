@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, TeamCheck, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, TeamCheck, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, TeamMoments, clip_gradients
 
 
@@ -32,9 +32,9 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 1_024_000
-    """environment steps, summed over environments but not over agents; the last rollout is always finished"""
-    num_envs: int = 256
+    total_timesteps: int = rules.plateau(outside=4_800_000, batched=16_000_000, gpu=400_000_000)
+    """environment steps, summed over environments but not over agents; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=256, gpu=4096)
     """environments stepped together"""
 
     central_critic: bool = True
@@ -43,11 +43,11 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.9
-    """discount factor"""
+    gamma: flag.Discount = rules.discount(shortest=5)
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.8
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: flag.RolloutSteps = 16
+    num_steps: flag.RolloutSteps = rules.by_kind(outside=64, batched=16, gpu=16)
     """steps of each environment in a rollout"""
     num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch"""
@@ -69,7 +69,7 @@ class Args(RunArgs):
     """clip the value loss too, with the range --clip-coef"""
     norm_adv: bool = True
     """standardise each team's advantages in each minibatch"""
-    norm_obs: bool = False
+    norm_obs: bool = True
     """standardise each agent's observations, and the critics' state, by their running mean and standard deviation"""
     initial_log_std: flag.LogStd = -0.5
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
@@ -82,8 +82,10 @@ class Args(RunArgs):
     agent_ids: bool | None = None
     """add each agent's one-hot index to its observation; by default, if agents see the same or have different roles"""
 
-    eval_episodes: int = 500
+    eval_episodes: int = rules.evaluation_episodes(500)
     """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
 
 PRESETS = task_presets("mappo_gpu")
@@ -313,9 +315,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if args.final_ent_coef is not None:
                 ent_coef.fill_(args.ent_coef + (args.final_ent_coef - args.ent_coef) * run.progress)
             collect_fast()

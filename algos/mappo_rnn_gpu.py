@@ -19,8 +19,8 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
-from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch, rules
+from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RewardScale, RunningMoments, clip_gradients
 
 
 @dataclass(kw_only=True)
@@ -42,8 +42,8 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.97
-    """discount factor"""
+    gamma: flag.Discount = rules.discount(shortest=5)
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.9
     """λ of generalised advantage estimation (GAE)"""
     num_steps: flag.RolloutSteps = 20
@@ -66,6 +66,8 @@ class Args(RunArgs):
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations, and the critic's state, by their running mean and standard deviation"""
+    norm_reward: bool = True
+    """divide rewards by the running standard deviation of the discounted return"""
     norm_value: bool = True
     """let the critic learn returns that are standardised by their running mean and standard deviation"""
     norm_adv: bool = True
@@ -82,8 +84,7 @@ class Args(RunArgs):
     eval_episodes: int = 500
     """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.num_steps % min(self.chunk_length, self.num_steps):
             raise RunError(f"--chunk-length {self.chunk_length} must divide --num-steps {self.num_steps}.")
 
@@ -211,6 +212,7 @@ def main(args: Args) -> dict[str, Any]:
     optimizer = Adam([*policy.parameters(), *critic.parameters()], args.learning_rate, eps=1e-5)
     state_moments = stream.state_moments() if args.norm_obs else None
     value_moments = RunningMoments(1).to(run.device)
+    reward_scale = RewardScale(stream.blank_step().reward[:, 0], args.gamma, on=args.norm_reward)
     hidden = torch.zeros(args.num_envs, 2, policy.agents, args.hidden_size, device=run.device)  # actor's, critic's
 
     def see(raw: dict[str, Tensor], learn: bool = False) -> dict[str, Tensor]:
@@ -245,6 +247,7 @@ def main(args: Args) -> dict[str, Any]:
             next_memory = critic.remember(critic_input(see(step.final)), critic_memory)
             value, next_value = critic.last(torch.stack([critic_memory, next_memory])).squeeze(3)
         choice = {"action": action, "log_prob": policy.sum_entries(distribution.log_prob(action)), "value": value}
+        reward_scale.observe(step.reward.mean(1), step.done)
         rollout.add(**seen, hidden=hidden, **choice, next_value=next_value, **step.outcome())
         hidden.copy_(torch.where(step.done[:, None, None, None], 0.0, torch.stack([memory, critic_memory], dim=1)))
 
@@ -257,7 +260,7 @@ def main(args: Args) -> dict[str, Any]:
         mean, deviation = value_units()
         value, next_value = mean + deviation * rollout["value"], mean + deviation * rollout["next_value"]
         ends = rollout["terminated"][..., None], rollout["done"][..., None]
-        advantage = gae(rollout["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
+        advantage = gae(reward_scale(rollout["reward"]), value, next_value, *ends, args.gamma, args.gae_lambda)
         if args.norm_value:
             value_moments.update((value + advantage).view(-1, 1))
             mean, deviation = value_units()
@@ -297,16 +300,16 @@ def main(args: Args) -> dict[str, Any]:
             "losses/grad_norm": norm,
         }
 
-    normalisers = {"value_moments": value_moments, "state_moments": state_moments}
+    normalisers = {"value_moments": value_moments, "state_moments": state_moments, "reward_scale": reward_scale}
     run.restore(stream, episode={"hidden": hidden}, policy=policy, critic=critic, optimizer=optimizer, **normalisers)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

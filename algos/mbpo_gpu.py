@@ -19,8 +19,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RunningMoments, StackedLinear, StackedOutputLinear, soft_update
 
 
@@ -32,17 +33,17 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 1_200
-    """real steps, summed over environments; imagined ones do not count"""
+    total_timesteps: int = rules.plateau(24_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
     num_envs: int = 4
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 5e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate, for the actor, the critics and the ensemble"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.98
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     tau: flag.Fraction = 0.02
     """soft update rate of the target networks, applied at each update"""
     batch_size: flag.BatchSize = 128
@@ -88,7 +89,7 @@ class Args(RunArgs):
             raise RunError(f"These --num-envs and --num-rollouts need a --buffer-size of at least {least:,}.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("mbpo_gpu")
 SUPPORTS = Supports(actions=(spaces.Box,))
 
 
@@ -149,16 +150,17 @@ class Ensemble(nn.Module):
         drawn = rows + len(state) * torch.randint_like(rows, self.count)
         mean, log_std, logit = (x[drawn] for x in self(state.repeat(self.count, 1), action.repeat(self.count, 1)))
         outcome, moments = mean + log_std.exp() * torch.randn_like(mean), self.outcome_moments
-        outcome = (moments.mean + outcome * (moments.variance + 1e-8).sqrt()).float()
+        outcome = (moments.mean + outcome * (moments.variance + moments.floor).sqrt()).float()
         return state + outcome[:, :-1], outcome[:, -1], torch.rand_like(logit) < logit.sigmoid()
 
     def standardise(self, outcome: Tensor) -> Tensor:
         """Not clipped, since a rare reward may be a hundred deviations."""
-        return ((outcome - self.outcome_moments.mean) * (self.outcome_moments.variance + 1e-8).rsqrt()).float()
+        moments = self.outcome_moments
+        return ((outcome - moments.mean) * (moments.variance + moments.floor).rsqrt()).float()
 
     def reward_size(self) -> Tensor:
         """The root mean square of the real ones."""
-        return (self.outcome_moments.variance + self.outcome_moments.mean.square())[-1].sqrt().clamp(min=1e-4).float()
+        return (self.outcome_moments.variance + self.outcome_moments.mean.square())[-1].sqrt().clamp(min=1e-30).float()
 
 
 def outcome_of(state: Tensor, reward: Tensor, next_state: Tensor) -> Tensor:
@@ -306,10 +308,10 @@ def main(args: Args) -> dict[str, Any]:
     fit_fast, imagine_fast, update_fast = run.accelerate(fit), run.accelerate(imagine), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             acts_randomly.fill_(run.step < args.learning_starts)
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

@@ -296,9 +296,9 @@ def main(args: Args) -> dict[str, Any]:
     auxiliary_epoch = run.accelerate_and_log(update_auxiliary, calls=auxiliary_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             for each in (optimizer, critic_optimizer, auxiliary_optimizer) if args.anneal_lr else ():
-                each.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                each.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

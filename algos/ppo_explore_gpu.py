@@ -20,7 +20,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, Inputs, check_parts, find_part, inputs_of
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
@@ -49,8 +49,8 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.98
     """λ of generalised advantage estimation (GAE)"""
     num_steps: flag.RolloutSteps = 32
@@ -291,9 +291,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if args.bonus_fraction:
                 bonus_coef.fill_(args.bonus_coef * max(0, 1 - run.progress / args.bonus_fraction))
             collect_fast()

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
@@ -33,30 +33,30 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 163_840
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=4_800_000, batched=32_000_000, gpu=400_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=16, batched=128, gpu=4096)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 2e-3
+    learning_rate: flag.NonNegative = rules.by_kind(outside=5e-4, batched=1e-3, gpu=1e-3)
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: flag.RolloutSteps = 32
+    num_steps: flag.RolloutSteps = rules.by_kind(outside=128, batched=32, gpu=32)
     """steps of each environment in a rollout"""
-    num_minibatches: flag.Minibatches = 4
+    num_minibatches: flag.Minibatches = 8
     """minibatches in each epoch"""
-    update_epochs: flag.Count = 4
+    update_epochs: flag.Count = rules.by_kind(outside=10, batched=4, gpu=4)
     """epochs over each rollout"""
     clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
     clip_vloss: bool = False
     """clip the value loss too, with the range --clip-coef"""
-    ent_coef: flag.NonNegative = 0.0
+    ent_coef: flag.NonNegative = 0.003
     """weight of the entropy bonus"""
     vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
@@ -72,7 +72,7 @@ class Args(RunArgs):
     """give each environment's first episode a random time limit"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers of the actor and of the critic"""
-    initial_log_std: flag.LogStd = 0.0
+    initial_log_std: flag.LogStd = -0.4
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
     hidden_sizes: tuple[flag.Count, ...] = ()
     """widths of any number of hidden layers, in place of --hidden-size"""
@@ -80,6 +80,10 @@ class Args(RunArgs):
     """activation function of the hidden layers"""
     desired_kl: flag.NonNegative = 0.0
     """above 0, adapt the learning rate to keep each rollout's KL divergence near this, in place of --anneal-lr"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
 
 PRESETS = task_presets("ppo_gpu") | {
@@ -241,9 +245,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr and not args.desired_kl:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

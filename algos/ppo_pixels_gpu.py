@@ -21,7 +21,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, check_parts, make_encoder
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
@@ -33,8 +33,8 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 153_600
-    """environment steps, summed over environments; the last rollout is always finished"""
+    total_timesteps: int = rules.plateau(outside=10_000_000, batched=2_400_000, gpu=50_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
     num_envs: int = 64
     """environments stepped together"""
 
@@ -48,8 +48,8 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
     num_steps: flag.RolloutSteps = 32
@@ -82,7 +82,7 @@ class Args(RunArgs):
     """standardise each minibatch's advantages"""
     norm_obs: bool = False
     """refused here: bytes are divided by 255 instead"""
-    initial_log_std: flag.LogStd = 0.0
+    initial_log_std: flag.LogStd = -0.4
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
     image_layout: ImageLayout = "auto"
     """the order of an image's axes, if its shape is ambiguous: Frames, Colours, Height and Width"""
@@ -289,9 +289,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

@@ -17,8 +17,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, StackedLinear, StackedMoments, StackedOutputLinear, join
 
 
@@ -30,9 +31,9 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 102_400
-    """environment steps of each member, summed over its environments; the last rollout is always finished"""
-    num_envs: flag.Count = 4
+    total_timesteps: int = rules.plateau(outside=1_600_000, batched=4_000_000, gpu=50_000_000)
+    """environment steps of each member; by default, until the members' mean return stops rising"""
+    num_envs: flag.Count = rules.by_kind(outside=8, batched=32, gpu=512)
     """environments of each member"""
     num_seeds: Annotated[int, flag.Range("from 1 to 1,000,000", lambda count: 1 <= count <= 10**6)] = 8
     """members: independent runs, whose random numbers all come from --seed"""
@@ -43,11 +44,11 @@ class Args(RunArgs):
     """learning rates that the members take in turn, in place of --learning-rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: flag.RolloutSteps = 128
+    num_steps: flag.RolloutSteps = rules.by_kind(outside=128, batched=32, gpu=32)
     """steps of each environment in a rollout"""
     num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch"""
@@ -57,7 +58,7 @@ class Args(RunArgs):
     """clipping range of the probability ratio (PPO's ε)"""
     clip_vloss: bool = False
     """clip the value loss too, with the range --clip-coef"""
-    ent_coef: flag.NonNegative = 0.0
+    ent_coef: flag.NonNegative = 0.003
     """weight of the entropy bonus"""
     vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
@@ -71,7 +72,7 @@ class Args(RunArgs):
     """width of the two hidden layers of the actor and of the critic"""
     norm_adv: flag.BatchStatistics = True
     """standardise each minibatch's advantages"""
-    initial_log_std: flag.LogStd = 0.0
+    initial_log_std: flag.LogStd = -0.4
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
 
     log_interval: int = 4_000
@@ -83,7 +84,7 @@ class Args(RunArgs):
             raise RunError("The count of --learning-rates must divide --num-seeds.")
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("ppo_population_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
@@ -272,9 +273,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, update_fast = run.accelerate(prepare), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.copy_(first_rates * (1 - run.progress))
+                optimizer.learning_rate.copy_(first_rates * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

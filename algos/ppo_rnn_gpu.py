@@ -17,8 +17,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
@@ -30,20 +31,20 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 204_800
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=3_200_000, batched=8_000_000, gpu=200_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=128, gpu=4096)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 2e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
-    num_steps: flag.RolloutSteps = 16
+    num_steps: flag.RolloutSteps = rules.by_kind(outside=32, batched=16, gpu=16)
     """steps of each environment in a rollout, and how far back gradients reach"""
     num_minibatches: flag.Minibatches = 4
     """minibatches in each epoch, each with all the steps of some environments"""
@@ -51,7 +52,7 @@ class Args(RunArgs):
     """epochs over each rollout"""
     clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: flag.NonNegative = 0.0
+    ent_coef: flag.NonNegative = 0.003
     """weight of the entropy bonus"""
     vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
@@ -67,11 +68,15 @@ class Args(RunArgs):
     """clip the value loss too, with the range --clip-coef"""
     norm_adv: flag.BatchStatistics = True
     """standardise each minibatch's advantages"""
-    initial_log_std: flag.LogStd = 0.0
+    initial_log_std: flag.LogStd = -0.4
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("ppo_rnn_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True)
 
 
@@ -236,9 +241,9 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

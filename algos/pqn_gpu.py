@@ -18,8 +18,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, clip_gradients
 
 
@@ -31,22 +32,22 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 614_400
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=8_000_000, batched=16_000_000, gpu=400_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=128, gpu=4096)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 1e-3
+    learning_rate: flag.NonNegative = rules.by_kind(outside=5e-4, batched=1e-3, gpu=1e-3)
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     q_lambda: flag.Fraction = 0.9
     """λ of the Q(λ) returns; 0 is one-step Q-learning"""
     num_steps: flag.RolloutSteps = 32
     """steps of each environment in a rollout"""
-    num_minibatches: flag.Minibatches = 16
+    num_minibatches: flag.Minibatches = rules.by_kind(outside=8, batched=16, gpu=16)
     """minibatches in each epoch"""
     update_epochs: flag.Count = 2
     """epochs over each rollout"""
@@ -54,7 +55,7 @@ class Args(RunArgs):
     """initial ε of ε-greedy exploration"""
     end_e: flag.Fraction = 0.05
     """final ε"""
-    exploration_fraction: flag.Positive = 0.2
+    exploration_fraction: flag.Positive = rules.exploration_fraction(0.2)
     """fraction of the run over which ε decays"""
     max_grad_norm: flag.NonNegative = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
@@ -64,9 +65,13 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("pqn_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True, state="unused")
 
 
@@ -172,10 +177,10 @@ def main(args: Args) -> dict[str, Any]:
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             collect_fast()
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, TeamCheck, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, clip_gradients, soft_update
 
 
@@ -33,36 +33,38 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 1_280_000
-    """environment steps, summed over environments but not over agents"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=8_000_000, gpu=50_000_000)
+    """environment steps, summed over environments but not over agents; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=128, gpu=1024)
     """environments stepped together"""
 
     mixer: Literal["qmix", "vdn"] = "qmix"
     """how the agents' Q-values are mixed into the team's"""
-    learning_rate: flag.NonNegative = 3e-3
+    near_mean: bool = True
+    """let the mixer start as the mean of its agents' values, and learn its weights as shares of that"""
+    learning_rate: flag.NonNegative = 5e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.8
-    """discount factor"""
-    tau: flag.Fraction = 0.05
+    gamma: flag.Discount = rules.discount(shortest=5)
+    """discount factor; by default from the time limit"""
+    tau: flag.Fraction = 0.1
     """soft update rate of the target networks, applied at each update"""
-    batch_size: flag.BatchSize = 64
+    batch_size: flag.BatchSize = rules.by_kind(outside=64, batched=64, gpu=512)
     """sequences in each update"""
     sequence_length: flag.Count = 3
     """steps in a sequence: how far back gradients reach"""
     buffer_size: flag.Count = 100_000
     """joint transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = 6_400
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 128
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=32, batched=128, gpu=512)
     """environment steps for each update"""
     start_e: flag.Fraction = 1.0
     """initial ε of each agent's ε-greedy exploration"""
     end_e: flag.Fraction = 0.05
     """final ε"""
-    exploration_fraction: flag.Positive = 0.3
+    exploration_fraction: flag.Positive = rules.exploration_fraction(0.3)
     """fraction of the run over which ε decays"""
     hidden_size: flag.Width = 64
     """width of the agents' network and its GRU; the mixer has half of it"""
@@ -74,7 +76,7 @@ class Args(RunArgs):
     """tell each agent its last action"""
     agent_ids: bool = True
     """tell each agent its index"""
-    norm_obs: bool = False
+    norm_obs: bool = True
     """standardise observations, and the mixer's state, by their running mean and standard deviation"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
@@ -83,13 +85,12 @@ class Args(RunArgs):
     reward_scale: flag.Positive = 1.0
     """multiplies the training rewards, after any --norm-reward"""
 
-    eval_interval: int = 200_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 1_000
+    eval_episodes: int = rules.evaluation_episodes(1000)
     """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         least = (self.sequence_length + 1) * self.num_envs
         if not self.whole_episodes and min(self.learning_starts, self.buffer_size) < least:
             raise RunError(
@@ -163,9 +164,9 @@ class Policy(nn.Module):
 class Mixer(nn.Module):
     """Its weights come from the state, and are never negative: so each agent's best action is the team's."""
 
-    def __init__(self, agents: int, state_size: int, hidden: int) -> None:
+    def __init__(self, agents: int, state_size: int, hidden: int, near_mean: bool = False) -> None:
         super().__init__()
-        self.sizes = [agents * hidden, hidden, hidden, 1]
+        self.sizes, self.near_mean = [agents * hidden, hidden, hidden, 1], near_mean
         self.hypernetwork = nn.Sequential(
             nn.Linear(state_size, 2 * hidden), nn.ReLU(), OutputLinear(2 * hidden, sum(self.sizes))
         )
@@ -173,6 +174,8 @@ class Mixer(nn.Module):
     def forward(self, values: Tensor, state: Tensor) -> Tensor:
         """[..., agents] and [..., state] to [...]."""
         first, bias, second, offset = self.hypernetwork(state).split(self.sizes, dim=-1)
+        if self.near_mean:
+            first, second = (1 + first) / values.shape[-1], (1 + second) / second.shape[-1]
         first = first.abs().unflatten(-1, (values.shape[-1], -1))
         hidden = nn.functional.elu((values[..., None] * first).sum(-2) + bias)
         return (hidden * second.abs()).sum(-1) + offset[..., 0]
@@ -242,7 +245,7 @@ def main(args: Args) -> dict[str, Any]:
 
     policy, agents = Policy(env, args).to(run.device), first["obs"].shape[1]
     state_size = stream.state_size or agents * policy.first.in_features
-    mixer = Mixer(agents, state_size, (args.hidden_size + 1) // 2) if args.mixer == "qmix" else Sum()
+    mixer = Mixer(agents, state_size, (args.hidden_size + 1) // 2, args.near_mean) if args.mixer == "qmix" else Sum()
     mixer = mixer.to(run.device)
     target_policy = copy.deepcopy(policy).requires_grad_(False)
     target_mixer = copy.deepcopy(mixer).requires_grad_(False)
@@ -309,10 +312,10 @@ def main(args: Args) -> dict[str, Any]:
     collect_fast, update_fast = run.accelerate(collect, capturable=env.capturable), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             epsilon.fill_(args.start_e + (args.end_e - args.start_e) * min(1, run.progress / args.exploration_fraction))
             if args.anneal_lr:
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

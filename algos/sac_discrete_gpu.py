@@ -19,8 +19,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_buffers import ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
     Categorical,
     OutputLinear,
@@ -41,28 +42,28 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 96_000
-    """environment steps, summed over environments"""
-    num_envs: int = 32
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=2_000_000, gpu=50_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=16, batched=32, gpu=1024)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 3e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.99
-    """discount factor"""
-    tau: flag.Fraction = 0.3
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
+    tau: flag.Fraction = 0.1
     """soft update rate of the target networks, applied at each update"""
-    batch_size: flag.BatchSize = 128
+    batch_size: flag.BatchSize = rules.by_kind(outside=256, batched=256, gpu=4096)
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = 2_048
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 16
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: flag.Width = 64
+    hidden_size: flag.Width = 128
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
@@ -70,20 +71,22 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     norm_layers: bool = True
     """normalise the hidden layers of the critics"""
-    alpha: flag.Positive = 0.2
+    alpha: flag.Positive = 0.01
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
-    target_entropy_scale: flag.Fraction = 0.8
+    target_entropy_scale: flag.Fraction = 0.4
     """the target entropy, as a share of the uniform policy's over the allowed actions"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("sac_discrete_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True)
 
 
@@ -123,7 +126,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """The most likely action, for evaluation and export."""
-        return self.actions(self.masked(self.actor(self.features(obs)), action_mask).argmax(1))
+        return self.actions(Categorical(self.masked(self.actor(self.features(obs)), action_mask)).mode)
 
 
 def q_values_of_every_action(critics: nn.Sequential, features: Tensor) -> Tensor:
@@ -221,10 +224,10 @@ def main(args: Args) -> dict[str, Any]:
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             acts_randomly.fill_(run.step < args.learning_starts)
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

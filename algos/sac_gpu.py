@@ -24,7 +24,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_algos.parts import Inputs, check_parts, find_part
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
     OutputLinear,
     RewardScale,
@@ -44,28 +44,28 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 24_000
-    """environment steps, summed over environments"""
-    num_envs: int = 32
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=2_000_000, gpu=50_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=16, batched=32, gpu=1024)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 4e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.98
-    """discount factor"""
-    tau: flag.Fraction = 0.05
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
+    tau: flag.Fraction = 0.02
     """soft update rate of the target networks, applied at each update"""
-    batch_size: flag.BatchSize = 128
+    batch_size: flag.BatchSize = rules.by_kind(outside=256, batched=256, gpu=4096)
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = 1_024
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 8
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update; 0.5 makes two updates a step"""
-    hidden_size: flag.Width = 64
+    hidden_size: flag.Width = 128
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
@@ -73,14 +73,14 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     norm_layers: bool = True
     """normalise the hidden layers of the critics"""
-    alpha: flag.Positive = 0.2
+    alpha: flag.Positive = 0.01
     """entropy temperature α; with --autotune, its initial value"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
-    target_entropy_scale: flag.NonNegative = 1.0
+    target_entropy_scale: flag.NonNegative = 0.5
     """the target entropy is minus this times the action's dimension, with actions scaled to -1 to 1"""
-    n_step: flag.Count = 1
-    """n of the n-step returns"""
+    n_step: flag.Count = rules.rule(lambda task, args: 1 if args.her or args.bonus else 3, usual=3)
+    """n of the n-step returns; by default 3, or 1 with --her or --bonus"""
     her: bool = False
     """hindsight replay: replace goals by ones reached later in the episode; needs an environment with goals"""
     her_share: flag.Fraction = 0.8
@@ -94,11 +94,12 @@ class Args(RunArgs):
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
         if self.her and self.n_step > 1:
@@ -281,10 +282,10 @@ def main(args: Args) -> dict[str, Any]:
     update_fast = run.accelerate(update, capturable=stream.env.capturable or not args.her)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             acts_randomly.fill_(run.step < args.learning_starts)
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if bonus and args.bonus_fraction:
                 bonus_coef.fill_(args.bonus_coef * max(0, 1 - run.progress / args.bonus_fraction))
             run.step += args.num_envs

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import gpu_envs
 from gpu_algos import task_presets
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
     OutputLinear,
     RewardScale,
@@ -41,28 +41,28 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 32_000
-    """environment steps, summed over environments"""
-    num_envs: int = 32
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=2_000_000, gpu=50_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=16, batched=32, gpu=1024)
     """environments stepped together"""
 
-    learning_rate: flag.NonNegative = 2e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.98
-    """discount factor"""
-    tau: flag.Fraction = 0.1
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
+    tau: flag.Fraction = 0.04
     """soft update rate of the target networks, applied at each update of the actor"""
-    batch_size: flag.BatchSize = 128
+    batch_size: flag.BatchSize = rules.by_kind(outside=256, batched=256, gpu=4096)
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = 2_048
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
-    steps_per_update: flag.UpdatePeriod = 8
+    steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update of the critics; 0.5 makes two updates a step"""
-    hidden_size: flag.Width = 64
+    hidden_size: flag.Width = 128
     """width of the two hidden layers of every network"""
     norm_obs: bool = True
     """standardise observations by their running mean and standard deviation"""
@@ -70,13 +70,13 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     norm_layers: bool = True
     """normalise the hidden layers of the critics"""
-    n_step: flag.Count = 1
-    """n of the n-step returns"""
+    n_step: flag.Count = rules.rule(lambda task, args: 1 if args.her else 3, usual=3)
+    """n of the n-step returns; by default 3, or 1 with --her"""
     num_critics: flag.Count = 2
     """number of critics; the target takes their minimum"""
     policy_frequency: flag.UpdateDelay = 2
     """updates of the critics for each update of the actor"""
-    exploration_noise: flag.NonNegative = 0.4
+    exploration_noise: flag.NonNegative = 0.2
     """standard deviation of the exploration noise, where -1 to 1 spans an action's bounds"""
     policy_noise: flag.NonNegative = 0.2
     """standard deviation of the target policy's smoothing noise"""
@@ -93,11 +93,12 @@ class Args(RunArgs):
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
         if self.her and self.n_step > 1:
@@ -247,10 +248,10 @@ def main(args: Args) -> dict[str, Any]:
     update_actor_fast = run.accelerate(update_actor, capturable)
 
     with run:
-        while run.step < args.total_timesteps:
+        while run.is_training:
             acts_randomly.fill_(run.step < args.learning_starts)
             for optimizer in optimizers.values() if args.anneal_lr else ():
-                optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))
+                optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

@@ -36,6 +36,7 @@ def one_update(script):
             torch.distributed.broadcast(tensor, 0)
     if script == "maddpg_gpu":
         parts["collect"]()
+        closed_over(parts["update"])["ranks"].merge_moments(parts["policy"].obs_moments, parts["reward_scale"])
         batch = parts["replay"].sample(4)
         with mock.patch.object(ReplayBuffer, "sample", return_value=batch) as sample:
             gradients = gradients_of(parts["update"])
@@ -58,9 +59,9 @@ def whole_run(script, flags, stop=None):
     seen = {}
 
     class Watched(Run):
-        def restore(self, env, obs, **parts):
-            super().restore(env, obs, **parts)
-            seen.update(modules=modules_of(parts), obs=obs)
+        def restore(self, stream, **parts):
+            super().restore(stream, **parts)
+            seen.update(modules=modules_of(parts), obs=stream._current["obs"])
 
         def end_iteration(self, evaluate=None):
             if stop and self.step >= stop and self.ranks.rank == 1:

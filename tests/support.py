@@ -49,7 +49,7 @@ IN_A_NEW_PROCESS = ("ppo_gpu", "qmix_gpu")
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
-COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0"
+COMMON = "--device cpu --execution eager --no-progress --eval-episodes 4 --eval-interval 0 --no-verdict"
 # A fraction of a second of training that reaches every code path. A script gets those that it has.
 SMALL = (
     "--total-timesteps 640 --num-envs 8 --hidden-size 16 --log-interval 100 --channels 2 --num-seeds 3 "
@@ -186,3 +186,8 @@ def set_up(script, flags=""):
         except Ready:
             return found
     raise AssertionError("the script never reached its driver")
+
+
+def set_up_unscaled(script, flags=""):
+    """With raw rewards and plain layers, for values that are computed by hand."""
+    return set_up(script, f"{'--preset short' * ('short' in module_of(script).PRESETS)} {flags}")

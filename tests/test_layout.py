@@ -14,7 +14,7 @@ FOLDERS = {
 }
 RUN = "gpu_buffers.run"
 # Each of `Run`'s folders may import those before it, and the buffers and the recorder.
-IN_ORDER = "messages networks stopping startup parallel sources store language logs".split()
+IN_ORDER = "messages networks stopping startup ending tasks parallel sources store language logs".split()
 BELOW_RUN = {"gpu_buffers", "gpu_buffers.jit"}
 LIBRARY = {*BELOW_RUN, RUN, *(f"{RUN}.{name}" for name in IN_ORDER), "gpu_envs"}
 MAY_IMPORT = {

@@ -15,6 +15,8 @@ BY_THE_TASK = {
     "maddpg_swarm_gpu": {"buffer_in_half": "None"},
     "ppo_pixels_gpu": {"augment": "None"},
 }
+# They change the algorithm and not the task, so they take today's defaults.
+OTHER_ALGORITHMS = ("a2c", "ddpg")
 BY_THE_FLAGS = {("Run", ""): {"product_size": "None"}}
 
 
@@ -41,8 +43,12 @@ def test_a_released_name_takes_the_same_calls(package, name):
 def test_a_released_script_keeps_its_names_flags_and_presets(script):
     old, new, changed = RELEASE["scripts"][script], describe_script(script), BY_THE_TASK.get(script, {})
     assert not [found for name, keywords in old["calls"].items() for found in breaks(keywords, new["calls"][name])]
-    assert {name: new["defaults"].get(name) for name in old["defaults"]} == old["defaults"] | changed
+    as_released = new["defaults"] | new["presets"].get("short", {})
+    assert {name: as_released.get(name) for name in old["defaults"]} == old["defaults"] | changed
     for preset, flags in old["presets"].items():
+        if preset in OTHER_ALGORITHMS:
+            assert new["presets"][preset] == flags
+            continue
         left_open = {name: x for name, x in changed.items() if name not in new["presets"][preset]}
         wanted, now = old["defaults"] | left_open | flags, new["defaults"] | new["presets"][preset]
         assert {name: now[name] for name in wanted} == wanted

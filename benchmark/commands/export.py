@@ -25,7 +25,13 @@ TOLERANCE = 1e-5
 
 
 def export(
-    run: str, /, onnx: Path | None = None, to: Path | None = None, trust: bool = False, checkpoint: str = "last"
+    run: str,
+    /,
+    onnx: Path | None = None,
+    to: Path | None = None,
+    trust: bool = False,
+    checkpoint: str = "last",
+    sample: bool = False,
 ) -> None:
     """Rebuild a run's policy.pt2 from a checkpoint, or a language model's adapter, for a killed run or a newer torch.
 
@@ -35,12 +41,18 @@ def export(
         to: the .pt2 file to write; by default the run's own, or for a run from the Hub policy.pt2 in this folder
         trust: run the code of someone else's run, now and from now on
         checkpoint: last, best, or the step of a policy that --keep-checkpoints kept; best goes to policy-best.pt2
+        sample: draw each action from the policy's distribution; it goes to policy-sampled.pt2
     """
     name = folder.POLICY if checkpoint == "last" else f"policy-{Path(file_of(checkpoint)).stem}.pt2"
+    name = name.replace(".pt2", "-sampled.pt2") if sample else name
+    if sample and onnx:
+        raise RunError("Random actions cannot be checked in onnxruntime: leave out --onnx or --sample.")
     target = to or Path("" if is_remote(run) else run, name)
     if is_remote(run) and not to and target.exists():
         raise RunError(f"{target} exists, and was left as it is: name the file to write with --to.")
     if is_language_run(folder.read_config(local_run(run, trust, checkpoint=False, simulator=False))):
+        if sample:
+            raise RunError(f"{run} is a language policy, whose adapter is the same however it is sampled.")
         return export_adapter(run, onnx, to, trust, checkpoint)
     if to and to.suffix != ".pt2":
         raise RunError(f"--to must name a .pt2 file, not {to}.")
@@ -53,7 +65,7 @@ def export(
         is_own = path and not is_remote(run) and path.resolve() == Path(run, name).resolve()
         if path and path.is_file() and not (is_own or trusted_code.is_known(path.read_bytes())):
             raise RunError(f"{path} is no earlier export, and was left as it is: give {flag} another name.")
-    rebuilt = rebuild(local_run(run, trust, checkpoint, simulator=False), checkpoint)
+    rebuilt = rebuild(local_run(run, trust, checkpoint, simulator=False), checkpoint, sample=sample)
     if onnx:  # first, so that it works on a run folder that cannot be written to
         model = to_onnx(rebuilt.program)
         difference = require_same_actions(model, rebuilt.program, rebuilt.obs)

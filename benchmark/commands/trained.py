@@ -1,5 +1,6 @@
 """The policy of a run folder."""
 
+import contextlib
 import dataclasses
 import io
 from collections.abc import Callable, Mapping
@@ -12,7 +13,8 @@ from torch import Tensor
 import gpu_envs
 from gpu_algos.stored.policy import stored_policy
 from gpu_algos.stored.trust import refusal
-from gpu_buffers.run.messages.errors import first_line, notify
+from gpu_buffers.run.messages.errors import RunError, first_line, notify
+from gpu_buffers.run.networks.distributions import sampling
 from gpu_buffers.run.sources import trusted_code
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.export import export_policy
@@ -28,12 +30,16 @@ class Rebuilt:
     """Some observations from training."""
 
 
-def rebuild(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = None) -> Rebuilt:
-    """Exported anew. `team` is as for `stored_policy`."""
+def rebuild(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = None, sample: bool = False) -> Rebuilt:
+    """Exported anew. `team` is as for `stored_policy`. With `sample`, the program draws its actions."""
     policy, saved = stored_policy(run, checkpoint, team)
     obs = saved["obs_sample"]
     obs = obs.new_zeros(2, *(team.single_observation_space.shape or ())) if team else obs
-    return Rebuilt(export_policy(policy, obs), saved["step"], obs.clone())
+    with sampling() if sample else contextlib.nullcontext([True]) as fits:
+        program = export_policy(policy, obs)
+    if not fits:
+        raise RunError(f"The policy of {run} has no distribution to draw from: leave out --sample.")
+    return Rebuilt(program, saved["step"], obs.clone())
 
 
 def load_program(run: Path, with_checkpoint: Callable[[], Path] | None = None, checkpoint: str = "last") -> Any:

@@ -18,6 +18,7 @@ from .startup.flag import check_flags
 from .startup.parsing import parse_args
 from .startup.supports import Supports
 from .stream import PoolStream, Step, Stream
+from .tasks import rules
 from .team_check import TeamCheck
 
 __all__ = [
@@ -44,5 +45,6 @@ __all__ = [
     "half_if_it_fits",
     "launch",
     "parse_args",
+    "rules",
     "warn_if_unscaled",
 ]

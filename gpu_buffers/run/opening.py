@@ -28,8 +28,12 @@ class RunFolder:
             self.inputs.follow(file, "script", apart=True)
         self.old: dict[str, Any] | None = None
         """The configuration that was in the folder."""
-        self.is_written = False
+        self.is_written, self.by_task = False, list[str]()
         self.earlier_inputs: inputs.Files = {}
+
+    def own_flags(self) -> dict[str, Any] | None:
+        """Those of the run in the folder."""
+        return folder.read_config(self.path)["args"] if (self.path / folder.CONFIG).exists() else None
 
     def stored_flags(self) -> dict[str, Any] | None:
         """Those of the run in the folder, or else of the one that it starts from."""
@@ -45,6 +49,7 @@ class RunFolder:
         config |= part_files.describe(self.part_sources)
         self.inputs.follow_simulator(self.args.env_id, env.kwargs, env.source_file)
         config[inputs.KEY] = self.inputs.gathered()
+        config |= {"by_task": self.by_task} if self.by_task else {}
         config |= {"members": self.members.names} if self.members else {}
         config |= {} if self.group.alone else {"ranks": self.group.ranks.count}
         if not (self.path / folder.CONFIG).exists():
@@ -53,7 +58,7 @@ class RunFolder:
             return None
         self.old = settings.without_secrets(folder.read_config(self.path))
         settings.require_same_run(self.path, self.old, config, self.source)
-        return folder.finished_result(self.path, self.args.total_timesteps)
+        return folder.finished_result(self.path, vars(self.args))
 
     def write(self, step: int, resolved: dict[str, str]) -> None:
         """The configuration and the code of a run that goes on from `step`."""

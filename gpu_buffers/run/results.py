@@ -10,6 +10,7 @@ import torch
 from .language import LanguageModel
 from .logs.clock import Clock
 from .logs.metrics import mean_of, read_rows, write_rows
+from .messages.numbers import digits
 from .parallel.members import Members, own_columns
 from .startup.process import peak_bytes
 from .store import export, folder
@@ -32,8 +33,10 @@ class Exporter:
             else:
                 export.save_policy(self.run / folder.POLICY, export.export_policy(policy, header["obs_sample"]))
 
-    def write_result(self, step: int, updates: int | None, scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-        """Returns the result. `scores` has each member's."""
+    def write_result(
+        self, step: int, updates: int | None, scores: Sequence[Mapping[str, float]], ending: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Returns the result. `scores` has each member's, and `ending` why it stopped and any verdict."""
         costs = {
             "env_steps": step,
             **({} if updates is None else {"updates": updates}),
@@ -41,6 +44,7 @@ class Exporter:
             "startup_seconds": self.clock.spent["startup"],
             "steps_per_second": step / self.clock.training(),
             "peak_bytes": peak_bytes(),
+            **{name: value for name, value in ending.items() if name in ("stopped_by", "max_minutes")},
         }
         result, *own_results = (
             {**costs, **{f"eval_{name.removeprefix('episodic_')}": value for name, value in each.items()}}
@@ -48,12 +52,17 @@ class Exporter:
         )
         for name, own in zip(self.members.names, own_results, strict=True) if self.members else ():
             folder.write_json(self.run / name / folder.RESULT, own)
-        folder.write_json(self.run / folder.RESULT, result)
-        returns = ", ".join(f"{name} {value:.2f}" for name, value in result.items() if name.startswith("eval_return"))
+        folder.write_json(self.run / folder.RESULT, result := result | dict(ending))
+        gain = result["eval_return"] - result.get("random_return", 0.0)
+        size = min(filter(None, (abs(gain), abs(result["eval_return"]))), default=0) / 10
+        returns = ", ".join(f"{name} {digits(x, size)}" for name, x in result.items() if "eval_return" in name)
         returns += " (of episodes that were cut short)" * ("eval_cut_episodes" in result)
         steps = f"{step:,} steps" + " with no update" * (updates == 0)
         with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone
             print(f"{returns} after {steps} and {result['wall_seconds']:.1f} s, in {self.run}")
+            if "verdict" in result:
+                verdict, baseline = result["verdict"].capitalize(), digits(result["random_return"], size)
+                print(f"{verdict}. A random policy scores {baseline}. {result['next_step']}")
         return result
 
     def write_member_configs(self, members: Members) -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -15,36 +15,39 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..lost import without_lost_steps
-from .budget import budget_warning, count_updates
-from .chunks import ChunkDiscount
 from .dry_run import observer_of
+from .ending.budget import Budget, budget_warning, count_updates
 from .execution import Accelerator, uses_inductor
 from .logs.clock import Clock
 from .logs.logger import Logger
-from .logs.metrics import CallHistory, PendingMetrics, mean_of
+from .logs.metrics import CallHistory, PendingMetrics
 from .logs.trackers import require_installed
 from .messages.errors import Diverged, RunError, notify
+from .messages.numbers import digits
 from .messages.redaction import redacted
 from .opening import RunFolder
 from .parallel.members import Members
 from .parallel.rank_group import RankGroup
 from .parallel.ranks import Ranks
-from .precision_checks import StorageCheck
 from .results import Exporter
+from .resuming import start_or_resume
+from .scoring import Scorer, ending_of, evaluate_now, is_out_of_time
 from .startup import hardware
-from .startup.flag import check_flags, check_ranges, declared_roles
+from .startup.flag import check_flags, check_ranges, declared_roles, open_flags, spell
 from .startup.parsing import check_numbers
 from .startup.process import start_time
-from .startup.randomness import keeping_random_state, seed_everything
+from .startup.randomness import seed_everything
 from .startup.sizes import SizeCheck, Sizes
 from .startup.supports import Supports
 from .stopping.signals import Signals
-from .stopping.simulator_faults import close_or_warn, refusal_of_exit
-from .store import folder, upgrade
-from .store.checkpoint import Checkpointer, require_host_memory
-from .store.init_from import start_from_parent
+from .stopping.simulator_faults import refusal_of_exit
+from .store import upgrade
+from .store.checkpoint import Checkpointer
 from .store.kept_policies import KeptPolicies
-from .stream import PoolStream, Stream, with_known
+from .store.settings import FREE_FLAGS
+from .stream import PoolStream, Stream
+from .stream_setup import make_stream
+from .tasks.chunks import ChunkDiscount
 from .unsaved import UnsavedWatch
 
 T = TypeVar("T")
@@ -59,6 +62,7 @@ WATCHED = {
 }
 MAX_SEED = 2**31 - 2  # the next one is evaluation's
 LONG_EPISODE = 1000
+NEVER_KEPT = FREE_FLAGS | {"env_id", "seed"}
 
 
 def check_common_flags(args: Any) -> None:
@@ -99,7 +103,6 @@ class Run:
         else:
             self._cleanup.callback(upgrade.borrow(args))
         self._args, self._roles = args, upgrade.roles_of(args)
-        self._chunks = ChunkDiscount(self._roles)
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
         if not (group.alone or distributed):
@@ -107,9 +110,7 @@ class Run:
             raise RunError(f"{Path(script).name} is one process: torchrun is for {others}.")
         self.device = hardware.choose_device(group.local_device(args.device))
         group.connect(self.device)
-        self.execution = hardware.choose_execution(args.execution, self.device, hardware.mode_for_length(self._roles))
         self.precision = hardware.choose_precision(args.precision, self.device)
-        self._sizes = SizeCheck(self._roles, self.device, self.precision, self.ranks.count, len(members) or 1)
         self._product_size = product_size
         hardware.choose_products(self.device, product_size or math.inf)
         self._members = Members(members) if members else None
@@ -118,8 +119,8 @@ class Run:
         self.began_in_release = bool(kept := group.on_first_rank(lambda: upgrade.kwargs_to_resume(self.folder)))
         if kept:
             args.env_kwargs = {**args.env_kwargs, **kept}
-        if kept and declared:
-            vars(args).update(group.on_first_rank(lambda: upgrade.flags_to_resume(self.folder, args)))
+        if declared:
+            vars(args).update(group.on_first_rank(lambda: upgrade.flags_to_resume(self.folder, args, NEVER_KEPT)))
         self._clock = Clock(start_time(), self.device)
         self._pending = PendingMetrics(self.device)
         self._accelerator = Accelerator(self._clock, group, args.execution != "auto", self._fall_back_to_capture)
@@ -131,11 +132,14 @@ class Run:
         self._signals = Signals(self._describe_checkpoint)
         self._step = self._iteration_began = 0
         self._env: Any = None
-        self._evaluator: Callable[[], Any] | None = None
+        self._check_storage: Callable[[int], None]
+        self._scorer: Scorer | None = None
+        self._budget, self._evaluation_seconds, self._played = Budget(args), 0.0, list[Any]()
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
         seed_everything(self.ranks.seed)
-        self._observer = observer_of(self)
+        if not open_flags(args):
+            self._configure()
 
     @property
     def args(self) -> Any:
@@ -145,8 +149,18 @@ class Run:
 
     @property
     def progress(self) -> float:
-        """The share of the budget that is used up, for schedules."""
-        return self._step / self._args.total_timesteps
+        """From 0 to 1 over the run, for schedules such as ε's. A plateau's cool-down hurries it to the end."""
+        return self._budget.progress(self._step)
+
+    @property
+    def annealing(self) -> float:
+        """The factor for a learning rate. It falls from 1 to 0: over a fixed budget, or in a plateau's cool-down."""
+        return 1 - self._budget.cooled(self._step)
+
+    @property
+    def is_training(self) -> bool:
+        """The condition of the script's loop. It is false after the budget, a cool-down, or `--max-minutes`."""
+        return not (self._result or self._budget.stopped_by(self._step))
 
     @property
     def step(self) -> int:
@@ -172,17 +186,14 @@ class Run:
         `env_defaults` are arguments for an environment that takes them, unless the user gives others. `as_floats` makes
         observations float32. `goals` is for hindsight replay, and `lacks_encoder` as in `Supports.check`.
         """
-        args, copies = self._args, len(self._members.names) if self._members else 1
-        kwargs = with_known(env_defaults or {}, args.env_id, args.env_kwargs)
-        stream = Stream(args.env_id, kwargs, self.device, self._prepare_stream(supports))
-        count = copies * self.ranks.share("num_envs")
+        stream = make_stream(self, Stream, supports, env_defaults or {})
+        count = (len(self._members.names) if self._members else 1) * self.ranks.share("num_envs")
         stream._start(count, self.ranks.seed, supports, options, as_floats, goals, lacks_encoder)
         return stream
 
     def open_pool(self, supports: Supports, **limits: Any) -> PoolStream:
         """As `open`, for environments that step at their own pace. `limits` are those of `gpu_envs.make_async`."""
-        stream = PoolStream(self._args.env_id, self._args.env_kwargs, self.device, self._prepare_stream(supports))
-        stream.limits = limits
+        stream = make_stream(self, PoolStream, supports, {}, **limits)
         stream._start(self._args.num_envs, self.ranks.seed, supports, {})
         return stream
 
@@ -212,10 +223,14 @@ class Run:
         """
         if "policy" not in parts:
             raise TypeError("restore() needs policy=, the module to export.")
+        if left := open_flags(self._args):
+            raise RunError(f"Only run.open() can give {spell(next(iter(left)))} a value that suits the task: set it.")
         if isinstance(stream := env, Stream):
-            self._evaluator = self._evaluator_for(stream, parts["policy"])
+            self._scorer = Scorer(stream, parts["policy"], self._members, self._args.eval_episodes, self.accelerate)
             env, info = stream.env, dict(stream._current)
             obs = info.pop("obs")
+        elif self._args.reward_offset:
+            raise RunError("This script has no stream, so it would ignore --reward-offset. Leave that out.")
         self._env = env
         self._chunks.confirm(env)
         if vars(self._given) != vars(self._args):
@@ -223,7 +238,7 @@ class Run:
         obs = torch.zeros(self._args.num_envs, 0) if obs is None else obs
         parts |= {"members": self._members} if self._members else {}
         self._checkpointer.register(env, obs, info, episode, parts)
-        self._open(obs, parts)
+        start_or_resume(self, obs, parts)
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
         """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
@@ -267,7 +282,7 @@ class Run:
         if self._env and self._env.max_episode_steps is None and self.ranks.first:
             self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
-        total = self._args.total_timesteps
+        total = self._budget.end
         self._bar = tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=hidden, mininterval=0.5)
         self._cleanup.callback(self._bar.close)
         self._clock.charge_startup()
@@ -316,6 +331,9 @@ class Run:
         `evaluate` takes the place of a stream's own evaluation.
         """
         if not self._observer.dry:
+            if self._budget.stopped_by(self._iteration_began) in ("plateau", "max_minutes"):
+                self.finish(evaluate)  # this script's loop does not ask `is_training`
+                raise SystemExit(0)
             self._do_what_is_due(evaluate)
         self._iteration_began = self.step
         self._observer.end_iteration()
@@ -324,7 +342,10 @@ class Run:
         """Write the last checkpoint and policy.pt2, evaluate, and write result.json, which marks the run's end."""
         self._observer.finish()
         if self._result:
-            self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
+            if self._result.get("stopped_by") == "max_minutes":
+                self._group.notify(f"The run in {self.folder} has used its time. It goes on with more --max-minutes.")
+            else:
+                self._group.notify(f"The run in {self.folder} is finished. A larger --total-timesteps extends it.")
         else:
             self._bar.close()
             if self._checkpointer.saved_step != self.step:
@@ -346,11 +367,21 @@ class Run:
     def _do_what_is_due(self, evaluate: Callable[[], Any] | None) -> None:
         if not self._iteration_began:
             self._checkpointer.require_whole()
-        if self.crossed(self._args.eval_interval):
-            self._write_row(self._evaluate(evaluate) if self.ranks.first else [])
-        elif self.crossed(self._args.log_interval) or self.step >= self._args.total_timesteps:
+        budget = self._budget
+        measures = self._args.stop_at_plateau and budget.stretch_of(self.step) > budget.stretch_of(
+            self._iteration_began
+        )
+        if self._args.max_minutes:
+            budget.out_of_time = bool(self._group.maximum((is_out_of_time(self),))[0])
+        if self.crossed(self._args.eval_interval) and not budget.out_of_time:
+            self._write_row(evaluate_now(self, evaluate) if self.ranks.first else [])
+        elif self.crossed(self._args.log_interval) or measures or not self.is_training:
             self._write_row([])
-        self._bar.update(min(self.step, self._args.total_timesteps) - self._bar.n)
+        if measures and budget.looks(self.step) and self._group.on_first_rank(lambda: budget.is_flat(self.step)):
+            budget.plateau_at = self.step
+            self._bar.total = budget.end
+            self._group.notify(f"The return has stopped rising, so the run cools down and ends at step {budget.end:,}.")
+        self._bar.update(min(self.step, budget.end) - self._bar.n)
         due = self._signals.save or 0 < self._args.checkpoint_seconds <= time.monotonic() - self._checkpointer.saved_at
         save, stop = self._group.maximum((due, self._signals.stop or 0))
         if save or stop:
@@ -380,126 +411,33 @@ class Run:
         self.execution = "capture"
         self._record.note_execution(self.execution)
 
-    def _prepare_stream(self, supports: Supports) -> set[str]:
-        """Returns what the stream must do without."""
-        if not (self._product_size or self._members or supports.images or supports.agents != "one agent"):
-            self._product_size = hardware.update_size(self._roles)
-            hardware.choose_products(self.device, self._product_size)
-        return self._group.on_first_rank(lambda: upgrade.not_stored(self.folder) if self.began_in_release else set())
-
-    def _evaluator_for(self, stream: Stream, policy: Any) -> Callable[[], Any]:
-        if not (members := self._members):
-            return stream._evaluator(policy, self._args.eval_episodes, self.accelerate)
-        score = stream._evaluator(member := policy.member(0), self._args.eval_episodes, self.accelerate)
-
-        def evaluate_each() -> Iterator[Any]:
-            for number in range(len(members.names)):
-                member.load_state_dict(policy.member(number).state_dict())
-                yield score()
-
-        return evaluate_each
-
-    def _open(self, obs: Tensor, parts: Mapping[str, Any]) -> None:
-        checkpointer = self._checkpointer
-        with self._cleanup as cleanup:
-            cleanup.callback(self._record.inputs.close)
-            cleanup.callback(close_or_warn, self._env)
-            self._sizes.finish(self._env, obs)
-            if self.device.type not in ("cpu", "meta"):
-                require_host_memory(checkpointer.parts, self._args.total_timesteps, self._group.local_count)
-            self._group.broadcast_modules(checkpointer.modules)
-            if not self._observer.dry:
-                agreed = self._group.on_first_rank(lambda: self._open_folder(cleanup))
-                self._result, checkpointer.saved_step, self.execution, self.precision = agreed
-            # Again, since a simulator may have set torch's switches as it was made.
-            hardware.choose_products(self.device, self._product_size or math.inf)
-            if self._result:
-                self._step = self._result["env_steps"]
-            elif checkpointer.saved_step is not None and not self.ranks.first:
-                self._load()
-            elif checkpointer.saved_step is None and self._args.init_from:
-                self._group.broadcast_modules(checkpointer.modules)
-            self._check_storage = StorageCheck(parts, self._roles, self.step)
-            self._observer.restored()
-            self._cleanup = cleanup.pop_all()
-
-    def _open_folder(self, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any] | None, int | None, str, str]:
-        """Returns what all ranks must agree on: any result, the checkpoint's step, the execution and the precision."""
-        record, checkpointer = self._record, self._checkpointer
-        self._result = record.claim(self._env, cleanup)
-        if not self._result:
-            metrics_bytes = self._resume(record.old) if record.old else 0
-            if self._args.init_from and checkpointer.saved_step is None:
-                origin = start_from_parent(self.folder, self._roles, self._env, checkpointer.parts, bool(record.old))
-                record.config["origin"] = origin
-            self._kept.open(self.step)
-            resolved = {"device": str(self.device), "execution": self.execution, "precision": self.precision}
-            record.write(self.step, resolved)
-            self._logger.open(self.folder, record.config, self.step, metrics_bytes)
-            cleanup.callback(lambda: self._logger.close(self._result))
-        return self._result, checkpointer.saved_step, self.execution, self.precision
-
-    def _resume(self, old: Mapping[str, Any]) -> int:
-        """Load the checkpoint, if there is one, and return how many bytes of metrics it vouches for."""
+    def _configure(self) -> None:
+        """Once every flag has its value."""
         args = self._args
-        if not (self.folder / folder.CHECKPOINT).exists():
-            notify(f"The run in {self.folder} has no checkpoint, so it starts over.")
-            return 0
-        if torch.device(old["resolved"]["device"]).type == self.device.type:
-            if args.execution == "auto" and old["resolved"]["execution"] != self.execution:
-                self.execution = hardware.choose_execution(old["resolved"]["execution"], self.device)
-            if args.precision == "auto":
-                self.precision = old["resolved"]["precision"]
-        metrics_bytes = self._load()
-        notify(f"Resuming the run in {self.folder} from step {self.step:,}.")
-        if args.total_timesteps > old["args"]["total_timesteps"]:
-            notify(f"Extending it to {args.total_timesteps:,} steps: annealed schedules jump to match the new total.")
-        return metrics_bytes
-
-    def _load(self) -> int:
-        saved = self._checkpointer.load(edited=self._args.allow_changed_code)
-        self._step = self._iteration_began = saved["step"]
-        self._pending.totals = saved["unwritten_metrics"]
-        if not self._args.allow_changed_code:
-            self._accelerator.load_state_dict(saved)
-        self._clock.load_state_dict(saved["seconds"])
-        return saved["metrics_bytes"]
+        self._chunks = ChunkDiscount(self._roles)
+        self.execution = hardware.choose_execution(args.execution, self.device, hardware.mode_for_length(self._roles))
+        members = len(self._members.names) if self._members else 1
+        self._sizes = SizeCheck(self._roles, self.device, self.precision, self.ranks.count, members)
+        self._observer = observer_of(self)
 
     def _save(self) -> None:
         self._check_storage(self.step)
         self._record.note_inputs()
         rows = self._logger.sync()
         bookkeeping = {"seconds": self._clock.state_dict(), **rows, **self._accelerator.state_dict()}
+        bookkeeping |= self._budget.state_dict()
         with self._signals.writing():
             self._checkpointer.save(self.step, bookkeeping)
             if self.ranks.first and self._kept.keep_all:
                 self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step))
 
-    def _evaluate(self, given: Callable[[], Any] | None) -> list[dict[str, float]]:
-        """One summary, or one for each member. None at all if a signal has stopped it."""
-        if not (evaluate := given or self._evaluator):
-            raise TypeError("Give restore() a Stream, or give end_iteration() and finish() a function that evaluates.")
-        self._pending.read()  # if training has diverged, name the cause rather than a bad score
-        evaluations = 1 + self._args.total_timesteps // (self._args.eval_interval or math.inf)
-        steps = evaluations * (self._env.max_episode_steps or 0)
-        with self._clock.charging("aside"), keeping_random_state(self.device), self._accelerator.evaluation(steps):
-            played = self._signals.unless_stopped(lambda: list(evaluate() if self._members else [evaluate()]))
-        if played is None:
-            notify(f"The evaluation at step {self.step:,} was given up, to stop in time.")
-            return []
-        scores = [each.summary() for each in played]
-        self._pending.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, self.step, logged=False)
-        self._pending.read()
-        with self._clock.charging("aside"), keeping_random_state(self.device):
-            self._kept.note(self._checkpointer.parts["policy"], self._checkpointer.header(self.step), scores)
-        self._observer.evaluated(scores)
-        return scores
-
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
         self._check_storage(self.step)
         row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
-            self._bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
+            self._bar.set_postfix_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
+            episodes = self._logger.episodes or 1  # a script may log its returns itself
+            self._budget.note(self._iteration_began, self.step, row["charts/episodic_return"], episodes)
             self._first_episode_due = math.inf
         elif self.step >= self._first_episode_due:
             notify(
@@ -514,11 +452,11 @@ class Run:
         with self._signals.writing():
             self._exporter.write_policy(parts["policy"], self._checkpointer.header(self.step))
         try:
-            scores = self._evaluate(evaluate)
+            scores = evaluate_now(self, evaluate)
         except (Exception, SystemExit):
             notify(f"The final evaluation failed. The policy is in {self.folder}, and the same command scores it.")
             raise
         self._record.note_inputs()
         if self._members:
             self._exporter.write_member_configs(self._members)
-        return self._exporter.write_result(self.step, count_updates(parts), scores) if scores else None
+        return self._exporter.write_result(self.step, count_updates(parts), scores, ending_of(self)) if scores else None

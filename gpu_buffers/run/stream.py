@@ -56,9 +56,15 @@ class Stream:
     """`run.open` makes one. It holds the current observation of `env`, and carries it from each step to the next."""
 
     def __init__(
-        self, env_id: str, env_kwargs: Mapping[str, Any], device: torch.device, not_stored: Collection[str]
+        self,
+        env_id: str,
+        env_kwargs: Mapping[str, Any],
+        device: torch.device,
+        not_stored: Collection[str],
+        limits: Mapping[str, Any],
     ) -> None:
         self._env_id, self._env_kwargs, self._device, self._not_stored = env_id, env_kwargs, device, not_stored
+        self._limits, self._offset, self._forgone = limits, 0.0, 0.0
 
     def now(self) -> dict[str, Any]:
         """`obs`, and those of `action_mask`, `state` and `alive` that the environment has. Steps leave them alone."""
@@ -71,7 +77,16 @@ class Stream:
         final = {name: info[f"final_{name}"] for name in self._current}
         final["obs"] = final["obs"].float() if self._as_floats else final["obs"]
         for_goals = {name: info[name] for name in self._for_goals}
-        return Step(reward.float(), terminated, truncated, terminated | truncated, final, info, for_goals)
+        return Step(
+            self.less_offset(reward, terminated), terminated, truncated, terminated | truncated, final, info, for_goals
+        )
+
+    def less_offset(self, reward: Tensor, terminated: Tensor) -> Tensor:
+        """As float32, without `--reward-offset`. A termination forgoes all later offsets, so the best policy stays."""
+        if not self._offset:
+            return reward.float()
+        forgone = terminated.view(*terminated.shape, *[1] * (reward.dim() - terminated.dim())) * self._forgone
+        return (reward - self._offset - forgone).float()
 
     def reset(self, **options: Any) -> None:
         """Start a new episode in every copy."""
@@ -130,6 +145,15 @@ class Stream:
     def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Callable[[], gpu_envs.Evaluation]:
         return gpu_envs.evaluator(policy, self._env_id, episodes, self._device, self._env_kwargs, accelerate)
 
+    def _play(self, policy: Any, episodes: int) -> gpu_envs.Evaluation:
+        kwargs = gpu_envs.without_training_defaults(self._env_id, self._env_kwargs)
+        return gpu_envs.evaluate(policy, self._env_id, episodes, self._device, kwargs)
+
+    def _shift_rewards(self, offset: float, gamma: float) -> None:
+        if offset and gamma == 1:
+            raise RunError("--reward-offset needs a discount below 1: add --reward-offset 0.")
+        self._offset, self._forgone = offset, offset and offset * gamma / (1 - gamma)
+
     def _start(
         self,
         count: int,
@@ -163,7 +187,6 @@ class PoolStream(Stream):
     """`run.open_pool` makes one. Its copies step at their own pace on the CPU, and an `AsyncCollector` steps them."""
 
     env: Any
-    limits: Mapping[str, Any] = {}
 
     @property
     def inputs(self) -> Tensors:
@@ -171,19 +194,21 @@ class PoolStream(Stream):
         return self._current
 
     def _make(self, count: int) -> gpu_envs.Env:
-        return gpu_envs.make_async(self._env_id, count, **self.limits, **self._env_kwargs)
+        return gpu_envs.make_async(self._env_id, count, **self._limits, **self._env_kwargs)
 
     def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Callable[[], gpu_envs.Evaluation]:
+        return lambda: self._play(policy, episodes)
+
+    def _play(self, policy: Any, episodes: int) -> gpu_envs.Evaluation:
+        """With no more workers than training has."""
+
         def make(env_id: str, num_envs: int, device: str, **kwargs: Any) -> gpu_envs.Env:
-            return gpu_envs.make_async(env_id, num_envs, **self.limits, **kwargs)
+            return gpu_envs.make_async(env_id, num_envs, **self._limits, **kwargs)
 
-        def evaluate() -> gpu_envs.Evaluation:
-            """With no more workers than training has."""
-            kwargs = gpu_envs.without_training_defaults(self._env_id, self._env_kwargs)
-            kwargs |= {"worker_processes": self.env.processes} if self.env.processes else {}
-            return gpu_envs.evaluate(copy.deepcopy(policy).cpu(), self._env_id, episodes, "cpu", kwargs, make=make)
-
-        return evaluate
+        kwargs = gpu_envs.without_training_defaults(self._env_id, self._env_kwargs)
+        kwargs |= {"worker_processes": self.env.processes} if self.env.processes else {}
+        policy = copy.deepcopy(policy).cpu() if policy.state_dict() else policy
+        return gpu_envs.evaluate(policy, self._env_id, episodes, "cpu", kwargs, make=make)
 
 
 def with_known(defaults: Mapping[str, Any], env_id: str, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from .startup.randomness import keeping_random_state
 from .stopping.simulator_faults import close_or_warn
 from .store.folder import CHECKPOINT
 from .stream import Stream
+from .tasks.random_play import random_action
 
 # Independent stretches of play. To see a final reward, one goes on to the end of an episode.
 STRETCHES, FEWEST_STEPS, MOST_STEPS = 32, 64, 1000
@@ -38,8 +39,8 @@ class TeamCheck:
 
     def __init__(self, run: Run, stream: Stream) -> None:
         self.run, self.make = run, stream._make
-        self.env: Any = stream.env
-        self.agents: Any = self.env.agents
+        assert stream.env.agents is not None
+        self.env, self.agents = stream.env, stream.env.agents
         kinds = list(zip(self.agents.teams, self.agents.obs_sizes, self.agents.action_sizes, strict=True))
         self.kinds = [[i for i, own in enumerate(kinds) if own == kind][:MOST_AGENTS] for kind in dict.fromkeys(kinds)]
 
@@ -96,7 +97,7 @@ def play_randomly(env: Any, seed: int, most_steps: int, compared: list[int], gen
     seen, chosen, rewards = list[Tensor](), list[Tensor](), list[Tensor]()
     ended = torch.zeros(env.num_envs, dtype=torch.bool)
     while len(rewards) < (FEWEST_STEPS if ended.all() else most_steps):
-        action, centred = random_action(env, info.get("action_mask"), generator)
+        action, centred = random_action(env, env.num_envs, info.get("action_mask"), generator)
         if len(seen) < FEWEST_STEPS:
             seen.append(obs[:, compared].flatten(2)[..., :MOST_ENTRIES].double().cpu())
             chosen.append(centred[:, compared].flatten(2)[..., :MOST_ENTRIES])
@@ -104,22 +105,6 @@ def play_randomly(env: Any, seed: int, most_steps: int, compared: list[int], gen
         rewards.append(reward.cpu().to(torch.float64, copy=True))
         ended |= (terminated | truncated).cpu()
     return Play(*(torch.stack(x).nan_to_num(0, 0, 0) for x in (seen, chosen, rewards)))
-
-
-def random_action(env: Any, mask: Tensor | None, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """As the environment takes it, and as numbers with a mean of 0."""
-    space, count = env.single_action_space, env.num_envs
-    if hasattr(space, "low"):
-        low, high = torch.tensor(space.low).float(), torch.tensor(space.high).float()
-        share = torch.rand(count, *space.shape, generator=generator)
-        return torch.where(high - low < 1e6, low + share * (high - low), (2 * share - 1).clamp(low, high)), share - 0.5
-    allowed = (torch.arange(int(space.nvec.max())) < torch.tensor(space.nvec)[..., None]).expand(
-        count, *space.shape, -1
-    )
-    allowed = allowed if mask is None else allowed & mask.cpu()
-    choice = (allowed * (1 + torch.rand(allowed.shape, generator=generator))).argmax(-1)
-    one_hot = torch.nn.functional.one_hot(choice, allowed.shape[-1])
-    return choice + torch.tensor(space.start), allowed * (one_hot - 1 / allowed.sum(-1, keepdim=True).clamp(min=1))
 
 
 def rivals(reward: Tensor) -> list[int]:

@@ -69,7 +69,7 @@ CASES = [
     ("ppo_gpu", "--num-minibatches 40", "add --no-norm-adv", "--no-norm-adv"),
     ("ppo_gpu", "--num-minibatches 40", "lower --num-minibatches", "--num-minibatches 20"),
     ("ppo_gpu", "--num-minibatches 3", "divides 40", "--num-minibatches 4"),
-    ("dqn_gpu", "--buffer-size 10", "--buffer-size of at least 40", "--buffer-size 40"),
+    ("dqn_gpu", "--buffer-size 10", "--buffer-size of at least 24", "--buffer-size 24"),
     ("maddpg_swarm_gpu", "--buffer-size 10", "--buffer-size of at least 24", "--buffer-size 24"),
     ("maddpg_swarm_gpu", "--env-id simple_tag --train-on difference", "use --train-on own", "--train-on own"),
     ("qmix_gpu", "--buffer-size 10", "--buffer-size of at least 32", "--buffer-size 32"),

@@ -123,7 +123,7 @@ def test_imports_are_public_and_permitted(script):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
                 assert (name in ours or name.split(".")[0] in allowed) and "._" not in name
-        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr) and node.attr != "_replace":
             assert ast.unparse(node.value) == "self", f"{ast.unparse(node)} is private"
 
 

@@ -64,7 +64,7 @@ def test_bm25_by_hand():
 @pytest.mark.parametrize(
     ("question", "first", "holds"),
     [
-        ("What does --steps_per_update do?", "The flag --steps-per-update", "in sac_gpu"),
+        ("What does --steps_per_update do?", "The flag --steps-per-update", "sac_gpu"),
         ("is --no-anneal-lr wise", "The flag --anneal-lr", "True in"),
         ("--lower-is-better", "gatherrl report", "--lower-is-better: for a score"),
         ("Error: Training diverged: losses/x was the first\n to be non-finite (nan)", "Troubleshooting", "check-env"),

@@ -27,9 +27,9 @@ BLIND = """
 from gpu_buffers.jit.python.guards import Guards
 Guards.changed = lambda self: None
 """
-SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * (1 - run.progress))"
+SCHEDULE = "optimizer.learning_rate.fill_(args.learning_rate * run.annealing)"
 STALE = [
-    (SCHEDULE, "stale = args.learning_rate * (1 - run.progress)"),
+    (SCHEDULE, "stale = args.learning_rate * run.annealing"),
     ("        optimizer.step(", "        optimizer.learning_rate.fill_(stale)\n        optimizer.step("),
 ]
 FAKE = """

@@ -218,7 +218,7 @@ def test_a_logged_metric_where_lower_is_better_and_the_settings_that_differ():
             (path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
     gatherrl(["report", "runs", "--score", "losses/td", "--lower-is-better"])
     found = {(row["setting.gamma"], row["score"], row["normalised"]) for row in table("runs.csv")}
-    assert found == {("0.9", "1.0", "1.0"), ("0.5", "3.0", "0.5")} and len(table("runs.csv")[0]) == 15
+    assert found == {("0.9", "1.0", "1.0"), ("0.5", "3.0", "0.5")} and len(table("runs.csv")[0]) == 16
     wins = [row for row in table("statistics.csv") if row["statistic"] == "probability of improvement"]
     assert [(row["method"], row["value"]) for row in wins] == [("ppo_gpu gamma=0.9", "1.0")]
     with pytest.raises(SystemExit, match="Did you mean losses/td"):
@@ -345,7 +345,7 @@ def test_the_docs_tables_are_those_of_the_recorded_results():
         ROOT / "benchmark" / "results",
     )
     assert pages.with_tables(manual, results) == manual and len(recorded_runs()) > 100
-    sweeps = {path.stem for path in (ROOT / "benchmark" / "sweeps").glob("*.toml")}
+    sweeps = {path.stem for path in (ROOT / "benchmark" / "sweeps").glob("*.toml")} - {"suite"}
     assert set(pages.blocks(results)) == sweeps and all(f"<!-- results:{name} -->" in manual for name in sweeps)
     assert not re.search(r"[:,] (met|missed) \|", manual)
 

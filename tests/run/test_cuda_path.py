@@ -44,7 +44,8 @@ def card(monkeypatch):
 
 
 def run_on_the_card(script="ppo_gpu", flags=""):
-    args = parse_args(module_of(script).Args, module_of(script).PRESETS, flags.split())
+    short = ["--preset=short"] * ("short" in module_of(script).PRESETS)
+    args = parse_args(module_of(script).Args, module_of(script).PRESETS, [*short, *flags.split()])
     with mock.patch.object(hardware, "has_kernels", lambda device: True):
         return Run(args, __file__)
 

@@ -1,17 +1,18 @@
 """A command's observer, on today's scripts and on unchanged copies of released ones."""
 
+import runpy
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, quick_flags, train
+from support import ROOT, quick_flags
 
 from gpu_algos.ppo_gpu import SUPPORTS, Args
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_benchmark.commands.observing import Counting, run_under
-from gpu_buffers.run import Run
+from gpu_buffers.run import Run, parse_args
 from gpu_buffers.run.dry_run import DryRun, Enough
 
 
@@ -36,7 +37,8 @@ def test_a_dry_run_trains_as_a_real_one_and_writes_nothing(ppo, without_export):
     assert set(Path().iterdir()) == before
     assert dry.iterations == 16 and dry.calls == {"collect()": 16, "prepare()": 16, "update()": 32}
     assert "losses/entropy" in (logged := dry.pop_logged()) and "eval/episodic_return" not in logged
-    train("ppo_gpu", "--run-dir run")  # the observer has gone, so this one is real
+    script = runpy.run_path(str(ppo))  # the observer has gone, so this one is real
+    script["main"](parse_args(script["Args"], argv=quick_flags("ppo_gpu", "--run-dir run")))
     assert identical(dry.state()["policy"], torch.load("run/checkpoint.pt")["state"]["policy"])
 
 
@@ -67,8 +69,8 @@ def test_a_subclass_of_run_is_followed_and_its_environment_closed():
 
     closed = []
     with (observer := SetUp()).observing():
-        stream = (run := Own(Args(device="cpu"), __file__)).open(SUPPORTS)
+        stream = (run := Own(Args(device="cpu", total_timesteps=100), __file__)).open(SUPPORTS)
         stream.env.close = lambda: closed.append(True)
-        run.restore(stream, policy=torch.nn.Linear(4, 2))
+        run.restore(stream, policy=torch.nn.Linear(4, run.args.hidden_size))
         pytest.fail("the script went on")
     assert observer.run is run and closed == [True] and not list(Path().iterdir())

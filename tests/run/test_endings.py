@@ -25,7 +25,7 @@ import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import Run, RunError
-from gpu_buffers.run.budget import budget_warning, count_updates
+from gpu_buffers.run.ending.budget import budget_warning, count_updates
 from gpu_buffers.run.logs.metrics import mean_of, weighted_mean_of
 from gpu_buffers.run.startup.process import refusals_as_messages
 from gpu_buffers.run.stopping import signals, simulator_faults

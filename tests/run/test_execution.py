@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from gpu_algos.ppo_gpu import Args, RunningMoments
+from gpu_algos.ppo_gpu import PRESETS, Args, RunningMoments
 from gpu_benchmark.commands.capture import replayed
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunError, accelerate
@@ -61,7 +61,7 @@ def test_capture_freezes_neither_the_learning_rate_nor_the_noise(device):
 
 
 def test_auto_on_a_cpu_is_graph_and_flat_args_get_the_upgrade_step():
-    args = Args(device="cpu")
+    args = Args(device="cpu", **PRESETS["short"])
     assert Run(args, __file__).execution == "graph"
     with pytest.raises(RunError, match=r"write `class Args\(RunArgs\)`"):
         Run(SimpleNamespace(**vars(args)), __file__)

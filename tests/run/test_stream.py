@@ -9,7 +9,7 @@ from gymnasium import spaces
 import gpu_envs
 from gpu_buffers import ReplayBuffer
 from gpu_buffers.run import Run, RunArgs, RunError, Supports, flag
-from gpu_buffers.run.budget import budget_warning
+from gpu_buffers.run.ending.budget import budget_warning
 from gpu_buffers.run.startup.hardware import update_size
 
 

@@ -39,6 +39,9 @@ def findings(path: Path) -> list[str]:
 
 
 def of_result(result: dict[str, Any]) -> Iterator[str]:
+    if result.get("verdict", "converged") != "converged":
+        scores = f"{result['eval_return']:.4g}, and a random policy {result['random_return']:.4g}"
+        yield f"Its verdict is: {result['verdict']}. It scored {scores}. {result['next_step']}"
     if result.get("updates") == 0:
         yield "It made no update, so its score is that of an untrained policy. Raise --total-timesteps."
     if cut := result.get("eval_cut_episodes"):

@@ -30,7 +30,8 @@ class Learner(Watcher):
         if self.args.env_id not in THRESHOLDS or self.args.env_kwargs:
             raise Skipped(f"No threshold is known for this set-up of {self.args.env_id}.")
         self.threshold, self.best = THRESHOLDS[self.args.env_id], -math.inf
-        self.set_flags(eval_interval=self.args.total_timesteps // EVALUATIONS)
+        count = EVALUATIONS * (4 if self.args.stop_at_plateau else 1)  # a cap is far off
+        self.set_flags(eval_interval=self.args.total_timesteps // count, verdict=False)
 
     def evaluated(self, scores: Sequence[Mapping[str, float]]) -> None:
         if self.all_called(MOST_RECORDINGS + 2):  # before that, no graph has done any of the learning

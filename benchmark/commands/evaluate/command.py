@@ -7,6 +7,7 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+import torch
 import tyro
 
 import gpu_envs
@@ -52,6 +53,7 @@ def evaluate(
     against: str | None = None,
     team: str | None = None,
     recorded: Path | None = None,
+    sample: bool = False,
 ) -> None:
     """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
 
@@ -71,6 +73,7 @@ def evaluate(
         against: a run, a controller or random, which plays the other teams; these scores are not stored
         team: the team to play against it; by default, each in turn
         recorded: a .jsonl file of steps as multiple choice, to score a language policy on; these are not stored
+        sample: draw each action from the policy's distribution, and not the likeliest
     """
     # The best was chosen on the run's own episodes, which therefore flatter it.
     runs, seed = (run, *more), seed + (checkpoint == "best" and seed == EVALUATION_SEED)
@@ -91,7 +94,7 @@ def evaluate(
         raise RunError("--team names the side to play --against an opponent: add that flag.")
     records: list[dict[str, Any]] = []
     if recorded:
-        if controllers or env_id or env_kwargs or grid or episodes or video or against:
+        if controllers or env_id or env_kwargs or grid or episodes or video or against or sample:
             raise RunError("--recorded plays no episodes, so it takes runs, --checkpoint, --trust and --json alone.")
         records = score_recorded(trained, recorded, trust, checkpoint)
         titled = (f"{each['run']}\n" * several + describe_scores(each) for each in records)
@@ -108,6 +111,8 @@ def evaluate(
     def play(policy: Any, task: Task, about: dict[str, Any], place: Path | None = None) -> None:
         if video:
             write_video(video, policy, task.env_id, task.kwargs, video_episodes, seed)
+        if sample:
+            torch.manual_seed(seed)
         scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed)
         note(scores, task.record, task.kwargs, about, place)
 
@@ -130,14 +135,17 @@ def evaluate(
 
     tasks: dict[str, Task] = {}
     for run in trained:
-        policies = Policies(run, trust, checkpoint, simulator=not env_id)
+        policies = Policies(run, trust, checkpoint, simulator=not env_id, sample=sample)
         config, path = policies.config, policies.path
         where, count = env_id or config["args"]["env_id"], episodes or config["args"]["eval_episodes"]
         result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else {}
         about = {"run": run, "run_id": config["run_id"], "env_steps": result.get("env_steps"), "checkpoint": checkpoint}
+        about |= {"checkpoint": f"{checkpoint}, sampled"} if sample else {}
         if is_language_run(config):
-            if controllers or video or against:
-                raise RunError(f"{run} is a language policy, which takes no controller, --video or --against.")
+            if controllers or video or against or sample:
+                raise RunError(
+                    f"{run} is a language policy, which takes no controller, --video, --against or --sample."
+                )
             carried = without_training_defaults(
                 where, config["env_kwargs"] if where == config["args"]["env_id"] else {}
             )

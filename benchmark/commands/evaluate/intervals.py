@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpu_buffers.run.messages.numbers import digits
+
 
 def t_quantile(degrees: int) -> float:
     """The 97.5% point of Student's t. With t = √degrees · tan(angle), the density is cos(angle)^(degrees − 1)."""
@@ -22,13 +24,14 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
 def mean_with_interval(values: Sequence[float], is_share: bool = False) -> str:
     """That of zeros and ones stays within 0 and 1, and so does that of any share."""
     if len(values) < 2:
-        return f"{values[0]:.2f} (one value gives no interval)"
+        return f"{digits(values[0])} (one value gives no interval)"
     low, high = interval(values)
     if {*values} <= {0, 1} and (is_share or len({*values}) == 2):
         low, high = share_interval(int(sum(values)), len(values))
     elif is_share and 0 <= min(values) <= max(values) <= 1:
         low, high = max(low, 0.0), min(high, 1.0)
-    return f"{statistics.fmean(values):.2f} (95% interval {low:.2f} to {high:.2f})"
+    mean = statistics.fmean(values)
+    return f"{digits(mean)} (95% interval {digits(low, like=mean)} to {digits(high, like=mean)})"
 
 
 def share_interval(hits: int, count: int) -> tuple[float, float]:

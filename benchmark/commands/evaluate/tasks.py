@@ -41,15 +41,18 @@ class Task:
 class Policies:
     """A run's policy as it was exported, or rebuilt for other numbers of its agents."""
 
-    def __init__(self, run: str, trust: bool, checkpoint: str, simulator: bool = True) -> None:
+    def __init__(self, run: str, trust: bool, checkpoint: str, simulator: bool = True, sample: bool = False) -> None:
         """`simulator` is whether the one that the run names will be made."""
         self.path = local_run(run, trust, False, simulator)
         self.whole = partial(local_run, run, trust, checkpoint, simulator)
         self.config, self.checkpoint = folder.read_config(self.path), checkpoint
+        self.sample = sample
         folder.require_one_policy(self.path, self.config)
 
     @cached_property
     def exported(self) -> Any:
+        if self.sample:
+            return rebuild(self.whole(), self.checkpoint, sample=True).program.module()
         return load_program(self.path, self.whole, self.checkpoint).module()
 
     @cached_property
@@ -65,7 +68,7 @@ class Policies:
         if in_doubt and self.interface and is_resized(self.interface, task.interface):
             with closing(gpu_envs.make(task.env_id, **task.kwargs)) as env:
                 env.reset()
-                return rebuild(self.whole(), self.checkpoint, env).program.module()
+                return rebuild(self.whole(), self.checkpoint, env, self.sample).program.module()
         require_spaces(self.config, task)
         digest = task.record["simulator_sha256"]
         is_other = changed or task.env_id != self.config["args"]["env_id"] or digest != self.config["simulator_sha256"]

@@ -1,6 +1,7 @@
 """Everything that a report shows, as numbers."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -46,6 +47,13 @@ class Analysis:
         if (share := np.mean([result.get(f"{self.score}_share", 1) for result in results])) < 1:
             found.append(f"of the {100 * share:.3g}% of episodes that have it")
         return found
+
+    def verdicts(self, environment: str, method: str) -> tuple[str, str] | None:
+        """A random policy's return, and how many runs had each verdict."""
+        judged = [run.result for run in self.groups[environment][method] if "verdict" in run.result]
+        counts = Counter(result["verdict"] for result in judged).most_common()
+        words = ", ".join(f"{count} {verdict}" for verdict, count in counts)
+        return (f"{np.mean([result['random_return'] for result in judged]):.4g}", words) if judged else None
 
     def scores(self, environment: str, method: str) -> np.ndarray:
         return np.array([run.result[self.score] for run in self.groups[environment][method]], float)

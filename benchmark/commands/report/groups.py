@@ -61,7 +61,8 @@ def note_inputs(records: Sequence[Record]) -> None:
 def method_traits(record: Record) -> Traits:
     """In the order in which they are tried for a label."""
     config, ignored = record.config, {*free_flags(record.config), "seed", "env_id", "env_kwargs", "init_from"}
-    origin = config.get("origin")
+    origin, by_task = config.get("origin"), dict.fromkeys(config.get("by_task", ()), "auto")
+    ignored |= {"stop_at_plateau"} if "total_timesteps" in by_task else set()
     return {
         "script": Path(config["script"]).stem + " (recorded)" * record.recorded,
         "setting": "" if record.recorded else record.setting,
@@ -69,7 +70,7 @@ def method_traits(record: Record) -> Traits:
         "history": ", ".join(map(in_words, record.history)),
         "preset": config["args"].get("preset"),
         "version": config["script_sha256"][:8],
-        **{name: value for name, value in config["args"].items() if name not in ignored},
+        **{name: value for name, value in (config["args"] | by_task).items() if name not in ignored},
         "reads": record.inputs.get("script", ""),
         **{f"{flag}_version": digest[:8] for flag, digest in config.get("parts_sha256", {}).items()},
         "precision": config["resolved"]["precision"],

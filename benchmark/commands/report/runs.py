@@ -135,7 +135,7 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
     if config:
         require_fields(folder.CONFIG, config)
         config = without_secrets(config)
-    if config and result and result["env_steps"] >= config["args"]["total_timesteps"]:
+    if config and result and folder.is_final(result, config["args"]):
         if "members" in config:
             missing = [name for name in config["members"] if not (path / name / folder.CONFIG).exists()]
             return LeftOut(str(path), "damaged", f"It lacks {', '.join(missing)}.") if missing else None

@@ -67,6 +67,8 @@ def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
         f"Runs used: {used}. Left out: {len(left_out)}. Brackets and bands are 95% bootstrap intervals over seeds.",
         text_table(["Environment", "Method", "Seeds", f"Mean {analysis.score}"], finals),
     ]
+    if verdicts := [(*key, *found) for key in analysis.finals if (found := analysis.verdicts(*key))]:
+        blocks += ["## Verdicts", text_table(["Environment", "Method", "Random policy", "Runs"], verdicts)]
     if analysis.aggregates:
         rows = [(name, *(with_interval(e, 3) for e in each.values())) for name, each in analysis.aggregates.items()]
         ranges = [(name, f"{low:.6g}", f"{high:.6g}") for name, (low, high) in analysis.ranges.items()]
@@ -111,12 +113,16 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
             seed = run.config["args"]["seed"], run.config.get("member")
             scores = score, (score - low) / (high - low)
             share, cut = run.result.get(f"{analysis.score}_share", 1), run.result.get("eval_cut_episodes", 0)
-            caveats = share, cut, run.result.get("updates"), *map(run.settings().get, differing)
+            caveats: tuple[Any, ...] = share, cut, run.result.get("updates"), run.result.get("verdict")
+            caveats += tuple(map(run.settings().get, differing))
             runs.append((run.place, "finished", environment, method, *seed, *scores, steps, seconds, "", *caveats))
-    runs += [(run.place, run.state, *[""] * 8, run.reason, *[""] * (3 + len(differing))) for run in left_out]
+    runs += [(run.place, run.state, *[""] * 8, run.reason, *[""] * (4 + len(differing))) for run in left_out]
     columns = "run state environment method seed member score normalised steps seconds reason"
     write_csv(
-        out / "runs.csv", f"{columns} share cut_episodes updates", runs, [f"setting.{name}" for name in differing]
+        out / "runs.csv",
+        f"{columns} share cut_episodes updates verdict",
+        runs,
+        [f"setting.{name}" for name in differing],
     )
 
     if cells := analysis.evaluations.cells:

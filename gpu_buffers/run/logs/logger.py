@@ -18,6 +18,8 @@ class Logger:
 
     def __init__(self, pending: PendingMetrics, members: Members | None, clock: Clock, group: RankGroup) -> None:
         self.pending, self.members, self.clock, self.group = pending, members, clock, group
+        self.episodes = 0
+        """Those of the last row."""
 
     def open(self, folder: Path, config: Mapping[str, Any], step: int, keep_bytes: int) -> None:
         self.file = MetricsFile(folder / METRICS, keep_bytes)
@@ -30,14 +32,15 @@ class Logger:
 
     def write_row(self, step: int, env: Any, scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """Returns the row, which is empty on ranks other than the first."""
-        means, finished = self.pending.pop_means(), 0 if self.group.alone else env.count_finished_episodes()
+        means, self.episodes = self.pending.pop_means(), getattr(env, "count_finished_episodes", int)()
         each_episodes = env.pop_episode_statistics_by_group(len(self.members.names) if self.members else 1)
         episodes = mean_of(each_episodes)
         if not self.group.alone:
-            all_means, all_episodes, counts = zip(*self.group.gather((means, episodes, finished)), strict=True)
+            all_means, all_episodes, counts = zip(*self.group.gather((means, episodes, self.episodes)), strict=True)
             if not self.group.ranks.first:
                 return {}
             means, episodes = mean_of(all_means), weighted_mean_of(all_episodes, counts)
+            self.episodes = sum(counts)
         row = {
             "step": step,
             "wall_seconds": round(self.clock.wall(), 4),

@@ -4,18 +4,36 @@ torch's own read the device to check their arguments, stop at a NaN before the r
 operations that interrupt a compiled loop. As with torch's, each entry has its own log-probability and entropy.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Self
 
 import torch
 from torch import Tensor
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_sampling: list[list[bool]] = []
 
 
 def gumbel_noise(like: Tensor) -> Tensor:
     """The largest of logits plus this noise is a sample of their softmax."""
     return -(-torch.rand_like(like).clamp(min=1e-20).log()).log()
+
+
+@contextlib.contextmanager
+def sampling() -> Iterator[list[bool]]:
+    """Inside it a distribution's `mode` is a sample, so a policy draws its actions. The list says whether one has."""
+    _sampling.append([])
+    try:
+        yield _sampling[-1]
+    finally:
+        _sampling.pop()
+
+
+def drawn(distribution: "Categorical | Normal") -> Tensor:
+    _sampling[-1][:] = [True]
+    return distribution.sample()
 
 
 class Categorical:
@@ -28,7 +46,7 @@ class Categorical:
     @property
     def mode(self) -> Tensor:
         """The most likely action."""
-        return self.logits.argmax(-1)
+        return drawn(self) if _sampling else self.logits.argmax(-1)
 
     def sample(self) -> Tensor:
         """One action, drawn with torch's default generator."""
@@ -61,7 +79,7 @@ class Normal:
     @property
     def mode(self) -> Tensor:
         """The most likely action."""
-        return self.loc
+        return drawn(self) if _sampling else self.loc
 
     def sample(self) -> Tensor:
         """One action, drawn with torch's default generator."""

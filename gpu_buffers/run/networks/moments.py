@@ -88,6 +88,7 @@ class StackedMoments(RunningMoments):
     def __init__(self, count: int, size: int) -> None:
         super().__init__(count, size, 1)
         self.count = nn.Buffer(torch.zeros(count, 1, 1, dtype=torch.float64))
+        self.floor = nn.Buffer(torch.full_like(self.count, TINY))
 
     def update(self, rows: Tensor) -> None:
         """Take in [count, size, batch]."""
@@ -115,15 +116,18 @@ class AgentMoments(RunningMoments):
         """By the deviation. Once that is under a tenth of the mean, the mean takes over: a constant becomes 1."""
         deviation, size = self.variance.sqrt(), self.mean.abs()
         variance = torch.maximum(self.variance, (size - 9 * deviation).clamp(min=0).square())
-        return x * (variance + variance.clamp(1e-30, 1e-6)).rsqrt().float()
+        return x * (variance + self._padding(variance)).rsqrt().float()
 
     def standardise(self, rows: Tensor, learn: bool = False) -> Tensor:
         """[..., size], less the mean, divided by the deviation and clipped to ±10."""
         if learn:
             self.update(self._arranged(rows.float()))
-        # What is added shrinks for readings under 0.001, which it would drown.
-        variance = self.variance + (self.variance + self.mean.square()).clamp(1e-30, 1e-6)
+        variance = self.variance + self._padding(self.variance + self.mean.square())
         return ((rows.float() - self.mean.float()) * variance.rsqrt().float()).clamp(-LARGEST, LARGEST)
+
+    def _padding(self, square: Tensor) -> Tensor:
+        """For a variance, so that its root's inverse fits float32."""
+        return square.clamp(max=100 * self.floor).clamp(min=1e-30)
 
 
 class TeamMoments:
@@ -142,4 +146,4 @@ class TeamMoments:
         """Those of each agent's team, [agents]."""
         count, total, squares = self.average([self.sums])[0] @ self.teams.double() @ self.teams.double().T
         mean = total / count.clamp(min=1)
-        return mean.float(), (squares / count.clamp(min=1) - mean.square()).clamp(min=1e-8).float()
+        return mean.float(), (squares / count.clamp(min=1) - mean.square()).clamp(min=1e-30).float()

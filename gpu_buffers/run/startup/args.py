@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .flag import check_ranges
+from .flag import Finite, Positive, check_ranges, open_flags
 
 
 @dataclass(kw_only=True)
@@ -26,6 +26,16 @@ class RunArgs:
     """time between checkpoints; 0 saves only on a signal and at the end"""
     allow_changed_code: bool = False
     """resume although the script, the simulator or a file that they read has changed"""
+    stop_at_plateau: bool | None = None
+    """cool down and stop once the return no longer rises; by default, if --total-timesteps is left to the task"""
+    plateau_above: Finite | None = None
+    """only a return above this can be a plateau; by default 0, if random play shows that rewards can be positive"""
+    max_minutes: Positive | None = None
+    """end the run, scored and exported, within this wall time; running it again with more goes on"""
+    reward_offset: Finite | None = None
+    """taken off every training reward; by default, any large constant that random play shows"""
+    verdict: bool = True
+    """at the end, also score a random policy and sampled actions, and say how the run went"""
     log_interval: int = 10_000
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 1_000_000
@@ -46,3 +56,8 @@ class RunArgs:
     def __post_init__(self) -> None:
         """Refuse a value outside the range of its `flag` type."""
         check_ranges(self)
+        if not open_flags(self):
+            self.check_together()
+
+    def check_together(self) -> None:
+        """A script refuses here flags that contradict each other. It is called once all have their values."""

@@ -1,6 +1,7 @@
 """Types for a script's flags. Each has a range, which is checked before any work, and some tell `Run` what it needs."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
@@ -12,6 +13,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from ..messages.errors import RunError
 
 T = TypeVar("T")
+RULE, USUAL = "rule", "usual"
 
 
 class Range(NamedTuple):
@@ -120,6 +122,16 @@ def declared_roles(args: Any) -> dict[Role, list[str]]:
     return {role: names for role, names in found.items() if names}
 
 
+def rules_of(args: Any) -> dict[str, Callable[..., Any]]:
+    """By flag, for those whose default follows from the task. `args` may be the class."""
+    return {field.name: field.metadata[RULE] for field in dataclasses.fields(args) if RULE in field.metadata}
+
+
+def open_flags(args: Any) -> dict[str, Callable[..., Any]]:
+    """Those of them that have no value yet."""
+    return {name: rule for name, rule in rules_of(args).items() if getattr(args, name) is None}
+
+
 def spell(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -140,7 +152,8 @@ def check_ranges(args: Any) -> None:
     roles = Roles(args, declared_roles(args))
     if roles.value(Role.BATCH_STATISTICS) and (count := roles.name(Role.MINIBATCHES)):
         switch = roles.names(Role.BATCH_STATISTICS)[0]
-        if args.num_envs * roles.value(Role.ROLLOUT_STEPS, 1) < 2 * getattr(args, count):
+        envs, steps, minibatches = args.num_envs, roles.value(Role.ROLLOUT_STEPS, 1), getattr(args, count)
+        if envs and steps and minibatches and envs * steps < 2 * minibatches:
             remedy = f"lower {spell(count)}, or add {spell(f'no_{switch}')}"
             raise RunError(f"{spell(switch)} needs minibatches of 2 or more: {remedy}.")
 

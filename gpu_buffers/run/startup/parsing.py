@@ -16,7 +16,7 @@ import tyro
 
 from ..messages.errors import RunError
 from .args import RunArgs
-from .flag import spell
+from .flag import RULE, rules_of, spell
 
 ArgsT = TypeVar("ArgsT")
 Presets = Mapping[str, Mapping[str, Any]]
@@ -46,6 +46,8 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
     # tyro would list a switch such as no_async as --no-async and --no-no-async, so it is shown only the first.
     negatives = [name for name in field_values(defaults) if name.startswith("no_") and hints[name] is bool]
     extra += [(name, Annotated[bool, tyro.conf.FlagCreatePairsOff], False) for name in negatives]
+    for name, rule in rules_of(args_class).items():
+        extra.append((name, hints[name] | None, dataclasses.field(default=None, metadata={RULE: rule})))
     for name in negatives:
         tokens = settle_switch(tokens, name, getattr(defaults, name))
     flags_class = dataclasses.make_dataclass("Flags", extra, bases=(args_class,))

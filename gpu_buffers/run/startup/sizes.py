@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ...memory import free_bytes
 from ..messages.errors import RunError, notify
-from .flag import Role, Roles, declared_roles, spell
+from .flag import USUAL, Role, Roles, declared_roles, spell
 from .parsing import check_numbers, parse_pairs
 
 # Whole numbers that set a duration, a limit or a divisor. Any other may be a size.
@@ -49,7 +49,8 @@ class Sizes(NamedTuple):
         fields = dataclasses.fields(args) if dataclasses.is_dataclass(args) else ()
         given = {field.name: getattr(args, field.name, None) for field in fields} or vars(args)
         others = {name for role in NO_SIZE for name in declared_roles(args).get(role, ())}
-        return cls({n: x for n, x in given.items() if n not in others}, {field.name: field.default for field in fields})
+        defaults = {field.name: field.metadata.get(USUAL, field.default) for field in fields}
+        return cls({name: x for name, x in given.items() if name not in others}, defaults)
 
     def raised(self, *only: str) -> dict[str, int]:
         """The sizes above their defaults, as they are typed, with the furthest first."""

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...memory import free_bytes
 from ..messages.errors import Diverged, RunError, first_line
+from ..networks.moments import RewardScale
 from ..parallel.rank_group import RankGroup
 from ..startup.randomness import derive_seed, random_state, seed_everything, set_random_state
 from .folder import ADAPTER, CHECKPOINT, FORMAT, POLICY, RESULT, replacing, require_intact_archive
@@ -35,6 +36,9 @@ class Checkpointer:
 
     def register(self, env: Any, obs: Tensor, info: Tensors, episode: Tensors, parts: Mapping[str, Any]) -> None:
         parts = dict(flattened(parts))
+        scales = {name: part for name, part in parts.items() if isinstance(part, RewardScale)}
+        episode = {**(episode or {}), **{name: scale.returns for name, scale in scales.items() if scale.on}}
+        parts = {name: part for name, part in parts.items() if name not in scales or part.on}
         if not obs.is_meta:  # where no state can be read
             require_loadable(parts)
         for name in dict.fromkeys(unnamed_optimisers(list(parts.values()))):

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import sys
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -122,9 +123,17 @@ def read_json(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     return value
 
 
-def finished_result(folder: Path, total_timesteps: int) -> dict[str, Any] | None:
+def is_final(result: Mapping[str, Any], args: Mapping[str, Any]) -> bool:
+    """Whether a run with these flags would end where that result did."""
+    if result.get("stopped_by") == "max_minutes" and (args.get("max_minutes") or math.inf) <= result["max_minutes"]:
+        return True
+    at_plateau = result.get("stopped_by") == "plateau" and args.get("stop_at_plateau")
+    return bool(at_plateau or result["env_steps"] >= args["total_timesteps"])
+
+
+def finished_result(folder: Path, args: Mapping[str, Any]) -> dict[str, Any] | None:
     result = read_json(folder / RESULT, ("env_steps",)) if (folder / RESULT).exists() else None
-    if result and result["env_steps"] >= total_timesteps:
+    if result and is_final(result, args):
         return result
     if result and not (folder / CHECKPOINT).exists():
         raise RunError(f"The run in {folder} has no {CHECKPOINT}, so it cannot be extended.")

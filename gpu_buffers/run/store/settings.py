@@ -24,7 +24,7 @@ from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
     "device execution precision run_dir preset checkpoint_seconds allow_changed_code progress keep_checkpoints "
-    "log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
+    "verdict log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
 )
 
 
@@ -112,8 +112,11 @@ def require_same_run(folder: Path, old: dict[str, Any], new: dict[str, Any], sou
 
     # A flag that only one version of an edited script has cannot be compared.
     shared = (old["args"].keys() & new["args"].keys()) - free_flags(new) - {"env_kwargs"}
+    shared.discard("max_minutes")
+    if old["args"].get("stop_at_plateau") and not new["args"]["stop_at_plateau"]:  # a budget takes the cap's place
+        shared -= {"stop_at_plateau", "total_timesteps"}
     if new["args"]["total_timesteps"] >= old["args"]["total_timesteps"]:
-        shared.remove("total_timesteps")
+        shared.discard("total_timesteps")
     # Replay may be widened, as the remedy for an overflow.
     shared -= {name for name in upgrade.stored_role(new, Role.HALF_STORAGE) if not new["args"].get(name)}
     pairs = {spell(name): (old["args"][name], new["args"][name]) for name in sorted(shared)}

@@ -1,10 +1,11 @@
 """All that is known of versions 0.1 and 0.2: what their run folders mean, and what copies of their scripts expect."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,12 @@ SAME_FOR_CRITICS = {"privileged_keys": None}
 OF_THE_SPACE = ("low", "high", "centre", "reach", "padding", "start", "one_hot")
 # What version 0.1 did, where it had no flag.
 WITHOUT_THE_FLAG = {"signalling": 0.0, "geometry": False, "n_step": 1}
+# And what both did.
+SINCE_0_3 = {
+    **dict.fromkeys(["norm_obs", "norm_reward", "norm_layers", "norm_state", "near_mean", "stop_at_plateau"], False),
+    **dict.fromkeys(["logit_penalty", "reward_offset"], 0.0),
+}
+VARIANCE_FLOOR = 1e-8
 # A copy of a 0.2 script has no `flag` types, and its config.json no `roles`. These names had them.
 ROLES_BY_NAME = {
     Role.DISCOUNT: ["gamma"],
@@ -106,13 +113,23 @@ def is_of_0_1(config: Config) -> bool:
 
 
 def flags_as_trained(config: Config, script: Any) -> dict[str, Any]:
-    """The values that a 0.1 run had in effect, for flags that today's `Args` has gained since."""
-    unchanged = {name: x for name, x in WITHOUT_THE_FLAG.items() if config["args"].get(name, x) == x}
-    return {name: x for name, x in unchanged.items() if hasattr(script, name)}
+    """The values that an earlier release's run had in effect, for flags that today's `Args` has gained since."""
+    stored, names = config["args"], {field.name for field in dataclasses.fields(script)}
+    off = {name: x for name, x in WITHOUT_THE_FLAG.items() if is_of_0_1(config) and stored.get(name, x) == x}
+    always = {"norm_obs": True, "norm_reward": True} if "bonus_gamma" in stored else {}  # in ppo_explore_gpu
+    off |= {name: x for name, x in (SINCE_0_3 | always).items() if name not in stored}
+    return {name: x for name, x in off.items() if name in names}
 
 
-def flags_to_resume(run: Path, args: Any) -> dict[str, Any]:
-    return flags_as_trained(read_config(run), args)
+def flags_to_resume(run: Path, args: Any, free: Collection[str]) -> dict[str, Any]:
+    """A run that began in an earlier release goes on with its own values, wherever today's defaults would apply."""
+    if not (run / CONFIG).exists() or ("roles" in (config := read_config(run)) and not config.get("upgraded")):
+        return {}
+    defaults = {field.name: field.default for field in dataclasses.fields(args) if field.name not in free}
+    defaults = {name: x for name, x in defaults.items() if x is not None or name in SINCE_0_3}
+    unset = [name for name, default in defaults.items() if getattr(args, name) == default]
+    kept = {name: config["args"][name] for name in unset if name in config["args"]}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in kept.items()} | flags_as_trained(config, args)
 
 
 def not_stored(run: Path) -> set[str]:
@@ -126,8 +143,10 @@ def not_stored(run: Path) -> set[str]:
 
 def migrated(saved: Any, part: Any) -> Any:
     """A part's saved state under the keys that the part has today."""
-    if not isinstance(part, nn.Module) or saved.keys() <= (own := part.state_dict().keys()):
+    if not isinstance(part, nn.Module) or saved.keys() == (own := part.state_dict().keys()):
         return saved
+    floors = [key for key in own - saved.keys() if key.rpartition(".")[2] == "floor"]
+    saved = {**saved, **{key: torch.full_like(part.get_buffer(key), VARIANCE_FLOOR) for key in floors}}
     renamed = {key if key in own else key.removeprefix("distribution."): value for key, value in saved.items()}
     return {key: value for key, value in renamed.items() if key in own or key not in OF_THE_SPACE}
 
@@ -178,7 +197,8 @@ def supplied_kwargs(config: Config) -> set[str]:
 
 
 def keep_version(config: dict[str, Any], old: Config) -> None:
-    """A 0.1 run that goes on stays one of its time."""
+    """A run that goes on stays one of its time."""
+    config |= {"upgraded": True} if "roles" not in old or old.get("upgraded") else {}
     if is_of_0_1(old):
         del config["privileged"]
     for name in supplied_kwargs(old):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, closed_over, set_up, train
+from support import ROOT, closed_over, set_up, set_up_unscaled, train
 from torch import nn
 
 import gpu_envs
@@ -31,7 +31,7 @@ def transition(terminated):
 
 @pytest.mark.parametrize("module", [td3, sac])
 def test_stacked_critics_have_the_values_and_gradients_of_separate_ones(module):
-    stacked, x = module.stacked_critics(2, 3, 5, 1), torch.randn(7, 3)
+    stacked, x = module.stacked_critics(2, 3, 1, module.Args(hidden_size=5, norm_layers=False)), torch.randn(7, 3)
     values = stacked(x.T.expand(2, -1, -1)).squeeze(1)
     gradients = torch.autograd.grad(values.square().sum(), list(stacked.parameters()))
     for critic in range(2):
@@ -46,7 +46,7 @@ def test_stacked_critics_have_the_values_and_gradients_of_separate_ones(module):
 
 @pytest.mark.parametrize(("terminated", "target"), [(False, 1 + 0.5 * 6), (True, 1)])
 def test_td3_losses_and_delayed_targets_by_hand(terminated, target):
-    found = set_up("td3_gpu", "--learning-rate 0 --tau 0.25")
+    found = set_up_unscaled("td3_gpu", "--learning-rate 0 --tau 0.25")
     always(found["critics"], 3.0, 2.0)
     always(found["target_critics"], 11.0, 6.0)
     with mock.patch.object(found["replay"], "sample_n_step", return_value=transition(terminated)):
@@ -54,6 +54,18 @@ def test_td3_losses_and_delayed_targets_by_hand(terminated, target):
         assert found["target_critics"][-1].bias.flatten().tolist() == [11, 6]
         assert found["update_actor"]()["losses/actor_loss"] == -3  # the first critic's, and not the least
     assert found["target_critics"][-1].bias.flatten().tolist() == [9, 5]
+
+
+def test_td3_by_default_scales_rewards_normalises_layers_and_penalises_large_outputs():
+    found = set_up("td3_gpu", "--learning-rate 0 --logit-penalty 0.5")
+    hidden = found["critics"][:1](torch.randn(2, 4, 9))
+    torch.testing.assert_close(found["critics"][1](hidden), found["critics"][1](1000 * hidden), atol=1e-3, rtol=0)
+    always(found["critics"], 3.0, 2.0)
+    always(found["policy"].actor, 4.0)
+    found["reward_scale"].variance.fill_(1 / 25)
+    with mock.patch.object(found["replay"], "sample_n_step", return_value=transition(terminated=True)):
+        assert found["update_critics"]()["losses/qf_loss"].tolist() == pytest.approx([(3 - 5) ** 2, (2 - 5) ** 2])
+        assert found["update_actor"]()["losses/actor_loss"] == -3 + 0.5 * 4**2
 
 
 def test_noise_is_clipped_and_differs_everywhere():
@@ -93,7 +105,7 @@ def test_squashed_log_probabilities_match_torchs_and_survive_saturation():
 
 @pytest.mark.parametrize(("flags", "alpha_moves"), [("", -1), ("--no-autotune", 0)])
 def test_sac_losses_and_temperature_by_hand(flags, alpha_moves):
-    found = set_up("sac_gpu", f"--alpha 2 --gamma 0.5 {flags}")
+    found = set_up_unscaled("sac_gpu", f"--alpha 2 --gamma 0.5 {flags}")
     always(found["policy"].actor, 0.0, 0.0)
     always(found["critics"], 3.0, 2.0)
     always(found["target_critics"], 11.0, 6.0)
@@ -110,7 +122,7 @@ def test_sac_losses_and_temperature_by_hand(flags, alpha_moves):
 
 def fixed_sac(flags):
     """Its critics say 0. With no noise, its target critics' soft value is 6 plus twice that entropy."""
-    found = set_up("sac_gpu", f"--alpha 2 --gamma 0.5 --learning-rate 0 {flags}")
+    found = set_up_unscaled("sac_gpu", f"--alpha 2 --gamma 0.5 --learning-rate 0 {flags}")
     actions = found["policy"].actions.size
     always(found["policy"].actor, *[0.0] * 2 * actions)
     always(found["critics"], 0.0, 0.0)
@@ -153,7 +165,7 @@ def test_sac_hindsight_targets_by_hand(share):
 
 @pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
 def test_actions_span_their_bounds_and_differ_by_environment(script):
-    found = set_up(script, f"--env-id {SLIDER} --num-envs 50")
+    found = set_up_unscaled(script, f"--env-id {SLIDER} --num-envs 50")
     assert found["policy"].to_env(torch.tensor([[-1.0], [0.0], [1.0]])).flatten().tolist() == [-1, 1, 3]
     for random in (True, False):
         found["obs"].zero_()

@@ -46,5 +46,5 @@ def test_a_goal_that_was_rounded_across_the_edge_is_no_disagreement():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_td3_reaches_every_mark(seed, without_export):
-    flags = f"--env-id {FILE}:Slider --her --num-envs 8 --total-timesteps 12000 --seed {seed}"
+    flags = f"--env-id {FILE}:Slider --preset short --her --num-envs 8 --total-timesteps 12000 --seed {seed}"
     assert train("td3_gpu", flags, quick=False)["eval_return"] == 2

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import closed_over, read_json, set_up, train
+from support import closed_over, set_up, train
 
 import gpu_envs
 from gpu_algos.mbpo_gpu import Args, Ensemble, model_loss, outcome_of
@@ -51,7 +51,5 @@ def test_privileged_readings_reach_the_ensemble_and_the_critics_but_not_the_acto
 
 @pytest.mark.slow
 def test_it_learns_from_few_real_steps(without_export):
-    result = train("mbpo_gpu", "--run-dir run", quick=False)
-    assert (
-        result["eval_return"] > -250 and result["env_steps"] == read_json("run/config.json")["args"]["total_timesteps"]
-    )
+    result = train("mbpo_gpu", "--preset short", quick=False)
+    assert result["eval_return"] > -250 and result["env_steps"] == 1200

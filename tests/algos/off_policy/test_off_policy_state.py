@@ -25,7 +25,10 @@ def saved_state(folder):
 def test_critics_see_the_state_and_bootstrap_from_the_final_one(script):
     """At γ = 0.5 a full tank is worth 2 and an empty one 1. Any successor but the final state gives a mean of 1."""
     flags = those_it_has(script, "--tau 0.3 --alpha 1e-4 --no-autotune --learning-rate 0.01 --batch-size 64")
-    train(script, f"{tank(script)} --gamma 0.5 {flags} --total-timesteps 1000 --log-interval 200 --run-dir run")
+    train(
+        script,
+        f"{tank(script)} --gamma 0.5 {flags} --total-timesteps 1000 --log-interval 200 --no-norm-reward --run-dir run",
+    )
     last = rows("run")[-1]
     assert last["losses/qf_values"] == pytest.approx(1.5, abs=0.1)
     assert 1 - last["losses/qf_loss"] / 0.25 > 0.9  # the explained variance

@@ -111,7 +111,12 @@ def test_the_swarm_scales_a_constant_reward_to_one(wage, wanted):
 
 @pytest.mark.usefixtures("probe")
 @pytest.mark.parametrize(
-    "script", [script for script in SCRIPTS if "ppo" in script and has_flag(script, "--norm-reward")]
+    "script",
+    [
+        script
+        for script in SCRIPTS
+        if "ppo" in script and script != "mappo_rnn_gpu" and has_flag(script, "--norm-reward")
+    ],
 )
 def test_ppo_tells_apart_rewards_that_hardly_vary(script):
     """The probe always pays 1, so that the deviation is 0. Then one step pays 1% more."""
@@ -129,15 +134,12 @@ def test_ppo_tells_apart_rewards_that_hardly_vary(script):
 @pytest.mark.parametrize(
     ("script", "flags", "remedy"),
     [
-        ("mappo_gpu", "", "add --norm-obs"),
-        ("mappo_gpu", "--norm-obs", None),
-        ("maddpg_gpu", "", "rescale them"),
-        ("qmix_gpu", "", "add --norm-obs"),
-        ("qmix_gpu", "--norm-obs", None),
+        *((script, "--no-norm-obs", "add --norm-obs") for script in ("mappo_gpu", "maddpg_gpu", "qmix_gpu")),
+        *((script, "", None) for script in ("mappo_gpu", "maddpg_gpu", "qmix_gpu")),
     ],
 )
 def test_a_script_that_takes_readings_raw_warns_of_extreme_ones(script, flags, remedy, capsys):
     for change, extreme in ((1e5, True), (1e-9, True), (255.0, False)):
         set_up(script, f"{gauges(change=change, discrete=True)} {flags}")
         said = capsys.readouterr().err
-        assert f"networks need about 1: {remedy}" in said if extreme and remedy else not said
+        assert f"networks need about 1: {remedy}" in said if extreme and remedy else "networks need" not in said

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import closed_over, set_up, train
+from support import closed_over, set_up_unscaled, train
 
 from gpu_algos import dqn_gpu as dqn
 from gpu_algos import pqn_gpu as pqn
@@ -31,14 +31,14 @@ def transition(**fields):
 
 
 def test_duelling_values_by_hand():
-    assert set_up("dqn_gpu")["policy"].action_values(torch.tensor([[10.0, 1.0, 3.0]])).tolist() == [[9, 11]]
+    assert set_up_unscaled("dqn_gpu")["policy"].action_values(torch.tensor([[10.0, 1.0, 3.0]])).tolist() == [[9, 11]]
 
 
 @pytest.mark.parametrize(
     ("flags", "terminated", "target"), [("", False, 1 + 0.5 * 6), ("--no-double", False, 1 + 0.5 * 10), ("", True, 1)]
 )
 def test_dqn_loss_and_target_update_by_hand(flags, terminated, target):
-    found = set_up("dqn_gpu", f"--no-dueling --learning-rate 0 --tau 0.25 {flags}")
+    found = set_up_unscaled("dqn_gpu", f"--no-dueling --learning-rate 0 --tau 0.25 {flags}")
     always(found["policy"].network, 2.0, 3.0)
     always(found["target_network"], 10.0, 6.0)
     with mock.patch.object(found["replay"], "sample_n_step", return_value=transition(terminated=terminated)):
@@ -47,7 +47,7 @@ def test_dqn_loss_and_target_update_by_hand(flags, terminated, target):
 
 
 def test_dqn_weighs_its_loss_and_hands_back_the_errors():
-    found = set_up("dqn_gpu", "--no-dueling --prioritized")
+    found = set_up_unscaled("dqn_gpu", "--no-dueling --prioritized")
     always(found["policy"].network, 2.0, 3.0)
     always(found["target_network"], 10.0, 6.0)
     replay = found["replay"]
@@ -61,7 +61,9 @@ def test_dqn_weighs_its_loss_and_hands_back_the_errors():
 
 @pytest.mark.parametrize("hold", [1, 10])
 def test_held_random_actions_keep_epsilons_share(hold):
-    found = set_up("dqn_gpu", f"--env-id MountainCar-v0 --num-envs 2000 --buffer-size 1e5 --exploration-hold {hold}")
+    found = set_up_unscaled(
+        "dqn_gpu", f"--env-id MountainCar-v0 --num-envs 2000 --buffer-size 1e5 --exploration-hold {hold}"
+    )
     closed_over(found["collect"].__wrapped__)["epsilon"].fill_(0.3)
     always(found["policy"].network, 0.0, 1.0, 0.0, 0.0)
     for _ in range(50):
@@ -73,7 +75,7 @@ def test_held_random_actions_keep_epsilons_share(hold):
 
 @pytest.mark.parametrize("script", ["dqn_gpu", "sac_discrete_gpu", "td3_gpu", "sac_gpu"])
 def test_replay_holds_raw_observations_and_the_learner_sees_todays_moments(script):
-    found = set_up(script)
+    found = set_up_unscaled(script)
     found["obs"].fill_(10)
     found["collect"]()
     policy, seen = found["policy"], []
@@ -113,7 +115,7 @@ def test_discrete_sac_losses_by_hand():
     entropy = 0.5623
     assert sac.soft_value(log_probs, values, torch.tensor(2.0)).item() == pytest.approx(7 + 2 * entropy, abs=1e-3)
 
-    found = set_up("sac_discrete_gpu", "--alpha 2 --gamma 0.5 --target-entropy-scale 0.9")
+    found = set_up_unscaled("sac_discrete_gpu", "--alpha 2 --gamma 0.5 --target-entropy-scale 0.9")
     always(found["policy"].actor, 0.0, math.log(3))
     always(found["critics"], 1.0, 2.0, 3.0, 0.0)
     always(found["target_critics"], 4.0, 12.0, 6.0, 8.0)

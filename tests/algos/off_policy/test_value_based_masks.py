@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from gymnasium import spaces
-from support import closed_over, set_up, train
+from support import closed_over, set_up_unscaled, train
 
 import gpu_envs
 
@@ -50,7 +50,7 @@ def stored(found, name):
     ("script", "flags"), [("dqn_gpu", "--exploration-hold 1 --n-step 1"), ("pqn_gpu", ""), ("sac_discrete_gpu", "")]
 )
 def test_random_actions_are_uniform_over_the_allowed_ones(script, flags):
-    found = set_up(script, f"{LOCKS} --num-envs 2000 {flags} {'--buffer-size 4000' * (script != 'pqn_gpu')}")
+    found = set_up_unscaled(script, f"{LOCKS} --num-envs 2000 {flags} {'--buffer-size 4000' * (script != 'pqn_gpu')}")
     closed_over(found["collect"].__wrapped__).get("epsilon", torch.zeros(())).fill_(1)
     found["env"].reset()  # without staggering
     found["collect"](), found["collect"]()
@@ -61,7 +61,9 @@ def test_random_actions_are_uniform_over_the_allowed_ones(script, flags):
 @pytest.mark.parametrize("flags", ["--no-dueling", "--no-dueling --no-double"])
 @pytest.mark.parametrize(("dead_end", "best"), [(False, 1), (True, 9)])
 def test_dqn_targets_take_the_best_action_that_the_final_mask_allows(flags, dead_end, best):
-    found = set_up("dqn_gpu", f"{LOCKS} --env-kwargs dead_end={dead_end} --num-envs 1 --gamma 0.5 --n-step 2 {flags}")
+    found = set_up_unscaled(
+        "dqn_gpu", f"{LOCKS} --env-kwargs dead_end={dead_end} --num-envs 1 --gamma 0.5 --n-step 2 {flags}"
+    )
     for network in (found["policy"].network, found["target_network"]):
         always(network, 1.0, 4.0, 9.0)
     found["collect"](), found["collect"]()
@@ -70,14 +72,14 @@ def test_dqn_targets_take_the_best_action_that_the_final_mask_allows(flags, dead
 
 
 def test_a_masked_advantage_changes_no_duelling_value():
-    policy, mask = set_up("dqn_gpu", LOCKS)["policy"], torch.tensor([[True, True, False]])
+    policy, mask = set_up_unscaled("dqn_gpu", LOCKS)["policy"], torch.tensor([[True, True, False]])
     assert policy.action_values(torch.tensor([[10.0, 1, 3, 50]]), mask).tolist() == [[9, 11, -math.inf]]
 
 
 @pytest.mark.parametrize(("dead_end", "best"), [(False, 1), (True, 9)])
 def test_pqn_targets_take_the_best_action_that_the_final_mask_allows(dead_end, best):
     flags = "--num-envs 1 --num-steps 2 --gamma 0.5 --q-lambda 0"
-    found = set_up("pqn_gpu", f"{LOCKS} --env-kwargs dead_end={dead_end} {flags}")
+    found = set_up_unscaled("pqn_gpu", f"{LOCKS} --env-kwargs dead_end={dead_end} {flags}")
     always(found["policy"].network, 1.0, 4.0, 9.0)
     found["env"].reset()  # without staggering
     found["collect"](), found["collect"](), found["prepare"]()
@@ -85,7 +87,7 @@ def test_pqn_targets_take_the_best_action_that_the_final_mask_allows(dead_end, b
 
 
 def test_discrete_sac_counts_values_and_entropy_of_allowed_actions_only():
-    found = set_up("sac_discrete_gpu", f"{LOCKS} --alpha 2 --gamma 0.5 --target-entropy-scale 0.9")
+    found = set_up_unscaled("sac_discrete_gpu", f"{LOCKS} --alpha 2 --gamma 0.5 --target-entropy-scale 0.9")
     always(found["policy"].actor, 0.0, 0.0, 0.0)
     always(found["critics"], *[50.0, 3.0, 3.0] * 2)
     always(found["target_critics"], *[2.0, 4.0, 90.0] * 2)

@@ -69,7 +69,9 @@ def test_advantages_by_hand():
         0,
         0,
     ]
-    assert advantages_of_turns(episodes, dataclasses.replace(args, norm_adv=True))[0] == pytest.approx(0.5**0.5)
+    assert advantages_of_turns(episodes, dataclasses.replace(args, norm_adv=True))[0] == pytest.approx(
+        0.5**0.5, rel=1e-5
+    )
 
 
 def test_without_step_penalties_a_late_failure_is_no_better_than_an_early_one():

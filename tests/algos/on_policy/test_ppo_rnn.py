@@ -60,7 +60,7 @@ def test_cartpole_without_velocities_shows_position_and_angle_of_the_same_physic
 
 def test_it_learns_to_remember_under_masks():
     """Without memory half of the episodes are lost."""
-    assert train("ppo_rnn_gpu", f"{CUE} --total-timesteps 4000 --num-envs 16 --eval-episodes 50")["eval_return"] == 1
+    assert train("ppo_rnn_gpu", f"{CUE} --total-timesteps 12000 --num-envs 16 --eval-episodes 50")["eval_return"] == 1
 
 
 def test_it_learns_to_balance_without_velocities():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import closed_over, rows, set_up, stop_at, train
+from support import closed_over, rows, set_up_unscaled, stop_at, train
 from torch import nn
 
 from gpu_algos.parts import BONUSES, Inputs, as_vector
@@ -153,7 +153,9 @@ def test_a_new_state_pays_more_than_a_visited_one(name):
 def test_it_changes_the_actors_gradient(name, task):
     def moved(coefficient):
         env = task.replace("-v1", "-v1 --env-kwargs max_episode_steps=7")
-        parts = set_up("ppo_explore_gpu", f"--env-id {env} --num-steps 16 --bonus {name} --bonus-coef {coefficient}")
+        parts = set_up_unscaled(
+            "ppo_explore_gpu", f"--env-id {env} --num-steps 16 --bonus {name} --bonus-coef {coefficient}"
+        )
         for step in ["collect"] * 16 + ["prepare", "update"]:
             parts[step]()
         return parts["policy"].actor.state_dict()
@@ -174,7 +176,7 @@ def test_a_bonus_that_reads_actions_takes_every_kind(name, actions):
 @pytest.mark.parametrize(("name", "afresh"), [("rnd", True), ("e3b", False)])
 def test_sac_judges_a_drawn_batch_afresh_unless_the_bonus_belongs_to_its_episode(name, afresh, monkeypatch):
     monkeypatch.setattr(BONUSES["rnd"], "novelty", lambda self, obs, action, next_obs: torch.full((len(obs),), 6.0))
-    parts = set_up("sac_gpu", f"--bonus {name} --bonus-coef 0.5 --gamma 0")
+    parts = set_up_unscaled("sac_gpu", f"--bonus {name} --bonus-coef 0.5 --gamma 0")
     parts["collect"]()
     batch = parts["replay"].sample(16) | {"reward": torch.ones(16), "bonus": torch.full((16,), 10.0)}
     monkeypatch.setattr(parts["replay"], "sample", lambda size: batch)

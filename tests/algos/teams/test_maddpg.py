@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import set_up, train
+from support import set_up_unscaled, train
 from torch import nn
 
 import gpu_envs
@@ -75,7 +75,7 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
     actions = "--env-kwargs continuous_actions=False" if kind == "discrete" else f"--squash {kind}"
     settings = "--batch-size 13 --hidden-size 7 --gamma 0.9 --tau 0.25 --learning-rate 0.01 --logit-penalty 0.1"
     settings += " --max-grad-norm 0.5 --exploration-noise 1 --norm-obs False"
-    parts = set_up("maddpg_gpu", f"--env-id {env} {actions} {settings}")
+    parts = set_up_unscaled("maddpg_gpu", f"--env-id {env} {actions} {settings}")
     agents = parts["env"].agents
     for _ in range(30):
         parts["collect"]()
@@ -143,7 +143,7 @@ def test_an_update_equals_a_plain_loop_over_agents(env, kind):
 
 
 def test_replay_gets_the_successor_from_before_the_reset():
-    parts = set_up("maddpg_gpu", "--env-kwargs max_cycles=2")
+    parts = set_up_unscaled("maddpg_gpu", "--env-kwargs max_cycles=2")
     for _ in range(40):  # the ring wraps
         parts["collect"]()
     batch = parts["replay"].sample(500)
@@ -201,7 +201,7 @@ def test_the_listener_learns_discrete_words():
 def test_only_discrete_talkers_get_the_bonus_and_standardised_inputs_unasked():
     talkers, discrete = "--env-id simple_speaker_listener", "--env-kwargs continuous_actions=False"
     for flags, weight in [(f"{talkers} {discrete}", 1), (talkers, 0), (discrete, 0), (f"{discrete} --signalling 2", 2)]:
-        policy = set_up("maddpg_gpu", flags)["policy"]
+        policy = set_up_unscaled("maddpg_gpu", flags)["policy"]
         assert (policy.signalling, bool(policy.obs_moments)) == (weight, bool(weight))
     with pytest.raises(RunError, match="--signalling is for discrete actions"):
         train("maddpg_gpu", f"{talkers} --signalling 1")

@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, assert_remembers_as_a_gru, closed_over, set_up, train
+from support import ROOT, assert_remembers_as_a_gru, closed_over, set_up_unscaled, train
 from torch import nn
 
 import gpu_envs
@@ -38,7 +38,7 @@ def test_the_memory_is_torchs_gated_recurrent_unit():
 
 @pytest.mark.parametrize("env", [RELAY, "--env-id simple_speaker_listener --env-kwargs max_cycles=3"])
 def test_an_update_equals_a_plain_loop_over_steps(env):
-    parts = set_up(
+    parts = set_up_unscaled(
         "qmix_gpu", f"{env} --gamma 0.9 --sequence-length 5 --learning-starts 48 --max-grad-norm 0 --batch-size 6"
     )
     closed_over(parts["collect"].__wrapped__)["epsilon"].fill_(0.5)
@@ -82,7 +82,7 @@ def test_lambda_returns_by_hand():
 @pytest.mark.parametrize("norm", ["", "--norm-obs"])
 def test_whole_episodes_replay_what_the_agents_saw_with_their_last_actions(norm):
     flags = "--env-id simple_speaker_listener --env-kwargs max_cycles=4 --whole-episodes --last-action"
-    parts = set_up("qmix_gpu", f"{flags} {norm} --learning-starts 64 --gamma 0 --reward-scale 3")
+    parts = set_up_unscaled("qmix_gpu", f"{flags} {norm} --learning-starts 64 --gamma 0 --reward-scale 3")
     closed_over(parts["collect"].__wrapped__)["epsilon"].fill_(0.5)
     for _ in range(14):
         parts["collect"]()
@@ -111,7 +111,7 @@ def test_agents_that_see_the_same_differ_only_with_ids(ids):
 
 
 def test_both_target_networks_follow():
-    parts = set_up("qmix_gpu", "--learning-rate 0 --tau 0.25")
+    parts = set_up_unscaled("qmix_gpu", "--learning-rate 0 --tau 0.25")
     for _ in range(4):
         parts["collect"]()
     for name in ("target_policy", "target_mixer"):
@@ -149,3 +149,10 @@ def test_refusals():
             train("qmix_gpu", flags)
     with pytest.raises(RunError, match="at least 32"):
         train("qmix_gpu", "--learning-starts 8")
+
+
+def test_a_mixer_that_has_learned_nothing_gives_the_mean_of_positive_values():
+    mixer = qmix.Mixer(agents=3, state_size=4, hidden=8, near_mean=True)
+    for weights in mixer.hypernetwork[2].parameters():
+        weights.data.zero_()
+    assert mixer(torch.tensor([1.0, 2, 6]), torch.randn(4)).item() == pytest.approx(3)

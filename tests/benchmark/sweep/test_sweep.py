@@ -357,6 +357,7 @@ def test_a_run_that_is_slow_to_stop_is_killed_in_time_to_be_requeued(monkeypatch
     [
         pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in ("published", "robots")))  # need JAX
         for path in sorted((ROOT / "benchmark" / "sweeps").glob("*.toml"))
+        if path.stem != "suite"
     ],
 )
 def test_the_recorded_runs_are_those_of_the_shipped_files(file):
@@ -370,8 +371,17 @@ def test_the_recorded_runs_are_those_of_the_shipped_files(file):
             now["augment"] = now["augmentation"] != "shift"
         if now["env_id"] == "simple_spread":  # what these defaults come to there
             now |= {n: x for n, x in {"agent_ids": False, "buffer_in_half": True}.items() if now.get(n, x) is None}
-        for name in then.keys() - plan.INCIDENTAL - ({"num_seeds"} if "member" in run["config"] else set()):
+        for name in (
+            then.keys() - plan.INCIDENTAL - {"preset"} - ({"num_seeds"} if "member" in run["config"] else set())
+        ):
             assert json.loads(json.dumps(now[name])) == then[name], f"{name} has changed: record {file.name} again"
+
+
+@pytest.mark.slow
+def test_the_suite_gives_each_script_only_its_task():
+    jobs = plan.make_plan(ROOT / "benchmark" / "sweeps" / "suite.toml", Path("out")).jobs
+    assert len(jobs) == 19 * 3 * 3
+    assert {flag.split("=")[0] for job in jobs for flag in job.flags} == {"--env-id", "--progress"}
 
 
 @pytest.mark.slow

@@ -67,7 +67,8 @@ def test_a_single_copy_is_refused_before_training_if_evaluations_would_disturb_i
 
 @pytest.mark.parametrize("copies", [1, 3])
 def test_the_checks_build_no_copies_of_their_own(copies, world, without_export):
-    train("ppo_gpu", f"--env-id {FILE}:Counted --num-envs {copies} --num-minibatches 1 --total-timesteps 15")
+    flags = "--preset short --num-minibatches 1 --total-timesteps 15"
+    train("ppo_gpu", f"--env-id {FILE}:Counted --num-envs {copies} {flags}")
     assert world["made"] == copies + 4
 
 

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 import gpu_envs
 from gpu_benchmark import cli
 from gpu_buffers import memory as buffer_memory
-from gpu_buffers.run import Run, RunArgs, RunError
+from gpu_buffers.run import Run, RunArgs, RunError, parse_args
 from gpu_buffers.run.startup import sizes
 from gpu_buffers.run.startup.flag import spell
 from gpu_buffers.run.startup.parsing import with_integers
@@ -188,7 +188,16 @@ def test_layers_count_together_and_only_those_that_a_flag_has_widened(monkeypatc
     monkeypatch.setattr(sizes, "free_bytes", lambda device: 20e6)
     hooks = nn.modules.module._global_parameter_registration_hooks
     before = set(hooks)
-    check = sizes.SizeCheck(roles_of(module_of("ppo_gpu").Args(hidden_size=1000)), CPU, "fp32", 1)
+    check = sizes.SizeCheck(
+        roles_of(
+            parse_args(
+                module_of("ppo_gpu").Args, module_of("ppo_gpu").PRESETS, ["--preset=short", "--hidden-size=1000"]
+            )
+        ),
+        CPU,
+        "fp32",
+        1,
+    )
     kept = [nn.Linear(2048, 2048), nn.LazyLinear(1000), nn.Linear(1000, 1000)]
     with pytest.raises(RunError, match=r"1,000 × 1,000 weights needs at least .* Lower --hidden-size 1_000\.$"):
         kept.append(nn.Linear(1000, 1000))
@@ -234,8 +243,8 @@ def test_environments_keep_to_a_containers_limit_as_buffers_do(line, file, monke
 
 
 def test_a_failed_allocation_names_the_flags_above_their_defaults_and_other_errors_pass():
-    args = module_of("td3_gpu").Args(batch_size=256, hidden_size=4096, total_timesteps=10**9, env_kwargs={"N": 3})
-    message = r"test_sizes.py:\d+, which asked for 2.50 GiB more. Lower --hidden-size 4_096 or --batch-size 256\.$"
+    args = module_of("td3_gpu").Args(batch_size=512, hidden_size=4096, total_timesteps=10**9, env_kwargs={"N": 3})
+    message = r"test_sizes.py:\d+, which asked for 2.50 GiB more. Lower --hidden-size 4_096 or --batch-size 512\.$"
     with pytest.raises(RunError, match=message), explaining_sizes(Sizes.of(args)):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0 has")
     with pytest.raises(RuntimeError, match="must match"), explaining_sizes(Sizes.of(args)):

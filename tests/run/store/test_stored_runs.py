@@ -99,10 +99,16 @@ def test_it_is_reported_and_its_policy_is_rebuilt_as_it_was(name, capsys):
 def test_it_goes_on_with_todays_script_and_keeps_its_own(name, without_export, capsys):
     today, held = unpack(name), Path("run/script.py").read_bytes()
     for times in (2, 3):
-        go_on(today, times, "--execution auto")
+        go_on(today, times, "--execution auto" * (not name.endswith(LANGUAGE)))
         assert f"from step {160 * (times - 1)}" in capsys.readouterr().err
     assert [path.read_bytes() for path in Path("run").glob("script.*.py")] == [held]
     assert read_json("run/config.json")["resolved"]["execution"] == "eager"
+
+
+@pytest.mark.parametrize(("name", "scaled"), [("format1_ppo_explore_gpu", True), ("format1_sac_gpu", False)])
+def test_rewards_stay_as_they_were_in_a_script_that_had_no_flag_for_them(name, scaled, without_export):
+    go_on(unpack(name), 2)
+    assert read_json("run/config.json")["args"]["norm_reward"] is scaled
 
 
 @pytest.mark.parametrize("name", OF_0_2)
@@ -113,6 +119,13 @@ def test_an_unchanged_copy_of_a_0_2_script_trains_and_resumes_its_folder(name, w
     assert (result["env_steps"], result["updates"]) == (160, before["updates"])
     go_on(held, 2)
     assert "from step 160" in capsys.readouterr().err
+    go_on(held, 3)
+
+
+def test_a_script_without_a_stream_refuses_an_offset():
+    unpack("0_2_ppo_gpu")
+    with pytest.raises(RunError, match="would ignore --reward-offset"):
+        (held := held_script()).main(stored_args(held, "--run-dir new --reward-offset 5"))
 
 
 def test_a_0_2_copy_discounts_chunks_as_the_release_did_and_leaves_the_callers_args(without_export, capsys):

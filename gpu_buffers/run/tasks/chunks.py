@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .messages.errors import notify
-from .startup.flag import Role, Roles
+from ..messages.errors import notify
+from ..startup.flag import Role, Roles
 
 
 class ChunkDiscount:

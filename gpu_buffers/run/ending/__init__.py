@@ -1,0 +1,1 @@
+"""When a run ends, and what its scores then say."""

@@ -1,0 +1,115 @@
+"""A run's evaluations: of the policy, and at the end of the baselines for its verdict."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gpu_envs.evaluation.episodes import evaluation_mode
+from gpu_envs.player import Player
+
+from .ending.verdict import Evidence, Score, verdict_of
+from .logs.metrics import mean_of
+from .messages.errors import notify
+from .networks.distributions import sampling
+from .parallel.members import Members
+from .startup.randomness import keeping_random_state
+from .stream import Stream
+from .tasks.random_play import RandomPolicy
+from .tasks.rules import ASSUMED_LENGTH
+
+if TYPE_CHECKING:
+    from .run import Run
+
+MOST_BASELINE_EPISODES = 100
+EXPORT_SECONDS = 4
+
+
+class Scorer:
+    """Calling it evaluates the policy, or each member of a population."""
+
+    def __init__(
+        self, stream: Stream, policy: Any, members: Members | None, episodes: int, accelerate: Callable[..., Any]
+    ) -> None:
+        self.stream, self.policy, self.members, self.episodes = stream, policy, members, episodes
+        self.player = policy.member(0) if members else policy
+        self.play = stream._evaluator(self.player, episodes, accelerate)
+
+    def __call__(self) -> Any:
+        return self.each_member(self.members) if self.members else self.play()
+
+    def each_member(self, members: Members) -> Iterator[Any]:
+        for number in range(len(members.names)):
+            self.player.load_state_dict(self.policy.member(number).state_dict())
+            yield self.play()
+
+    @property
+    def can_judge(self) -> bool:
+        """The mean over opposing teams says nothing of whether either has learned."""
+        agents = self.stream.env.agents
+        return not (agents and len(set(agents.teams)) > 1)
+
+    def baselines(self) -> tuple[Score, Score | None]:
+        """A random policy's score, and that of sampled actions if the policy has a distribution."""
+        episodes = min(self.episodes, MOST_BASELINE_EPISODES)
+        random = Score.of(self.stream._play(RandomPolicy(self.stream.env), episodes))
+        with sampling() as has_drawn:
+            return random, Score.of(self.stream._play(self.player, episodes)) if self.try_one(has_drawn) else None
+
+    @torch.no_grad()
+    def try_one(self, has_drawn: list[bool]) -> bool:
+        """Whether an action of the policy's is drawn."""
+        now = self.stream.now()
+        device = next(self.player.parameters(), now["obs"]).device
+        with evaluation_mode(self.player):
+            Player(self.player)(now["obs"][:2].to(device), {name: x[:2].to(device) for name, x in now.items()})
+        return bool(has_drawn) and not self.members
+
+
+def evaluate_now(run: "Run", given: Callable[[], Any] | None) -> list[dict[str, float]]:
+    """One summary, or one for each member. None at all if a signal has stopped it."""
+    if not (evaluate := given or run._scorer):
+        raise TypeError("Give restore() a Stream, or give end_iteration() and finish() a function that evaluates.")
+    run._pending.read()  # if training has diverged, name the cause rather than a bad score
+    evaluations = 1 + run._args.total_timesteps // (run._args.eval_interval or math.inf)
+    steps = evaluations * (run._env.max_episode_steps or 0)
+    began = time.monotonic()
+    with run._clock.charging("aside"), keeping_random_state(run.device), run._accelerator.evaluation(steps):
+        played = run._signals.unless_stopped(lambda: list(evaluate() if run._members else [evaluate()]))
+    if played is None:
+        notify(f"The evaluation at step {run.step:,} was given up, to stop in time.")
+        return []
+    run._played, run._evaluation_seconds = played, time.monotonic() - began
+    scores = [each.summary() for each in played]
+    run._pending.add({f"eval/{name}": value for name, value in mean_of(scores).items()}, run.step, logged=False)
+    run._pending.read()
+    with run._clock.charging("aside"), keeping_random_state(run.device):
+        run._kept.note(run._checkpointer.parts["policy"], run._checkpointer.header(run.step), scores)
+    run._observer.evaluated(scores)
+    return scores
+
+
+def is_out_of_time(run: "Run") -> bool:
+    """What is left must cover the export, and three evaluations: of the policy and of its two baselines."""
+    steps = run._args.eval_episodes * (run._env.max_episode_steps or ASSUMED_LENGTH)
+    each = run._evaluation_seconds or steps * run._clock.training() / run.step
+    limit = 60 * run._args.max_minutes
+    return run._clock.wall() + min(EXPORT_SECONDS + 3 * each, limit / 2) >= limit
+
+
+def ending_of(run: "Run") -> dict[str, Any]:
+    """Why the run has stopped, and its verdict."""
+    cause = run._budget.stopped_by(run.step) or "total_timesteps"
+    ending = {"stopped_by": cause} | ({"max_minutes": run._args.max_minutes} if cause == "max_minutes" else {})
+    if not (run._args.verdict and run._scorer and run._scorer.can_judge):
+        return ending
+    with run._clock.charging("aside"), keeping_random_state(run.device):
+        if not (baselines := run._signals.unless_stopped(run._scorer.baselines)):
+            return ending
+    final = Score(*map(statistics.fmean, zip(*map(Score.of, run._played), strict=True)))
+    best = final.mean if run._members else run._kept.best[run.folder]
+    evidence = Evidence(final, *baselines, best, run._budget.curve, run.step, cause)
+    return ending | verdict_of(evidence, run.folder)

@@ -1,0 +1,1 @@
+"""What a run learns of its task from random play, and the defaults that follow from it."""

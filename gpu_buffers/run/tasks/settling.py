@@ -1,0 +1,54 @@
+"""Give a value to each flag that was left to the task: that of the stored run, or else that of its rule."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from ..messages.redaction import scrubbed
+from ..startup.flag import Role, Roles, open_flags, spell
+from ..stopping.simulator_faults import close_or_warn
+from .random_play import FEWEST_STEPS, examine
+
+COPIES = 8
+# Of a budget that the user has set.
+SHARE_FOR_RANDOM_PLAY = 0.1
+
+
+def settled(roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int], Any]) -> dict[str, Any]:
+    """`stored` are the flags in the run folder. `make(count)` gives new copies of the environment."""
+    args, rules = roles.args, open_flags(roles.args)
+    wanted = [*rules, *["reward_offset"] * (args.reward_offset is None)]
+    values = {name: stored[name] for name in wanted if stored and stored.get(name) is not None}
+    if (name := roles.name(Role.DISCOUNT)) in values and stored:  # what is stored is the discount of a whole chunk
+        values[name] = stored["env_kwargs"].get("chunk_gamma", values[name])
+    values |= {"plateau_above": stored.get("plateau_above")} if stored and args.plateau_above is None else {}
+    plateau = bool(stored.get("stop_at_plateau")) if stored and "total_timesteps" in values else True
+    stops = {"stop_at_plateau": "total_timesteps" in rules and plateau} if args.stop_at_plateau is None else {}
+
+    count = min(args.num_envs or math.inf, max(COPIES, args.env_kwargs.get("worker_processes") or 0))
+    steps = SHARE_FOR_RANDOM_PLAY * (args.total_timesteps or math.inf) / count
+    plays = any(
+        name in wanted and name not in values
+        for name in (roles.name(Role.DISCOUNT), "reward_offset", "total_timesteps")
+    )
+    if rules.keys() <= values.keys() and not (plays and steps >= FEWEST_STEPS):
+        return {"reward_offset": args.reward_offset or 0.0} | values | stops
+    env = make(int(count))
+    try:
+        task = examine(env, steps if plays else 0)
+    finally:
+        close_or_warn(env)
+    chosen = {"reward_offset": task.reward_offset} if "reward_offset" in set(wanted) - values.keys() else {}
+    stops = {name: value and not task.opposing_teams for name, value in stops.items()}
+    if task.pays and not stored and args.plateau_above is None and stops.get("stop_at_plateau", args.stop_at_plateau):
+        chosen["plateau_above"] = 0.0
+    order = ["total_timesteps", "num_envs", "eval_episodes", *rules]
+    known = SimpleNamespace(**vars(args) | values | stops)
+    for name in sorted(rules.keys() - values.keys(), key=order.index):
+        setattr(known, name, chosen.setdefault(name, rules[name](task, known)))
+    shown = [f"{spell(name)} {value:_}" for name, value in chosen.items() if value or name != "reward_offset"]
+    shown += ["--stop-at-plateau"] * bool(stops.get("stop_at_plateau"))
+    if shown:
+        print(scrubbed(f"For {args.env_id} ({task}): {' '.join(shown)}"), flush=True)
+    return values | chosen | stops
