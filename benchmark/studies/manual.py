@@ -92,14 +92,17 @@ def describe_class(name: str, kind: type, public: list[Any]) -> list[str]:
 
 
 def describe_types(module: ModuleType) -> list[str]:
-    """Those of its names that have a string below them."""
+    """Those of its names that have a string below them, and the functions in its `__all__`."""
     body = ast.parse(inspect.getsource(module)).body
     lines = (
         f"- `{ast.unparse(node.targets[0])}` {prose(text)}"
         for node, below in itertools.pairwise(body)
         if isinstance(node, ast.Assign) and (text := docstrings.text_of(below))
     )
-    return [prose(module.__doc__), "\n".join(lines)]
+    listed = getattr(module, "__all__", ())
+    functions = (node for node in body if isinstance(node, ast.FunctionDef) and node.name in listed)
+    calls = (f"- `{signature(node.name, node)}` {prose(ast.get_docstring(node))}" for node in functions)
+    return [prose(module.__doc__), "\n".join([*lines, *calls])]
 
 
 def describe(name: str, thing: Any, public: list[Any]) -> list[str]:

@@ -18,14 +18,14 @@ from ..commands.observing import run_under
 from ..commands.scripts import find_script
 from ..speed.workers.timing import seconds_of
 
-PPO = "--ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
+PPO = "--preset short --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
 RUNS = [
     ("ppo_gpu", f"--num-envs 256 --num-steps 32 {PPO}"),
     ("ppo_gpu", f"--num-envs 4 --num-steps 128 {PPO}"),
-    ("maddpg_gpu", ""),
+    ("maddpg_gpu", "--preset short"),
     ("maddpg_gpu", "--preset original"),
     ("maddpg_gpu", "--preset original --env-kwargs N=12 --buffer-size 30000 --learning-starts 1100"),
-    ("dqn_gpu", "--batch-size 256 --hidden-size 256 --no-double --no-dueling --n-step 1"),
+    ("dqn_gpu", "--preset short --batch-size 256 --hidden-size 256 --no-double --no-dueling --n-step 1"),
 ]
 TURNS, SIDE = 40, 256
 

@@ -38,7 +38,7 @@ class Stopwatch(Observer):
         self.save_seconds = seconds_of(self.save)
 
 
-def main(script: str = "maddpg_gpu", flags: str = "") -> None:
+def main(script: str = "maddpg_gpu", flags: str = "--preset short") -> None:
     tune_process()
     with tempfile.TemporaryDirectory() as run:
         argv = [*shlex.split(flags), "--run-dir", run, "--eval-interval", "0", "--checkpoint-seconds", "0"]

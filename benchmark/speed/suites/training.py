@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from gpu_algos import task_presets
+
 from ...commands.scripts import self_contained_scripts
 from .. import peers
 from ..machine import usable_cores
@@ -19,7 +21,7 @@ from .description import (
     targets_for,
 )
 
-# Scripts whose defaults take minutes. A shorter run only gives compiling a larger share.
+# Scripts whose short runs take minutes. A shorter run only gives compiling a larger share.
 SHORTENED = {
     "drqv2_gpu": "--total-timesteps 6000",
     "maddpg_swarm_gpu": "--total-timesteps 32000",
@@ -78,14 +80,18 @@ def cores(plan: Plan) -> Suite:
     return replace(suite, contenders=[ours, theirs], comparisons=comparisons, threads=2)
 
 
+def short_preset(script: str) -> str:
+    return "--preset short" * ("short" in task_presets(script))
+
+
 def defaults(plan: Plan) -> Suite:
-    """Each script as it is shipped, from the start of its process, with every core."""
+    """A short run of each script, from the start of its process, with every core."""
     ours = execution_modes(plan, ".script:whole_run")
     ours = [ours[0], replace(ours[-1], name="GatherRL", arguments=ours[-1].arguments | {"execution": "auto"})]
     cases = [
         Case(
             f"{name} {SHORTENED.get(name, '')}".strip(),
-            {"script": name, "flags": f"--no-progress {SHORTENED.get(name, '')}"},
+            {"script": name, "flags": f"--no-progress {short_preset(name)} {SHORTENED.get(name, '')}"},
         )
         for name in self_contained_scripts()
     ]

@@ -35,11 +35,11 @@ ZOO: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def ours_to_score(algorithm: str, repeats: int, device: str) -> Trial:
-    """The script's defaults. Each repeat is another seed."""
+    """With the settings that are tuned for the task, as theirs are. Each repeat is another seed."""
     seconds, startups = [], []
     for seed in range(1, repeats + 1):
         flags = f"--seed {seed} --device {device} --eval-interval {OUR_STEPS_BETWEEN_SCORES} --eval-episodes {EPISODES}"
-        rows, result = run_script(f"{algorithm}_gpu", flags.split())
+        rows, result = run_script(f"{algorithm}_gpu", ["--preset=short", *flags.split()])
         reached = [row for row in rows if row.get("eval/episodic_return", -1e9) >= TASKS[algorithm][1]]
         if not reached:
             raise RuntimeError(f"seed {seed} never reached {TASKS[algorithm][1]}")
@@ -50,6 +50,7 @@ def ours_to_score(algorithm: str, repeats: int, device: str) -> Trial:
 
 def our_update(algorithm: str, device: str, execution: str) -> Trial:
     flags = (
+        "--preset short "
         f"--batch-size {BATCH_SIZE} --hidden-size {HIDDEN_SIZE} --num-envs {UPDATES} --steps-per-update 1 "
         f"--learning-starts 0 --learning-rate 3e-4 --no-norm-obs {timing_flags(UPDATES, device, execution)}"
     ) + " --no-double --no-dueling --n-step 1" * (algorithm == "dqn")

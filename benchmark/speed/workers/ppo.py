@@ -12,6 +12,7 @@ EPOCHS, MINIBATCHES, LEARNING_RATE = 4, 4, 2.5e-4
 def script_flags(num_envs: int, num_steps: int, num_minibatches: int = MINIBATCHES) -> str:
     """The work that the peers do."""
     return (
+        "--preset short "
         f"--num-envs {num_envs} --num-steps {num_steps} --num-minibatches {num_minibatches} --update-epochs {EPOCHS} "
         f"--hidden-size 64 --learning-rate {LEARNING_RATE} --ent-coef 0.01 --clip-vloss --no-norm-obs --no-norm-reward"
     )

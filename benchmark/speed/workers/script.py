@@ -131,7 +131,7 @@ def on_cores(script: str, flags: str, interval: int, repeats: int, cores: int, r
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
     flags += f" --total-timesteps {interval * (repeats + 1)} --log-interval {interval} --eval-interval 0"
-    flags += " --eval-episodes 2 --device cpu --execution eager"
+    flags += " --eval-episodes 2 --device cpu --execution eager --preset short --no-verdict"
     rows, result = run_script(script, flags.split(), launcher.split() if ranks > 1 else [])
     progress = [(row["step"] / 10_000, row["wall_seconds"]) for row in rows]
     return from_progress(progress, repeats, result["startup_seconds"])

@@ -8,8 +8,8 @@ from .timing import Trial
 def ippo(rollouts: int, device: str, execution: str) -> Trial:
     """With the sizes of JaxMARL's feed-forward IPPO."""
     flags = (
-        "--no-central-critic --num-envs 16 --num-steps 128 --update-epochs 4 --num-minibatches 4 --hidden-size 64 "
-        f"{timing_flags(16 * 128 * rollouts, device, execution)}"
+        "--preset short --no-central-critic --num-envs 16 --num-steps 128 --update-epochs 4 --num-minibatches 4 "
+        f"--hidden-size 64 {timing_flags(16 * 128 * rollouts, device, execution)}"
     )
     return time_script("mappo_gpu", flags.split(), UNIT_STEPS, device, execution)
 
