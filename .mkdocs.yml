@@ -19,7 +19,7 @@ nav:
       - from-stable-baselines3.md
       - troubleshooting.md
       - ask.md
-  - Experiments: [runs.md, sweeps.md, study.md, gpu.md, devices.md]
+  - Experiments: [defaults.md, runs.md, sweeps.md, study.md, gpu.md, devices.md]
   - Editing: [editing.md, safe-edits.md, execution.md, parts.md, buffers.md]
   - Environments:
       - your-simulator.md
