@@ -381,7 +381,7 @@ def test_the_recorded_runs_are_those_of_the_shipped_files(file):
 def test_the_suite_gives_each_script_only_its_task():
     jobs = plan.make_plan(ROOT / "benchmark" / "sweeps" / "suite.toml", Path("out")).jobs
     assert len(jobs) == 19 * 3 * 3
-    assert {flag.split("=")[0] for job in jobs for flag in job.flags} == {"--env-id", "--progress"}
+    assert {flag.split("=")[0] for job in jobs for flag in job.flags} == {"--env-id", "--env-kwargs", "--progress"}
 
 
 @pytest.mark.slow
