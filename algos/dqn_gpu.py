@@ -5,7 +5,8 @@ Mnih et al., "Human-level control through deep reinforcement learning" (2015), w
 (arXiv:1511.05952) and random actions that last several steps (arXiv:2006.01782).
 
 Unlike the papers: the target network moves a little in every update rather than being copied now and then, the error
-is squared rather than clipped, observations are normalised, and many environments fill the buffer together.
+is squared rather than clipped, observations, rewards and hidden layers are normalised, and many environments fill the
+buffer together.
 
     python dqn_gpu.py --env-id gym:LunarLander-v3 --total-timesteps 1e6 --prioritized
 """

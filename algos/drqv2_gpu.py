@@ -3,8 +3,8 @@
 Yarats et al., "Mastering Visual Continuous Control: Improved Data-Augmented Reinforcement Learning" (2021),
 arXiv:2107.09645. Only the critics train the encoder.
 
-Unlike the paper, shifts are of whole pixels, actions are not repeated, and the actor's logits are penalised. The
-defaults are sized for a CPU; `--preset original` has the paper's sizes, and no penalty.
+Unlike the paper, shifts are of whole pixels, actions are not repeated, rewards are normalised, and the actor's logits
+are penalised. The defaults are sized for a CPU; `--preset original` has the paper's sizes and loss.
 
 Each camera has an encoder of its own. Numbers beside the images are standardised, and join the trunks' features.
 

@@ -3,8 +3,8 @@
 Gallici et al., "Simplifying Deep Temporal Difference Learning" (2024), arXiv:2407.04811. Layer normalisation keeps
 the bootstrap stable, and Q(λ) returns carry rewards back.
 
-Unlike the paper: Adam in place of RAdam, running moments in place of batch normalisation of the input, and a time
-limit bootstraps from the last observation.
+Unlike the paper: Adam in place of RAdam, running moments in place of batch normalisation of the input, rewards are
+normalised, and a time limit bootstraps from the last observation.
 
     python pqn_gpu.py --env-id Acrobot-v1 --total-timesteps 2e6
 """

@@ -4,7 +4,8 @@ Rashid et al., "QMIX: Monotonic Value Function Factorisation for Deep Multi-Agen
 arXiv:1803.11485. With --mixer vdn it is their sum (Sunehag et al., 2017, arXiv:1706.05296).
 
 By default it replays short windows from the hidden state that was stored with them. --whole-episodes and --last-action
-make it the paper's. Unlike the paper, it uses double Q-learning, Adam and soft target updates.
+make it the paper's. Unlike the paper, it uses double Q-learning, Adam and soft target updates, normalises
+observations and rewards, and starts the mixer as the mean of its agents' values.
 
     python qmix_gpu.py --preset foraging
 """

@@ -3,8 +3,8 @@
 Christodoulou, "Soft Actor-Critic for Discrete Action Settings" (2019), arXiv:1910.07207.
 
 The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: the target entropy is
-well below the uniform policy's, observations are normalised, the temperature is learned as its logarithm, and many
-environments fill the buffer together.
+well below the uniform policy's, observations, rewards and the critics' layers are normalised, the temperature is
+learned as its logarithm, and many environments fill the buffer together.
 
     python sac_discrete_gpu.py --env-id Acrobot-v1 --total-timesteps 5e5
 """

@@ -3,8 +3,9 @@
 Haarnoja et al., "Soft Actor-Critic Algorithms and Applications" (2018), arXiv:1812.05905.
 `--her` adds hindsight experience replay (arXiv:1707.01495).
 
-The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations are
-normalised, the temperature is learned as its logarithm, and many environments fill the buffer together.
+The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations, rewards
+and the critics' layers are normalised, the temperature is learned as its logarithm, targets span several steps, and
+many environments fill the buffer together.
 An `--n-step` target has the entropy of the step that it bootstraps from, but not of the replayed steps before that.
 So values count the entropy of one step in n. The actor's loss and the target entropy are as they are with one step.
 

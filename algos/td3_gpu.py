@@ -3,8 +3,9 @@
 Fujimoto et al., "Addressing Function Approximation Error in Actor-Critic Methods" (2018), arXiv:1802.09477.
 `--preset ddpg` is DDPG (arXiv:1509.02971), and `--her` adds hindsight experience replay (arXiv:1707.01495).
 
-The critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations are
-normalised, targets may span several steps, the actor draws a batch of its own, and many environments fill the buffer.
+The critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations, rewards and
+the critics' layers are normalised, targets span several steps, the actor's outputs are penalised before tanh, the
+actor draws a batch of its own, and many environments fill the buffer.
 
     python td3_gpu.py --preset reach --her
 """
