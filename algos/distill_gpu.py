@@ -20,9 +20,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import gpu_envs
+from gpu_algos import task_presets
 from gpu_algos.parts import Teacher
 from gpu_buffers import RolloutBuffer
-from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients
 
 
@@ -34,9 +35,9 @@ class Args(RunArgs):
     """arguments for every task, on top of its teacher's"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 2_048_000
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 256
+    total_timesteps: int = rules.plateau(outside=1_000_000, batched=8_000_000, gpu=100_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=256, gpu=4096)
     """environments stepped together, shared equally among the tasks"""
 
     teachers: tuple[str, ...] = ()
@@ -65,7 +66,7 @@ class Args(RunArgs):
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS = task_presets("distill_gpu")
 SUPPORTS = Supports(
     actions=(spaces.Discrete, spaces.MultiDiscrete, spaces.Box), unbounded=True, masks=True, state="any"
 )
@@ -123,7 +124,7 @@ def parameters(teacher: Categorical | Normal) -> Tensor:
 
 
 def main(args: Args) -> dict[str, Any]:
-    if not 0 < len(args.teachers) <= min(args.num_envs, args.eval_episodes):
+    if not 0 < len(args.teachers) <= min(args.num_envs or 32, args.eval_episodes):
         raise RunError("Give --teachers one run folder or more, and no more than --num-envs or --eval-episodes.")
     teachers = [Teacher(folder.replace("{seed}", str(args.seed))) for folder in args.teachers]
     tasks = [teacher.task(args.env_id, args.env_kwargs) for teacher in teachers]

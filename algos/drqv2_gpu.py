@@ -24,7 +24,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, check_parts, make_encoder
 from gpu_buffers import FrameReplayBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, StackCheck, Supports, flag, launch
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, StackCheck, Supports, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RewardScale, RunningMoments, join, soft_update
 
 
@@ -36,8 +36,8 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 40_000
-    """environment steps, summed over environments"""
+    total_timesteps: int = rules.plateau(outside=1_000_000, batched=400_000, gpu=4_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
     num_envs: int = 8
     """environments stepped together"""
 
@@ -45,8 +45,8 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.98
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
     tau: flag.Fraction = 0.02
@@ -65,7 +65,7 @@ class Args(RunArgs):
     """initial standard deviation of the action noise, where -1 to 1 spans their bounds"""
     end_noise: flag.NonNegative = 0.1
     """final standard deviation of the action noise"""
-    exploration_fraction: flag.Fraction = 0.5
+    exploration_fraction: flag.Fraction = rules.exploration_fraction(0.5)
     """fraction of the run over which the action noise decays from --start-noise to --end-noise"""
     noise_clip: flag.NonNegative = 0.3
     """largest noise on an action in an update"""
@@ -88,9 +88,9 @@ class Args(RunArgs):
 
     log_interval: int = 2_000
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 100_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 50
+    eval_episodes: int = rules.evaluation_episodes(50)
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
@@ -270,7 +270,7 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             run.step += args.num_envs
             run.watch(collect_fast())
-            stacks.confirm(may_wait=run.crossed(args.log_interval) > 0 or run.step >= args.total_timesteps)
+            stacks.confirm(may_wait=run.crossed(args.log_interval) > 0 or not run.is_training)
             if run.step >= args.learning_starts:
                 for _ in range(run.crossed(args.steps_per_update)):
                     run.log(update_fast())

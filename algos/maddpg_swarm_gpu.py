@@ -31,8 +31,8 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 512_000
-    """environment steps, summed over environments but not over agents"""
+    total_timesteps: int = rules.plateau(outside=2_400_000, batched=4_000_000, gpu=50_000_000)
+    """environment steps, summed over environments but not over agents; by default, until the return stops rising"""
     num_envs: int = 64
     """environments stepped together"""
     neighbors: flag.Whole = 5
@@ -56,7 +56,7 @@ class Args(RunArgs):
     """joint transitions in the replay buffer"""
     buffer_in_half: flag.HalfStorage | None = None
     """store observations as float16; by default only simple_spread's, for which its three digits are known to do"""
-    learning_starts: flag.WarmUp = 3_200
+    learning_starts: flag.WarmUp = rules.warm_up()
     """environment steps before the first update"""
     steps_per_update: flag.UpdatePeriod = 32
     """environment steps for each update"""
@@ -77,9 +77,9 @@ class Args(RunArgs):
     agent_ids: bool | None = None
     """give each agent a bias of its own; by default, if agents of a kind see the same or have different roles"""
 
-    eval_interval: int = 128_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 200
+    eval_episodes: int = rules.evaluation_episodes(200)
     """episodes in each evaluation"""
 
     def check_together(self) -> None:

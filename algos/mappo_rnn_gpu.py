@@ -31,9 +31,9 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 2_048_000
-    """environment steps, summed over environments but not over agents; the last rollout is always finished"""
-    num_envs: int = 256
+    total_timesteps: int = rules.plateau(outside=4_800_000, batched=16_000_000, gpu=400_000_000)
+    """environment steps, summed over environments but not over agents; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=64, batched=256, gpu=4096)
     """environments stepped together"""
 
     central_critic: bool = True
@@ -81,8 +81,10 @@ class Args(RunArgs):
     initial_log_std: flag.LogStd = -0.5
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
 
-    eval_episodes: int = 500
+    eval_episodes: int = rules.evaluation_episodes(500)
     """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
     def check_together(self) -> None:
         if self.num_steps % min(self.chunk_length, self.num_steps):

@@ -22,7 +22,7 @@ import gpu_envs
 from gpu_algos import task_presets
 from gpu_algos.parts import Augmenter, Inputs, check_parts, inputs_of
 from gpu_buffers import BufferSizeError, RolloutBuffer
-from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, flag, launch
+from gpu_buffers.run import Adam, ImageLayout, ImageReader, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, Normal, OutputLinear, RunningMoments, clip_gradients, join
 
 
@@ -34,9 +34,9 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 327_680
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 64
+    total_timesteps: int = rules.plateau(outside=4_800_000, batched=16_000_000, gpu=400_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=32, batched=64, gpu=4096)
     """environments stepped together"""
 
     policy_iterations: flag.Count = 8
@@ -45,12 +45,12 @@ class Args(RunArgs):
     """epochs of each auxiliary phase"""
     clone_coef: flag.NonNegative = 1.0
     """weight of the KL divergence from the old policy, in the auxiliary phase"""
-    learning_rate: flag.NonNegative = 2e-3
+    learning_rate: flag.NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = 0.97
-    """discount factor"""
+    gamma: flag.Discount = rules.discount()
+    """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""
     num_steps: flag.RolloutSteps = 32
@@ -63,7 +63,7 @@ class Args(RunArgs):
     """the critic's epochs over each rollout"""
     clip_coef: flag.Positive = 0.2
     """clipping range of the probability ratio (PPO's ε)"""
-    ent_coef: flag.NonNegative = 0.0
+    ent_coef: flag.NonNegative = 0.003
     """weight of the entropy bonus"""
     max_grad_norm: flag.NonNegative = 0.5
     """largest norm of each update's gradient; 0 turns clipping off"""
@@ -73,7 +73,7 @@ class Args(RunArgs):
     """standardise observations by their running mean and standard deviation; images are divided by 255 instead"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
-    initial_log_std: flag.LogStd = 0.0
+    initial_log_std: flag.LogStd = -0.4
     """initial log standard deviation of continuous actions, where -1 to 1 spans an action's bounds"""
     hidden_size: flag.Width = 64
     """width of the two hidden layers of the actor and of the critic"""
@@ -87,6 +87,10 @@ class Args(RunArgs):
     """adds DrAC's regularisers: shift, crop and others for images, noise or amplitude, or my_file.py:MyPart"""
     augment_coef: flag.NonNegative = 0.1
     """weight of DrAC's regularisers"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
         super().__post_init__()

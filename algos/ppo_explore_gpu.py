@@ -32,20 +32,20 @@ class Args(RunArgs):
     """arguments for the environment"""
     seed: int = 1
     """seed of the weights, the environments and the exploration"""
-    total_timesteps: int = 2_048_000
-    """environment steps, summed over environments; the last rollout is always finished"""
-    num_envs: int = 128
+    total_timesteps: int = rules.plateau(outside=8_000_000, batched=16_000_000, gpu=400_000_000)
+    """environment steps, summed over environments; by default, until the return stops rising"""
+    num_envs: int = rules.by_kind(outside=64, batched=128, gpu=4096)
     """environments stepped together"""
 
     bonus: flag.Part = "rnd"
     """rnd, icm, re3, e3b, pseudo-counts, ngu, ride, disagreement, girm, rise, revd, or my_file.py:MyPart"""
     bonus_coef: flag.NonNegative = 1.0
     """weight of the bonus's advantage beside the reward's"""
-    bonus_fraction: flag.Fraction = 0.4
+    bonus_fraction: flag.Fraction = rules.exploration_fraction(0.4)
     """fraction of the run over which --bonus-coef decays to 0; 0 keeps it constant"""
     bonus_gamma: flag.Fraction = 0.99
     """discount factor of the bonus"""
-    learning_rate: flag.NonNegative = 5e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
@@ -89,6 +89,10 @@ class Args(RunArgs):
     """adds DrAC's regularisers: shift, crop and others for images, noise or amplitude, or my_file.py:MyPart"""
     augment_coef: flag.NonNegative = 0.1
     """weight of DrAC's regularisers"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
+    eval_interval: int = rules.evaluation_interval()
+    """environment steps between evaluations; 0 evaluates only at the end"""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -43,13 +43,13 @@ class Args(RunArgs):
     """how the agents' Q-values are mixed into the team's"""
     near_mean: bool = True
     """let the mixer start as the mean of its agents' values, and learn its weights as shares of that"""
-    learning_rate: flag.NonNegative = 5e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
     gamma: flag.Discount = rules.discount(shortest=5)
     """discount factor; by default from the time limit"""
-    tau: flag.Fraction = 0.1
+    tau: flag.Fraction = 0.05
     """soft update rate of the target networks, applied at each update"""
     batch_size: flag.BatchSize = rules.by_kind(outside=64, batched=64, gpu=512)
     """sequences in each update"""

@@ -59,8 +59,10 @@ class Args(RunArgs):
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = rules.warm_up()
+    learning_starts: flag.WarmUp = rules.warm_up(explores=True)
     """environment steps before the first update"""
+    exploration_hold: flag.Count = 16
+    """before --learning-starts, a random action is kept for up to this many steps"""
     steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update of the critics; 0.5 makes two updates a step"""
     hidden_size: flag.Width = 128
@@ -156,6 +158,13 @@ def add_noise(action: Tensor, deviation: float, limit: float = math.inf) -> Tens
     return (action + (deviation * torch.randn_like(action)).clamp(-limit, limit)).clamp(-1, 1)
 
 
+def held_random(action: Tensor, steps_left: Tensor, longest: int) -> Tensor:
+    """Uniform actions [copies, entries]. A copy keeps its own for k steps with probability 1 / (k (k + 1))."""
+    due, steps = steps_left <= 0, torch.rand_like(steps_left).reciprocal().floor().clamp(max=longest)
+    steps_left.copy_(torch.where(due, steps, steps_left) - 1)
+    return action.copy_(torch.where(due, 2 * torch.rand_like(action) - 1, action))
+
+
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """Every tensor is [batch]. `reward` may be the sum of several steps', and `discount` is then γ to that power."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
@@ -176,6 +185,8 @@ def main(args: Args) -> dict[str, Any]:
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
+    sizes = {"action": policy.actions.size, "steps_left": 1} if args.exploration_hold > 1 else {}
+    held = {name: torch.zeros(args.num_envs, size, device=run.device) for name, size in sizes.items()}
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
     example = stream.example(action=torch.zeros(args.num_envs, policy.actions.size))
@@ -200,7 +211,8 @@ def main(args: Args) -> dict[str, Any]:
             state_moments.update(now["state"].reshape(-1, stream.state_size))
         with run.autocast():
             action = add_noise(policy.actor(policy.features(now["obs"], learn=True)).tanh(), args.exploration_noise)
-        action = torch.where(acts_randomly, 2 * torch.rand_like(action) - 1, action)
+        random = held_random(**held, longest=args.exploration_hold) if held else 2 * torch.rand_like(action) - 1
+        action = torch.where(acts_randomly, random, action)
         step = stream.step(policy.to_env(action))
         reward_scale.observe(step.reward, step.done)
         replay.add(**now, action=action, **step.transition())
@@ -241,7 +253,7 @@ def main(args: Args) -> dict[str, Any]:
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "target_actor": target_actor}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
-    run.restore(stream, **networks, **optimizers, **normalisers, replay=replay)
+    run.restore(stream, episode=held, **networks, **optimizers, **normalisers, replay=replay)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     capturable = stream.env.capturable or not args.her  # relabelling asks the environment for rewards

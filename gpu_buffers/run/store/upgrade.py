@@ -31,6 +31,7 @@ WITHOUT_THE_FLAG = {"signalling": 0.0, "geometry": False, "n_step": 1}
 SINCE_0_3 = {
     **dict.fromkeys(["norm_obs", "norm_reward", "norm_layers", "norm_state", "near_mean", "stop_at_plateau"], False),
     **dict.fromkeys(["logit_penalty", "reward_offset"], 0.0),
+    "exploration_hold": 1,
 }
 VARIANCE_FLOOR = 1e-8
 # A copy of a 0.2 script has no `flag` types, and its config.json no `roles`. These names had them.

@@ -40,11 +40,16 @@ def discount(shortest: int = 20) -> Any:
     return rule(value)
 
 
-def warm_up() -> Any:
-    """Five episodes' worth of steps, and at least 50 in each environment, but no more than a fifth of the budget."""
+def warm_up(explores: bool = False) -> Any:
+    """Five episodes' worth of steps, and at least 50 in each environment, but no more than a fifth of the budget.
+
+    One that `explores` has a whole episode in each environment, if that is within a twentieth of the budget.
+    """
 
     def value(task: Task, args: Any) -> int:
-        return min(max(5 * length_of(task), 50 * args.num_envs), max(args.total_timesteps // 5, 10 * args.num_envs))
+        whole = min(length_of(task) * args.num_envs, args.total_timesteps // 20) * explores
+        wanted = max(5 * length_of(task), 50 * args.num_envs, whole)
+        return min(wanted, max(args.total_timesteps // 5, 10 * args.num_envs))
 
     return rule(value)
 

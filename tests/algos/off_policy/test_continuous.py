@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, closed_over, set_up, set_up_unscaled, train
+from support import ROOT, closed_over, module_of, set_up, set_up_unscaled, train
 from torch import nn
 
 import gpu_envs
@@ -228,3 +228,20 @@ def test_it_learns(script, flags):
 )
 def test_hindsight_learns_a_sparse_reward(script, flags):
     assert train(script, f"{flags} --her --total-timesteps 32_000", quick=False)["eval_success"] > 0.6
+
+
+@pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
+def test_random_actions_are_uniform_and_held_by_their_law(script):
+    torch.manual_seed(0)
+    action, steps_left = torch.zeros(20_000, 2), torch.zeros(20_000, 1)
+    actions = torch.stack([module_of(script).held_random(action, steps_left, 4).clone() for _ in range(5)])
+    held_for = (actions == actions[0]).all(2).sum(0)
+    assert held_for.bincount().div(20_000).tolist() == pytest.approx([0, 1 / 2, 1 / 6, 1 / 12, 1 / 4], abs=0.01)
+    assert actions[-1].flatten().histc(4, -1, 1).tolist() == pytest.approx([10_000] * 4, rel=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])
+def test_the_warm_up_finds_a_reward_that_needs_a_long_push(script):
+    """Standing still scores 0."""
+    assert train(script, "--env-id MountainCarContinuous-v0 --seed 3", quick=False)["eval_return"] > 90
