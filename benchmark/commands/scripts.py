@@ -18,7 +18,10 @@ from gpu_envs.sources import execute_file
 
 from .part_source import PARTS, part_source
 
-TEMPLATE = Path(__file__).with_name("my_sim.py")
+TEMPLATES = {
+    name: Path(__file__).with_name("templates") / file
+    for name, file in {"env": "my_sim.py", "compiled": "my_compiled_sim.py"}.items()
+}
 
 
 def shipped_scripts() -> dict[str, Path]:
@@ -35,12 +38,12 @@ def copy(name: str, /, to: Path = Path()) -> None:
     """Write one of GatherRL's scripts or parts into a folder of yours, to run or edit.
 
     Args:
-        name: a script such as ppo_gpu, a part such as rnd, env for a simulator's template, or web for an app with tasks
+        name: a script such as ppo_gpu, a part such as rnd, env or compiled for a simulator, or web for an app
         to: a folder, or a file name that ends in .py
     """
     if name == "web":
         return copy_app(to / "contacts" if to.is_dir() else to)
-    sources, name = {**shipped_scripts(), "env": TEMPLATE}, name.removesuffix(".py")
+    sources, name = {**shipped_scripts(), **TEMPLATES}, name.removesuffix(".py")
     if name in sources:
         file_name, source = sources[name].name, standalone(sources[name])
     elif name in PARTS:

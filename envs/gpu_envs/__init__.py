@@ -1,6 +1,7 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
 from .adapters.old_gym import FromGym
+from .compiled import CompiledEnv
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator, without_training_defaults
 from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State, Surroundings
@@ -15,6 +16,7 @@ __all__ = [
     "Agents",
     "AsyncEnv",
     "BatchedEnv",
+    "CompiledEnv",
     "Env",
     "EnvError",
     "Evaluation",

@@ -14,6 +14,7 @@ from .adapters.on_device.isaac import IsaacConvention, follows_isaac_lab
 from .adapters.opening import open_simulators
 from .adapters.workers.simulators import WorkerSimulators
 from .adapters.workers.supervisor import FailureLimits
+from .compiled import CompiledEnv
 from .errors import EnvError, close_all, require_count
 from .interface import Env
 from .interface.reading import READING_OPTIONS, Reading
@@ -58,8 +59,12 @@ def make_from(
     def in_this_process() -> Env:
         with (group := factory.context()):
             first = placement.first(partial(factory.make, own, num_envs=num_envs, device=device))
-        if isinstance(made := first.simulator, Env):
-            if time_limit or made.num_envs != num_envs:
+        if isinstance(made := first.simulator, CompiledEnv):
+            from .compiled.copies import CompiledCopies  # it defines an operator
+
+            made = CompiledCopies(made, num_envs, device, time_limit)
+        if isinstance(made, Env):
+            if time_limit not in (None, made.max_episode_steps) or made.num_envs != num_envs:
                 raise EnvError(
                     f"{env_id} makes a batched environment, so it must take and pass on every size and limit."
                 )
@@ -102,7 +107,7 @@ def open_in_worker(find: Callable[[], Factory], kwargs: Mapping[str, Any], readi
     factory, count = find(), len(rows)
     with (group := factory.context()):
         first = factory.make(kwargs, num_envs=count, device="cpu")
-    if isinstance(first.simulator, Env):
+    if isinstance(first.simulator, Env | CompiledEnv):
         raise EnvError(f"{factory.env_id} is batched already, and has no use for worker_processes.")
     simulators = open_simulators(factory, kwargs, count, first, group, reading)
     simulators.context.__enter__()  # for good, as this process is theirs

@@ -112,7 +112,7 @@ def make_async(
         env.kwargs, env.critics_see_state = env.kwargs | kwargs, privileged
         return env
     require_count("worker_processes", processes := kwargs.get("worker_processes", num_envs), minimum=0)
-    if factory.is_batched or not processes:
+    if factory.is_batched or factory.is_compiled or not processes:
         return LockstepEnv(make(env_id, num_envs, **kwargs))
     if "worker_processes" not in factory.adapter_options:
         raise EnvError(f"{env_id} has its own argument worker_processes, which a pool needs for itself.")

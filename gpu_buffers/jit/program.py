@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .c.compiler import HERE, Compiler
+from .c.foreign import Foreign, foreign
 from .c.fusion import fuse
 from .c.operations import lower
 from .c.source import Kernel, Writer, loaded, translation_unit
@@ -24,7 +25,7 @@ ALIGNMENTS = {"cpu": 64, "cuda": 512}  # those of torch's allocators, by which l
 # A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
 KEPT_BYTES = 2**24
 DRAWS_BYTES = 2**20
-Step = Operation | list[Kernel]
+Step = Operation | list[Kernel | Foreign]
 
 
 class Replayer(ABC):
@@ -143,8 +144,8 @@ class Program(Replayer):
         bodies.sort(key=len)
         parts = [[(f"k{number}", body) for number, body in enumerate(bodies[part::count])] for part in range(count)]
         if libraries := compiler.build([translation_unit(header, part) for part in parts]):
-            self.plan, self.draws, self.libraries = plan, draws, libraries
-            self.functions = {
+            self.plan, self.draws, self.libraries = with_foreign_kernels(plan, self.threads), draws, libraries
+            self.functions: dict[Any, Any] = {
                 body: ctypes.cast(library[name], ctypes.c_void_p).value
                 for library, part in zip(libraries[1:], parts, strict=True)
                 for name, body in part
@@ -215,13 +216,14 @@ class Program(Replayer):
         for fill in self.all_fills(repeats):
             fill()
 
-    def kernel_step(self, kernels: Sequence[Kernel]) -> Callable[[], object]:
+    def kernel_step(self, kernels: Sequence[Kernel | Foreign]) -> Callable[[], object]:
         views = [view for kernel in kernels for view in kernel.pointers]
         in_arena = np.array([view.buffer.tensor is None for view in views], np.int64)
         offsets = np.array([self.start_of(view.buffer) + view.offset * view.dtype.itemsize for view in views], np.int64)
         self.tables.append((pointers := offsets.copy(), offsets, in_arena))
         firsts = pointers.ctypes.data + 8 * np.cumsum([0, *(len(kernel.pointers) for kernel in kernels[:-1])])
-        rows = [[self.functions[each.body], first, *each.numbers] for each, first in zip(kernels, firsts, strict=True)]
+        addresses = [each.body if isinstance(each, Foreign) else self.functions[each.body] for each in kernels]
+        rows = [[x, first, *each.numbers] for each, x, first in zip(kernels, addresses, firsts, strict=True)]
         calls, run = np.array(rows, np.int64), self.libraries[0]["run"]
         run.argtypes, run.restype = [ctypes.c_long] * 7, ctypes.c_long
         table = calls.ctypes.data
@@ -229,7 +231,9 @@ class Program(Replayer):
         def step(calls: np.ndarray = calls) -> None:
             pool = self.pool.data_ptr() if self.row_bytes else 0
             if failed := run(table, len(calls), self.repeats, self.address, pool, self.row_bytes, self.threads):
-                raise failure_of(kernels[failed - 1].loop.statements)
+                if isinstance(kernel := kernels[failed - 1], Kernel):
+                    raise failure_of(kernel.loop.statements)
+                self.torch_step(kernel.op)()
 
         return step
 
@@ -255,6 +259,17 @@ class Program(Replayer):
             store_answer(op, places, answer)
 
         return step
+
+
+def with_foreign_kernels(plan: Sequence[Any], threads: int) -> list[Step]:
+    """They join the kernels around them, so that no Python comes between."""
+    steps: list[Step] = []
+    for step in plan:
+        step = [kernel] if isinstance(step, Operation) and (kernel := foreign(step, threads)) else step
+        if steps and isinstance(step, list) and isinstance(steps[-1], list):
+            step = steps.pop() + step
+        steps.append(step)
+    return steps
 
 
 def failure_of(statements: Sequence[Statement]) -> Exception:

@@ -13,7 +13,7 @@ from ...speed.workers import ppo, training
 from ..scripts import shipped_scripts
 
 SCRIPT_KINDS = ("capture", "continuous", "outside", "learns", "speed", "graph")
-KINDS = (*SCRIPT_KINDS, "scaling", "agents", "gather", "rejax")
+KINDS = (*SCRIPT_KINDS, "compiled", "scaling", "agents", "gather", "rejax")
 ENV_COUNTS = tuple(4**power for power in range(4, 10))
 ROLLOUT_STEPS = 32
 # Rough, and only to decide what may run side by side: a process with a GPU's context, and PPO's need for each step.
@@ -59,6 +59,7 @@ def plan(scripts: Mapping[str, Path], kinds: tuple[str, ...]) -> list[Check]:
             add(task, name, f".matching:match_{task}", script=str(path))
         add("learns", name, ".learning:learn", script=str(path))
         add("speed", name, ".timing:script_speed", script=str(path), flags="")
+    add("compiled", "simulator", ".compiled:match_compiled")
     for count in ENV_COUNTS:
         subject, gigabytes = f"{count:,} environments", count * ROLLOUT_STEPS * GB_PER_PPO_STEP
         flags = f"{ppo.script_flags(count, ROLLOUT_STEPS)} --total-timesteps 1e9"

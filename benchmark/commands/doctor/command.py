@@ -40,8 +40,8 @@ def doctor(
         device: auto, cpu, cuda or cuda:N
         minutes: the command ends within this time; run it again for what it did not reach
         out: the folder for doctor.json, which a later call adds to
-        only: kinds of check, of capture, continuous, outside, learns, speed, graph, scaling, agents, gather and rejax;
-            by default all
+        only: kinds of check, of capture, continuous, outside, learns, speed, graph, compiled, scaling, agents, gather
+            and rejax; by default all
         scripts: shipped scripts or your own files, for the first six kinds; by default all that are shipped
         timeout: seconds without a sign of life, after which a check has hung
     """

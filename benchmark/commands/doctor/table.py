@@ -6,7 +6,7 @@ from typing import Any
 
 from .checks import Check
 
-PROOFS = ("capture", "continuous", "outside", "graph", "learns")
+PROOFS = ("capture", "continuous", "outside", "graph", "learns", "compiled")
 FIGURES = ("auto", "steps/s", "start-up", "memory", "launches", "loose", "syncs")
 TITLES = {"scaling": "PPO", "agents": "MADDPG", "rejax": "rejax"}
 MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from ..compiled import CompiledEnv
 from ..errors import EnvError, suggest
 from ..interface import AsyncEnv, Env
 from ..interface.reading import READING_OPTIONS, Reading
@@ -65,8 +66,12 @@ class Factory:
         return "max_episode_steps" in self.adapter_options or self.env_id.startswith("gym:")
 
     @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.build, type) and issubclass(self.build, CompiledEnv)
+
+    @property
     def makes_one_copy(self) -> bool:
-        return not self.is_batched and "num_envs" not in self.parameters
+        return not (self.is_batched or self.is_compiled) and "num_envs" not in self.parameters
 
     @property
     def takes_any(self) -> bool:

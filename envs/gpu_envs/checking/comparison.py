@@ -28,7 +28,7 @@ def compare(make_port: Make, make_original: Make, steps: int, tolerance: float) 
         port.reset(seed=1)
         episodes = 0
         for step in range(steps):
-            copied = copy_state(port, original)
+            copied = port._copy_from(list(original.simulators.originals()))
             if where := difference(port._see(port.state)["obs"], obs, tolerance):
                 remedy = "Correct observe() or state_from()." if copied else ADD_HOOK
                 raise Fault(f"Before step {step + 1}, the observation{where}. {remedy}")
@@ -56,20 +56,6 @@ def compare(make_port: Make, make_original: Make, steps: int, tolerance: float) 
 
 ADD_HOOK = "If episodes start at random, give the port a state_from(original), so that both start from one state."
 CORRECT_TRANSITION = "Correct transition(). If steps are random, compare with the noise turned off by --env-kwargs."
-
-
-def copy_state(port: BatchedEnv, original: HostEnv) -> bool:
-    if type(port).state_from is BatchedEnv.state_from:
-        return False
-    for row, simulator in enumerate(original.simulators.originals()):
-        values = port.state_from(simulator)
-        if values.keys() != port.state.keys():
-            raise Fault(f"state_from() must give the keys {list(port.state)}, not {list(values)}.")
-        for name, tensor in port.state.items():
-            if (value := np.array(values[name])).size != tensor[row].numel():
-                raise Fault(f"state_from() gave {name!r} the shape {value.shape}, not {tuple(tensor[row].shape)}.")
-            tensor[row] = torch.from_numpy(value).view_as(tensor[row])
-    return True
 
 
 class Difference:

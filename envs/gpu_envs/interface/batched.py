@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -158,10 +159,8 @@ class BatchedEnv(Env):
     def step(self, action: Tensor) -> Step:
         self._check_action(action)
         action = self._as_declared(action)
-        # Copies, so that an observation or reward that is a view of its input outlives the writes below.
-        copies = {name: value.clone() for name, value in self.state.items()}
         state, reward, terminated = self._as_written(
-            self.transition, copies, action.detach() if isinstance(action, Tensor) else action
+            self.transition, self._to_step(), action.detach() if isinstance(action, Tensor) else action
         )
         check_outcome(reward, terminated, self.num_envs, len(self.agents or ()))
         check_next_state(state, self.state)
@@ -175,12 +174,33 @@ class BatchedEnv(Env):
         self._statistics.record(reward, done)
         self._elapsed.copy_(elapsed.masked_fill(done, 0))
 
+        seen = self._see(self._restart(state, done))
+        return seen.pop("obs"), reward, terminated, truncated, {**outcome, **seen}
+
+    def _to_step(self) -> State:
+        """Copies, so that an observation or reward that is a view of its input outlives the step's writes."""
+        return {name: value.clone() for name, value in self.state.items()}
+
+    def _restart(self, state: State, done: Tensor) -> State:
+        """Make this the live state, but with new episodes where those are `done`."""
         # where() rather than a product with the mask: a NaN in a finished episode must not reach the next one.
         state = {name: where_rows(done, fresh, state[name]) for name, fresh in self._checked_start(state).items()}
         for name, value in state.items():
             self.state[name].copy_(value)
-        seen = self._see(state)
-        return seen.pop("obs"), reward, terminated, truncated, {**outcome, **seen}
+        return state
+
+    def _copy_from(self, originals: list[Any]) -> bool:
+        """Give each copy the state of one of these simulators, if there is a way to."""
+        if type(self).state_from is BatchedEnv.state_from:
+            return False
+        for row, original in enumerate(originals):
+            if (values := self.state_from(original)).keys() != self.state.keys():
+                raise EnvError(f"state_from() must give the keys {list(self.state)}, not {list(values)}.")
+            for name, own in self.state.items():
+                if (value := np.array(values[name])).size != own[row].numel():
+                    raise EnvError(f"state_from() gave {name!r} the shape {value.shape}, not {tuple(own[row].shape)}.")
+                own[row] = torch.from_numpy(value).view_as(own[row])
+        return True
 
     def _step_unless(self, action: Tensor, waiting: Tensor) -> Step:
         """The rows that are `waiting` stay as they are, and their results mean nothing."""

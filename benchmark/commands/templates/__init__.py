@@ -1,0 +1,1 @@
+"""Simulators to start from, which `gatherrl copy` hands out."""

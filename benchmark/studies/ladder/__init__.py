@@ -1,0 +1,1 @@
+"""The speed of three simulators in each form that a user can give them."""
