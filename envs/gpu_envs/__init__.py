@@ -1,6 +1,7 @@
 """Environments batched in torch, behind Gymnasium's vector interface."""
 
 from .adapters.old_gym import FromGym
+from .builtin.particle.port import ParticlePort
 from .compiled import CompiledEnv
 from .errors import EnvError
 from .evaluation import Evaluation, evaluate, evaluator, without_training_defaults
@@ -22,6 +23,7 @@ __all__ = [
     "Evaluation",
     "FromGym",
     "Goals",
+    "ParticlePort",
     "State",
     "Surroundings",
     "TextEnv",

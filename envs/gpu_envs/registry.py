@@ -20,8 +20,9 @@ from .adapters.jax.gymnax import gymnax_factory
 from .adapters.jax.jaxmarl import jaxmarl_factory
 from .adapters.jax.playground import playground_factory
 from .adapters.on_device.mjlab import mjlab_factory
-from .adapters.on_device.vmas import vmas_factory
+from .adapters.on_device.vmas import scenario_of_vmas, vmas_factory
 from .adapters.pettingzoo import pettingzoo_factory
+from .adapters.scenario import is_scenario, scenario_factory
 from .adapters.web.factories import miniwob_factory, web_factory
 from .adapters.workers.pool import ProcessPool
 from .adapters.workers.supervisor import FailureLimits
@@ -152,6 +153,12 @@ def factory_of(env_id: str) -> Factory:
     return replace(factory, left_by_import=left, find_again=partial(factory_of, env_id))
 
 
+def users_factory(env_id: str, found: Any, source_file: str | None) -> Factory:
+    if hasattr(found, "reset_world_at"):
+        return scenario_of_vmas(env_id, found, source_file)
+    return (scenario_factory if is_scenario(found) else factory_from)(env_id, found, source_file)
+
+
 def find_factory(env_id: str) -> Factory:
     if env_id in BUILT_IN:
         return factory_from(env_id, BUILT_IN[env_id])
@@ -163,7 +170,7 @@ def find_factory(env_id: str) -> Factory:
     if colon:
         is_module = prefix == "web" and Path("web.py").is_file() and name.isidentifier() and not Path(name).is_dir()
         known = prefix in PREFIXES and not is_module
-        return PREFIXES[prefix](env_id, name) if known else factory_from(env_id, *sources.find(env_id))
+        return PREFIXES[prefix](env_id, name) if known else users_factory(env_id, *sources.find(env_id))
     if env_id.endswith(".py"):
         raise EnvError(f"Name the class or function in the file too, as in {env_id}:MySim.")
     if env_id in gymnasium.registry:

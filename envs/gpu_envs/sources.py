@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .adapters.scenario import OLD_PACKAGE, supply_old_package
 from .errors import EnvError, suggest
 
 
@@ -57,6 +58,11 @@ def import_file(path: Path) -> ModuleType:
     try:
         return execute_file(path, f"gatherrl_simulator_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     except ModuleNotFoundError as error:
+        if error.name == OLD_PACKAGE:  # which is seldom installed, but may be in the working folder
+            allow_imports_from(Path())
+            if not importlib.util.find_spec(OLD_PACKAGE):
+                supply_old_package()
+            return import_file(path)
         raise EnvError(f"{path.name} imports {error.name}, which is not installed.") from None
 
 

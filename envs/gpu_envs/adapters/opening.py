@@ -18,6 +18,7 @@ from .isolation.context import Context
 from .isolation.independence import another
 from .old_gym import refuse_lists, spaces_from_gym
 from .pettingzoo import PettingZooCopy
+from .scenario import ScenarioEnv
 from .tuple_team import TupleTeam, is_team
 from .vector import open_vector
 
@@ -76,7 +77,7 @@ def adapter_for(simulator: Any, env_id: str) -> Any:
         refuse_lists(simulator)
         return team_copy if is_team(simulator) else GymnasiumCopy
     bases = {base.__name__: base.__module__ for base in type(simulator).__mro__}  # they may not be installed
-    if "ParallelEnv" in bases:
+    if "ParallelEnv" in bases or isinstance(simulator, ScenarioEnv):
         return PettingZooCopy
     hint = ""
     if "AECEnv" in bases and getattr(simulator, "metadata", {}).get("is_parallelizable"):

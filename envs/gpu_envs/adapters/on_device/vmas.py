@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from ... import sources
 from ...errors import EnvError, import_extra, require_count, suggest
 from ...interface import Agents, Env, Start
 from ...interface.attributes import apply
@@ -26,7 +27,17 @@ SET_HERE = "seed wrapper dict_spaces multidiscrete_actions clamp_actions grad_en
 MAX_STEPS = 100
 
 
-def vmas_factory(env_id: str, scenario: str) -> Factory:
+def vmas_factory(env_id: str, name: str) -> Factory:
+    """`name` is that of a scenario which VMAS ships, or a file with its class, which is `Scenario` unless named."""
+    if ":" in name or name.endswith(".py"):
+        return scenario_of_vmas(env_id, *sources.find(name if ":" in name else f"{name}:Scenario"))
+    return scenario_of_vmas(env_id, name, None)
+
+
+def scenario_of_vmas(env_id: str, scenario: Any, source_file: str | None) -> Factory:
+    if not (isinstance(scenario, str) or hasattr(scenario, "reset_world_at")):
+        raise EnvError(f"{env_id} is no scenario of VMAS's. Name any other simulator without `vmas:`.")
+
     def build(num_envs: int, device: torch.device | str, reading: Reading = USUAL, **kwargs: Any) -> Env:
         return Vmas(scenario, num_envs, device, kwargs, reading)
 
@@ -34,7 +45,7 @@ def vmas_factory(env_id: str, scenario: str) -> Factory:
     parameters = parameters_of(build) | keywords({"continuous_actions": ..., "max_steps": MAX_STEPS})
     del parameters["reading"]
     refused = dict.fromkeys(SET_HERE.split(), "the adapter sets it")
-    return Factory(env_id, build, parameters, is_batched=True, refused=refused, reads=True)
+    return Factory(env_id, build, parameters, source_file, is_batched=True, refused=refused, reads=True)
 
 
 def own_stream(shared: list[Any]) -> RandomStream:
@@ -78,15 +89,15 @@ class Vmas(OnDeviceEnv):
 
     def __init__(
         self,
-        scenario: str,
+        scenario: Any,
         num_envs: int,
         device: torch.device | str,
         kwargs: Mapping[str, Any],
         reading: Reading = USUAL,
     ) -> None:
-        vmas = import_extra("vmas", "vmas", f"vmas:{scenario}")
+        vmas = import_extra("vmas", "vmas", name := f"vmas:{getattr(scenario, '__name__', scenario)}")
         known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
-        if scenario not in known:
+        if isinstance(scenario, str) and scenario not in known:
             raise EnvError(f"VMAS has no scenario {scenario!r}. {suggest(scenario, known)}")
         own = dict(kwargs)
         require_count("max_steps", limit := own.pop("max_steps", MAX_STEPS))
@@ -94,9 +105,11 @@ class Vmas(OnDeviceEnv):
         with self._stream, warnings.catch_warnings():
             warnings.filterwarnings("error", "Scenario kwargs")  # VMAS only warns of an argument that it does not know
             try:
-                self.env = vmas.make_env(scenario, num_envs, device, clamp_actions=True, **own)
+                self.env = vmas.make_env(
+                    scenario if isinstance(scenario, str) else scenario(), num_envs, device, clamp_actions=True, **own
+                )
             except UserWarning as warning:
-                raise EnvError(f"vmas:{scenario}: {str(warning).partition(' This will')[0]}") from None
+                raise EnvError(f"{name}: {str(warning).partition(' This will')[0]}") from None
             obs, infos = self._look()
         if hasattr(self.env.scenario, "min_collision_distance"):
             judge_copies_apart(self.env.scenario)

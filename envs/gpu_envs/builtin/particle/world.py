@@ -135,15 +135,21 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return x * x + y * y
 
 
-def contact_force(position: Tensor, bodies: Tensor, reach: Tensor | float) -> Tensor:
+def contact_force(
+    position: Tensor,
+    bodies: Tensor,
+    reach: Tensor | float,
+    stiffness: float = CONTACT_FORCE,
+    margin: float = CONTACT_MARGIN,
+) -> Tensor:
     """The push on each agent from every body nearer than `reach`, the sum of their radii. [envs, agents, 2]."""
     x, y = offsets(position, bodies)
     # An agent's offset from itself is zero, so it needs no mask: only a divisor that is not.
     distance = (x * x + y * y).sqrt().clamp(min=1e-12)
-    overlap = (reach - distance) / CONTACT_MARGIN
+    overlap = (reach - distance) / margin
     # Softplus. Past ±40 its curved part is below 1e-17, and exp would only make slow subnormal numbers.
     penetration = overlap.relu() + (-overlap.abs().clamp(max=40)).exp().log1p()
-    push = (CONTACT_FORCE * CONTACT_MARGIN) * penetration / distance
+    push = (stiffness * margin) * penetration / distance
     return torch.stack([(x * push).sum(2), (y * push).sum(2)], dim=2)
 
 
