@@ -42,7 +42,7 @@ class Args(RunArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: flag.Discount = rules.discount(longest=200)
+    gamma: flag.Discount = rules.discount()
     """discount factor; by default from the time limit"""
     gae_lambda: flag.Fraction = 0.95
     """λ of generalised advantage estimation (GAE)"""

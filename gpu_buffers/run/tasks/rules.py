@@ -30,13 +30,12 @@ def plateau(outside: int, batched: int = 0, gpu: int = 0) -> Any:
     return rule(lambda task, args: caps[task.kind] // (4 if task.opposing_teams else 1))
 
 
-def discount(shortest: int = 20, longest: int = 100) -> Any:
-    """Look a fifth of the time limit ahead, or if rewards come late up to 100 steps of it, within these bounds."""
+def discount(shortest: int = 20) -> Any:
+    """Look a fifth of the time limit ahead, or all of it if rewards come late, but from `shortest` to 100 steps."""
 
     def value(task: Task, args: Any) -> float:
-        limit = task.time_limit or ASSUMED_LENGTH
-        horizon = max(limit / 5, min(limit, 100) * task.pays_late, shortest)
-        return round(1 - 1 / min(horizon, longest if task.time_limit else 100), 4)
+        horizon = (task.time_limit or ASSUMED_LENGTH) / (1 if task.pays_late else 5)
+        return round(1 - 1 / min(max(horizon, shortest), 100), 4)
 
     return rule(value)
 
