@@ -5,6 +5,7 @@ KL(student ‖ teacher), as in Agarwal et al., "On-Policy Distillation of Langua
 
 Each teacher is a run folder, and teaches in its own task. It may have seen privileged readings, if it was trained with
 --env-kwargs privileged_keys=None. The student sees observations only, and is not told the task. Rewards are not used.
+A controller can be the teacher too, in the task of --env-id.
 
     python distill_gpu.py --teachers runs/light runs/heavy
 """
@@ -41,7 +42,7 @@ class Args(RunArgs):
     """environments stepped together, shared equally among the tasks"""
 
     teachers: tuple[str, ...] = ()
-    """run folders, one for each task; {seed} stands for --seed, and opening one runs its script's code"""
+    """run folders, one for each task, or a controller as my_file.py:act; {seed} stands for --seed"""
     learning_rate: flag.NonNegative = 3e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
@@ -125,7 +126,7 @@ def parameters(teacher: Categorical | Normal) -> Tensor:
 
 def main(args: Args) -> dict[str, Any]:
     if not 0 < len(args.teachers) <= min(args.num_envs or 32, args.eval_episodes):
-        raise RunError("Give --teachers one run folder or more, and no more than --num-envs or --eval-episodes.")
+        raise RunError("Give --teachers one run or controller or more, and no more than --num-envs or --eval-episodes.")
     teachers = [Teacher(folder.replace("{seed}", str(args.seed))) for folder in args.teachers]
     tasks = [teacher.task(args.env_id, args.env_kwargs) for teacher in teachers]
     env_id, env_kwargs = tasks[0] if len(tasks) == 1 else ("mixture", {"tasks": tasks})

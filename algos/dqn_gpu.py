@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_algos import task_presets
+from gpu_algos.parts import Demonstrations
 from gpu_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import OutputLinear, RewardScale, RMSNorm, RunningMoments, clip_gradients, soft_update
@@ -52,7 +53,7 @@ class Args(RunArgs):
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = rules.warm_up()
+    learning_starts: flag.WarmUp = rules.warm_up(brief=lambda args: args.demonstrations)
     """environment steps before the first update"""
     steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update; 0.5 makes two updates a step"""
@@ -86,6 +87,14 @@ class Args(RunArgs):
     """mean steps for which an environment repeats a random action, or stays greedy; 1 is plain ε-greedy"""
     max_grad_norm: flag.NonNegative = 10.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
+    demonstrations: tuple[str, ...] = ()
+    """half of each batch is from these: controllers as my_file.py:act, runs, Minari datasets, CSV or NPZ files"""
+    demonstration_episodes: flag.Count = 20
+    """episodes that each controller or run plays"""
+    imitation_coef: flag.NonNegative = 1.0
+    """weight of a loss that keeps to the demonstrated actions; 0 leaves plain RLPD"""
+    imitation_half_life: flag.Positive = 2_000
+    """updates in which that weight halves"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -97,10 +106,13 @@ class Args(RunArgs):
     def check_together(self) -> None:
         if self.buffer_size < (least := self.n_step * self.num_envs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
+        if self.demonstrations and self.prioritized:
+            raise RunError("--demonstrations does not take --prioritized.")
 
 
 PRESETS = task_presets("dqn_gpu")
 SUPPORTS = Supports(actions=(spaces.Discrete,), masks=True, state="unused")
+MARGIN = 0.02  # in scaled rewards
 
 
 def q_network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
@@ -151,6 +163,12 @@ def chosen(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(1, action[:, None]).squeeze(1)
 
 
+def margin_loss(values: Tensor, action: Tensor, margin: float) -> Tensor:
+    """DQfD's (arXiv:1704.03732): 0 once each demonstrated action's value is that far above all others."""
+    others = torch.arange(values.shape[1], device=values.device) != action[:, None]
+    return ((values + margin * others).amax(1) - chosen(values, action)).mean()
+
+
 def redraw_if_masked(action: Tensor, action_mask: Tensor) -> Tensor:
     """[batch], with a uniform draw from the allowed actions in place of each masked one."""
     drawn = (action_mask + torch.rand_like(action_mask, dtype=torch.float32)).argmax(1)
@@ -172,6 +190,11 @@ def main(args: Args) -> dict[str, Any]:
     target_network = copy.deepcopy(policy.network).requires_grad_(False)
     optimizer = Adam(policy.parameters(), args.learning_rate)
     reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
+    shown, imitation_coef = None, torch.zeros((), device=run.device)
+    half_life, half = args.imitation_half_life * args.steps_per_update, args.batch_size // 2
+    if args.demonstrations:
+        shown = Demonstrations(args.demonstrations, stream, args.demonstration_episodes, args.seed)
+        shown.teach_scales(policy.obs_moments, None, reward_scale)
     epsilon = torch.zeros((), device=run.device)
     held = torch.zeros(args.num_envs, dtype=torch.int64, device=run.device)  # 1 + a random action, or 0 for the best
 
@@ -198,7 +221,10 @@ def main(args: Args) -> dict[str, Any]:
         return step.readings()
 
     def update() -> dict[str, Tensor]:
-        batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
+        if shown:  # RLPD's symmetric sampling (arXiv:2302.02948)
+            batch = shown.after(replay, args.batch_size, args.n_step, args.gamma)
+        else:
+            batch = replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         features, next_features = policy.features(batch["obs"]), policy.features(batch["next_obs"])
         mask, next_mask = batch.get("action_mask"), batch.get("final_action_mask")
         with torch.no_grad(), run.autocast():
@@ -207,9 +233,11 @@ def main(args: Args) -> dict[str, Any]:
             next_value = chosen(next_values, choose_by.argmax(1))
         target = td_target(reward_scale(batch["reward"]), next_value, batch["terminated"], batch["discount"])
         with run.autocast():
-            value = chosen(policy.action_values(policy.network(features), mask), batch["action"])
-        error = value - target
+            values = policy.action_values(policy.network(features), mask)
+        error = (value := chosen(values, batch["action"])) - target
         loss = (batch["weight"] * error.square() if args.prioritized else error.square()).mean()
+        if shown:
+            loss = loss + imitation_coef * margin_loss(values[half:], batch["action"][half:], MARGIN)
         gradients, norm = clip_gradients(optimizer.gradients(loss), args.max_grad_norm)
         optimizer.step(gradients)
         soft_update(target_network, policy.network, args.tau)
@@ -219,7 +247,13 @@ def main(args: Args) -> dict[str, Any]:
 
     networks = {"policy": policy, "target_network": target_network}
     run.restore(
-        stream, episode={"held": held}, **networks, reward_scale=reward_scale, optimizer=optimizer, replay=replay
+        stream,
+        episode={"held": held},
+        **networks,
+        reward_scale=reward_scale,
+        optimizer=optimizer,
+        replay=replay,
+        demonstrations=shown,
     )
 
     collect_fast, update_fast = run.accelerate(collect, capturable=stream.env.capturable), run.accelerate(update)
@@ -231,6 +265,8 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if isinstance(replay, PrioritizedReplayBuffer):
                 replay.beta.fill_(args.priority_beta + (1 - args.priority_beta) * run.progress)
+            if shown:
+                imitation_coef.fill_(args.imitation_coef * 0.5 ** (run.step / half_life))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_algos import task_presets
-from gpu_algos.parts import Inputs, check_parts, find_part
+from gpu_algos.parts import Demonstrations, Inputs, check_parts, find_part
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
@@ -62,7 +62,7 @@ class Args(RunArgs):
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = rules.warm_up(explores=True)
+    learning_starts: flag.WarmUp = rules.warm_up(explores=True, brief=lambda args: args.demonstrations)
     """environment steps before the first update"""
     exploration_hold: flag.Count = 16
     """before --learning-starts, a random action is kept for up to this many steps"""
@@ -76,8 +76,8 @@ class Args(RunArgs):
     """divide rewards by the running standard deviation of the discounted return"""
     norm_layers: bool = True
     """normalise the hidden layers of the critics"""
-    alpha: flag.Positive = 0.01
-    """entropy temperature α; with --autotune, its initial value"""
+    alpha: flag.Positive = rules.rule(lambda task, args: 0.003 if args.demonstrations else 0.01)
+    """entropy temperature α; with --autotune its initial value, and with --demonstrations its largest"""
     autotune: bool = True
     """tune α so that the policy has the target entropy"""
     target_entropy_scale: flag.NonNegative = 0.5
@@ -94,6 +94,14 @@ class Args(RunArgs):
     """weight of the bonus, after it is divided by its running standard deviation"""
     bonus_fraction: flag.Fraction = 0.5
     """fraction of the run over which --bonus-coef decays to 0; 0 keeps it constant"""
+    demonstrations: tuple[str, ...] = ()
+    """half of each batch is from these: controllers as my_file.py:act, runs, Minari datasets, CSV or NPZ files"""
+    demonstration_episodes: flag.Count = 20
+    """episodes that each controller or run plays"""
+    imitation_coef: flag.NonNegative = 10.0
+    """weight of a loss that keeps to the demonstrated actions; 0 leaves plain RLPD"""
+    imitation_half_life: flag.Positive = 2_000
+    """updates in which that weight halves"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -109,6 +117,8 @@ class Args(RunArgs):
             raise RunError("--her relabels single steps: add --n-step 1.")
         if self.bonus and (self.her or self.n_step > 1):
             raise RunError("--bonus pays for single steps as they happened, so it takes neither --her nor --n-step.")
+        if self.demonstrations and (self.her or self.bonus):
+            raise RunError("--demonstrations takes neither --her nor --bonus.")
         check_parts(self)
 
 
@@ -202,13 +212,18 @@ def main(args: Args) -> dict[str, Any]:
     bonus_moments, bonus_coef = RunningMoments(1).to(run.device), torch.tensor(args.bonus_coef, device=run.device)
     critic_optimizer = Adam([*critics.parameters(), *bonus_weights], args.learning_rate)
     reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
+    shown, imitation_coef = None, torch.zeros((), device=run.device)
+    half_life, half = args.imitation_half_life * args.steps_per_update, args.batch_size // 2
+    if args.demonstrations:
+        shown = Demonstrations(args.demonstrations, stream, args.demonstration_episodes, args.seed)
+        shown.teach_scales(policy.obs_moments, state_moments, reward_scale)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
     sizes = {"action": policy.actions.size, "steps_left": 1} if args.exploration_hold > 1 else {}
     held = {name: torch.zeros(args.num_envs, size, device=run.device) for name, size in sizes.items()}
     target_entropy = -args.target_entropy_scale * policy.actions.size
 
     # Replay holds raw observations, so that a batch is normalised by today's moments.
-    spans = args.her or args.n_step > 1  # both follow an episode past one step, so they must know where it ends
+    spans = args.her or args.n_step > 1 or bool(shown)  # these need to know where an episode ends
     example = stream.example(torch.zeros(args.num_envs, policy.actions.size), done=spans)
     example |= {"bonus": example["reward"]} if bonus else {}
     if args.her:
@@ -219,6 +234,8 @@ def main(args: Args) -> dict[str, Any]:
     def sample() -> dict[str, Tensor]:
         if isinstance(replay, HindsightReplayBuffer):
             return replay.sample_relabelled(args.batch_size, args.her_share)
+        if shown:  # RLPD's symmetric sampling (arXiv:2302.02948)
+            return shown.after(replay, args.batch_size, args.n_step, args.gamma)
         if args.n_step > 1:
             return replay.sample_n_step(args.batch_size, args.n_step, args.gamma)
         return replay.sample(args.batch_size)
@@ -269,12 +286,18 @@ def main(args: Args) -> dict[str, Any]:
         critic_optimizer.step(critic_optimizer.gradients(critic_losses.sum() + logged.get("losses/bonus_loss", 0)))
 
         with run.autocast():
-            action, log_prob = squashed_gaussian(policy.actor(features))
+            action, log_prob = squashed_gaussian(output := policy.actor(features))
             least_value = q_values(critics, seen, action).amin(0)
         entropy = -log_prob.mean()
         actor_loss = -least_value.mean() - alpha * entropy
         loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
+        if shown:
+            loss = (
+                loss + imitation_coef * (output[half:].chunk(2, 1)[0].tanh() - batch["action"][half:]).square().mean()
+            )
         actor_optimizer.step(actor_optimizer.gradients(loss))
+        if shown:  # a controller at its bounds has little entropy, and a rising α would push the actor away from it
+            log_alpha.detach().clamp_(max=math.log(args.alpha))
         soft_update(target_critics, critics, args.tau)
         return {name: entry.detach() for name, entry in logged.items()} | {
             "losses/qf_loss": critic_losses.detach(),
@@ -288,7 +311,9 @@ def main(args: Args) -> dict[str, Any]:
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     for_bonus = {"bonus": bonus, "bonus_moments": bonus_moments} if bonus else {}
     normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
-    run.restore(stream, episode=held, **networks, **optimizers, **for_bonus, **normalisers, replay=replay)
+    run.restore(
+        stream, episode=held, **networks, **optimizers, **for_bonus, **normalisers, replay=replay, demonstrations=shown
+    )
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     # Relabelling asks the environment for rewards.
@@ -301,6 +326,8 @@ def main(args: Args) -> dict[str, Any]:
                 optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
             if bonus and args.bonus_fraction:
                 bonus_coef.fill_(args.bonus_coef * max(0, 1 - run.progress / args.bonus_fraction))
+            if shown:
+                imitation_coef.fill_(args.imitation_coef * 0.5 ** (run.step / half_life))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 import gpu_envs
 from gpu_algos import task_presets
+from gpu_algos.parts import Demonstrations
 from gpu_buffers import HindsightReplayBuffer, ReplayBuffer
 from gpu_buffers.run import Adam, Run, RunArgs, RunError, Supports, flag, launch, rules
 from gpu_buffers.run.networks import (
@@ -59,7 +60,7 @@ class Args(RunArgs):
     """transitions in each update"""
     buffer_size: flag.Count = 1_000_000
     """transitions in the replay buffer"""
-    learning_starts: flag.WarmUp = rules.warm_up(explores=True)
+    learning_starts: flag.WarmUp = rules.warm_up(explores=True, brief=lambda args: args.demonstrations)
     """environment steps before the first update"""
     exploration_hold: flag.Count = 16
     """before --learning-starts, a random action is kept for up to this many steps"""
@@ -93,6 +94,14 @@ class Args(RunArgs):
     """the share of a batch whose goals are replaced"""
     her_penalty: flag.NonNegative = 0.01
     """with --her, in place of --logit-penalty"""
+    demonstrations: tuple[str, ...] = ()
+    """half of each batch is from these: controllers as my_file.py:act, runs, Minari datasets, CSV or NPZ files"""
+    demonstration_episodes: flag.Count = 20
+    """episodes that each controller or run plays"""
+    imitation_coef: flag.NonNegative = 10.0
+    """weight of a loss that keeps to the demonstrated actions; 0 leaves plain RLPD"""
+    imitation_half_life: flag.Positive = 2_000
+    """updates in which that weight halves"""
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
@@ -106,6 +115,8 @@ class Args(RunArgs):
             raise RunError(f"These --n-step and --num-envs need a --buffer-size of at least {least:,}.")
         if self.her and self.n_step > 1:
             raise RunError("--her relabels single steps: add --n-step 1.")
+        if self.demonstrations and self.her:
+            raise RunError("--demonstrations does not take --her.")
 
 
 PRESETS = task_presets("td3_gpu") | {
@@ -184,6 +195,11 @@ def main(args: Args) -> dict[str, Any]:
     actor_optimizer = Adam(policy.parameters(), args.learning_rate)
     critic_optimizer = Adam(critics.parameters(), args.learning_rate)
     reward_scale = RewardScale(stream.blank_step().reward, args.gamma, on=args.norm_reward)
+    shown, imitation_coef = None, torch.zeros((), device=run.device)
+    half_life, half = args.imitation_half_life * args.steps_per_update, args.batch_size // 2
+    if args.demonstrations:
+        shown = Demonstrations(args.demonstrations, stream, args.demonstration_episodes, args.seed)
+        shown.teach_scales(policy.obs_moments, state_moments, reward_scale)
     acts_randomly = torch.ones((), dtype=torch.bool, device=run.device)
     sizes = {"action": policy.actions.size, "steps_left": 1} if args.exploration_hold > 1 else {}
     held = {name: torch.zeros(args.num_envs, size, device=run.device) for name, size in sizes.items()}
@@ -198,6 +214,8 @@ def main(args: Args) -> dict[str, Any]:
     def sample(steps: int) -> dict[str, Tensor]:
         if isinstance(replay, HindsightReplayBuffer):
             return replay.sample_relabelled(args.batch_size, args.her_share)
+        if shown:  # RLPD's symmetric sampling (arXiv:2302.02948)
+            return shown.after(replay, args.batch_size, steps, args.gamma)
         return replay.sample_n_step(args.batch_size, steps, args.gamma)
 
     def critic_input(features: Tensor, state: Any) -> Tensor:
@@ -245,6 +263,8 @@ def main(args: Args) -> dict[str, Any]:
         # Early gradients, above all a sparse reward's, drive tanh to where it has none, and the actor stays there.
         if penalty := args.her_penalty if args.her else args.logit_penalty:
             loss = loss + penalty * preactivation.float().square().mean()
+        if shown:
+            loss = loss + imitation_coef * (preactivation[half:].tanh() - batch["action"][half:]).square().mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
         soft_update(target_actor, policy.actor, args.tau)
         soft_update(target_critics, critics, args.tau)
@@ -253,7 +273,7 @@ def main(args: Args) -> dict[str, Any]:
     networks = {"policy": policy, "critics": critics, "target_critics": target_critics, "target_actor": target_actor}
     optimizers = {"actor_optimizer": actor_optimizer, "critic_optimizer": critic_optimizer}
     normalisers = {"state_moments": state_moments, "reward_scale": reward_scale}
-    run.restore(stream, episode=held, **networks, **optimizers, **normalisers, replay=replay)
+    run.restore(stream, episode=held, **networks, **optimizers, **normalisers, replay=replay, demonstrations=shown)
 
     collect_fast = run.accelerate(collect, capturable=stream.env.capturable)
     capturable = stream.env.capturable or not args.her  # relabelling asks the environment for rewards
@@ -265,6 +285,8 @@ def main(args: Args) -> dict[str, Any]:
             acts_randomly.fill_(run.step < args.learning_starts)
             for optimizer in optimizers.values() if args.anneal_lr else ():
                 optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
+            if shown:
+                imitation_coef.fill_(args.imitation_coef * 0.5 ** (run.step / half_life))
             run.step += args.num_envs
             run.watch(collect_fast())
             if run.step >= args.learning_starts:

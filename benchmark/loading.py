@@ -7,11 +7,16 @@ from typing import Any
 
 from gpu_buffers.run.logs.metrics import read_rows
 from gpu_buffers.run.store import folder
+from gpu_buffers.run.store.checkpoint import load_checkpoint
+from gpu_buffers.run.store.kept_policies import find_checkpoint
+from gpu_buffers.run.store.upgrade import stored_env_kwargs
+from gpu_envs.interface.reading import Reading
 
 from .commands.hub import local_run
 from .commands.report.groups import group_runs
 from .commands.report.runs import find_runs
 from .commands.trained import is_language_run, language_policy, load_program
+from .loaded_policy import LoadedPolicy
 
 Table = list[dict[str, Any]]
 
@@ -50,10 +55,17 @@ def load_runs(*folders: str | os.PathLike[str], superseded: bool = False) -> Tab
 def load_policy(run: str | os.PathLike[str], checkpoint: str | int = "last", trust: bool = False) -> Any:
     """A run's deterministic policy, on the CPU. `checkpoint` is `last`, `best` or a step.
 
-    Someone else's run needs `trust`, since its code is run.
+    It takes one observation or a batch, as NumPy or torch, in the simulator's own form, and returns what `step` takes.
+    A recurrent one keeps its memory until `reset()`. Someone else's run needs `trust`, since its code is run.
     """
     path = local_run(os.fspath(run), trust, str(checkpoint), simulator=False)
     folder.require_one_policy(path, config := folder.read_config(path))
     if is_language_run(config):
         return language_policy(os.fspath(run), trust, str(checkpoint))
-    return load_program(path, checkpoint=str(checkpoint)).module()
+
+    def interface() -> dict[str, Any]:
+        file = find_checkpoint(path, str(checkpoint))
+        return load_checkpoint(file)["interface"] if file.exists() else {}
+
+    program = load_program(path, checkpoint=str(checkpoint)).module()
+    return LoadedPolicy(program, interface, Reading.of(stored_env_kwargs(config)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -64,6 +64,14 @@ class ReplayBuffer(StepStore):
         self._oldest = torch.zeros_like(self._added)
         self._empty, self._whole_steps = True, True
         super().__init__()
+
+    @classmethod
+    def of_one_environment(cls, steps: Mapping[str, Tensor], device: torch.device | str = "cpu") -> Self:
+        """A full buffer, whose first axis was these consecutive steps."""
+        buffer = cls(len(steps["done"]), {name: values[:1] for name, values in steps.items()}, device)
+        buffer.add(**steps)
+        buffer._whole_steps = True
+        return buffer
 
     def __len__(self) -> int:
         """How many transitions are held. It reads from the device, so keep it out of hot paths."""

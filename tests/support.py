@@ -24,7 +24,8 @@ from gpu_buffers.run import Run, parse_args
 
 ROOT = Path(__file__).parent.parent
 # The language script has no tensors to observe, record or export, and test_language.py holds it to the rest.
-SCRIPTS = sorted({path.stem for path in (ROOT / "algos").glob("[!_]*.py")} - {"grpo_lm_gpu"})
+# IQL takes no environment steps, and has test_iql.py.
+SCRIPTS = sorted({path.stem for path in (ROOT / "algos").glob("[!_]*.py")} - {"grpo_lm_gpu", "iql_gpu"})
 
 
 def module_of(script):

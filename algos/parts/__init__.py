@@ -2,6 +2,7 @@
 
 from .augmentations import Convolution, Crop, Cutout, Flip, Jitter, Shift
 from .bonuses import ICM, RE3, RND
+from .demonstrations import Demonstrations
 from .encoders import DrQEncoder, NatureEncoder, as_images
 from .episodic_bonuses import E3B
 from .inputs import Inputs, as_vector
@@ -20,6 +21,7 @@ __all__ = [
     "Convolution",
     "Crop",
     "Cutout",
+    "Demonstrations",
     "DrQEncoder",
     "Flip",
     "Inputs",

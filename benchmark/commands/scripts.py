@@ -30,8 +30,10 @@ def shipped_scripts() -> dict[str, Path]:
 
 
 def self_contained_scripts() -> dict[str, Path]:
-    """Those that train with no flags. A student needs teachers, and a language model a download."""
-    return {name: path for name, path in shipped_scripts().items() if name not in ("distill_gpu", "grpo_lm_gpu")}
+    """Those that train with no flags. The others need teachers, a log or a download."""
+    return {
+        name: path for name, path in shipped_scripts().items() if name not in ("distill_gpu", "iql_gpu", "grpo_lm_gpu")
+    }
 
 
 def copy(name: str, /, to: Path = Path()) -> None:

@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import torch
 
-from . import sources
+from . import objects, sources
 from .adapters.envpool import envpool_factory
 from .adapters.factory import WORKER_OPTIONS, Factory, factory_from
 from .adapters.gymnasium import gymnasium_factory
@@ -29,6 +28,7 @@ from .adapters.workers.supervisor import FailureLimits
 from .building import make_from
 from .builtin import classic, games, particle, robots, science
 from .builtin.games.tool_choice import ToolChoice
+from .data.logged import logged_factory
 from .errors import EnvError, require_count, suggest
 from .interface import AsyncEnv, Env
 from .interface.reading import Reading
@@ -37,6 +37,7 @@ from .wrappers.lockstep import LockstepEnv
 from .wrappers.mixture import mixture_factory
 
 PREFIXES: dict[str, Callable[[str, str], Factory]] = {
+    "data": logged_factory,
     "envpool": envpool_factory,
     "gym": gymnasium_factory,
     "gymnax": gymnax_factory,
@@ -45,6 +46,7 @@ PREFIXES: dict[str, Callable[[str, str], Factory]] = {
     "mjlab": mjlab_factory,
     "pettingzoo": pettingzoo_factory,
     "playground": playground_factory,
+    objects.PREFIX: lambda env_id, name: users_factory(env_id, objects.find(env_id), None),
     "vmas": vmas_factory,
     "web": web_factory,
 }
@@ -81,14 +83,15 @@ LEFT_BY_IMPORT: dict[str, dict[str, Any]] = {}
 """By file or id: the folder, settings and generator states that importing a simulator left, for all its copies."""
 
 
-def make(env_id: str, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
+def make(env_id: Any, num_envs: int = 1, device: torch.device | str = "cpu", **kwargs: Any) -> Env:
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
+    In place of an id it takes a class, a function that makes a simulator, or an instance, which is copied.
     Any takes `privileged_keys`, `info_scores` and `action_masks`, and `action_chunk` with its `chunk_gamma`. Gymnasium
     and PettingZoo simulators also take `max_episode_steps` and `worker_processes`, with `step_timeout` (600 seconds
     here) and `max_failures` as in `make_async`. Without `worker_processes`, copies that share state get a process each.
     """
-    return make_from(factory_of(env_id), num_envs, device, kwargs)
+    return make_from(factory_of(objects.id_of(env_id)), num_envs, device, kwargs)
 
 
 def make_in_worker(env_id: str, kwargs: Mapping[str, Any]) -> Env:
@@ -117,7 +120,9 @@ def make_async(
         return LockstepEnv(make(env_id, num_envs, **kwargs))
     if "worker_processes" not in factory.adapter_options:
         raise EnvError(f"{env_id} has its own argument worker_processes, which a pool needs for itself.")
-    make_one = partial(make_in_worker, env_id, {name: x for name, x in kwargs.items() if name != "worker_processes"})
+    make_one = objects.Carried(
+        make_in_worker, env_id, {name: x for name, x in kwargs.items() if name != "worker_processes"}
+    )
     pool = ProcessPool(env_id, make_one, num_envs, min(processes, num_envs), limits)
     pool.kwargs, pool.critics_see_state = pool.kwargs | kwargs, privileged
     return pool
@@ -143,14 +148,14 @@ def argument_names(env_id: str) -> set[str]:
 def factory_of(env_id: str) -> Factory:
     """Whatever importing a simulator does to the process is kept for that simulator, and undone for the caller."""
     if ":" not in env_id:
-        return replace(find_factory(env_id), find_again=partial(factory_of, env_id))
+        return replace(find_factory(env_id), find_again=objects.Carried(factory_of, env_id))
     with (context := Context()):
         before = comparable_states()
         factory = find_factory(env_id)
         used = used_since(before)
     left = LEFT_BY_IMPORT.setdefault(factory.source_file or env_id, {})
     left |= context.settings | {name: context.states[name] for name in used}
-    return replace(factory, left_by_import=left, find_again=partial(factory_of, env_id))
+    return replace(factory, left_by_import=left, find_again=objects.Carried(factory_of, env_id))
 
 
 def users_factory(env_id: str, found: Any, source_file: str | None) -> Factory:
@@ -168,8 +173,8 @@ def find_factory(env_id: str) -> Factory:
         return mixture_factory(make)
     prefix, colon, name = env_id.partition(":")
     if colon:
-        is_module = prefix == "web" and Path("web.py").is_file() and name.isidentifier() and not Path(name).is_dir()
-        known = prefix in PREFIXES and not is_module
+        is_module = prefix in ("web", "data") and Path(f"{prefix}.py").is_file() and name.isidentifier()
+        known = prefix in PREFIXES and not (is_module and not Path(name).is_dir())
         return PREFIXES[prefix](env_id, name) if known else users_factory(env_id, *sources.find(env_id))
     if env_id.endswith(".py"):
         raise EnvError(f"Name the class or function in the file too, as in {env_id}:MySim.")

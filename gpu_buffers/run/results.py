@@ -53,6 +53,10 @@ class Exporter:
         for name, own in zip(self.members.names, own_results, strict=True) if self.members else ():
             folder.write_json(self.run / name / folder.RESULT, own)
         folder.write_json(self.run / folder.RESULT, result := result | dict(ending))
+        if not scores:
+            advice = "No simulator has scored its policy: `gatherrl eval` does, given one as --env-id."
+            print(f"{step:,} updates took {result['wall_seconds']:.1f} s, in {self.run}. {advice}")
+            return result
         gain = result["eval_return"] - result.get("random_return", 0.0)
         size = min(filter(None, (abs(gain), abs(result["eval_return"]))), default=0) / 10
         returns = ", ".join(f"{name} {digits(x, size)}" for name, x in result.items() if "eval_return" in name)

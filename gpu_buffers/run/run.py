@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gpu_envs.objects import id_of
+
 from ..lost import without_lost_steps
 from .dry_run import observer_of
 from .ending.budget import Budget, budget_warning, count_updates
@@ -31,7 +33,7 @@ from .parallel.rank_group import RankGroup
 from .parallel.ranks import Ranks
 from .results import Exporter
 from .resuming import start_or_resume
-from .scoring import Scorer, ending_of, evaluate_now, is_out_of_time
+from .scoring import Scorer, can_score, ending_of, evaluate_now, is_out_of_time
 from .startup import hardware
 from .startup.flag import check_flags, check_ranges, declared_roles, open_flags, spell
 from .startup.parsing import check_numbers
@@ -102,6 +104,7 @@ class Run:
             args = copy.copy(args)
         else:
             self._cleanup.callback(upgrade.borrow(args))
+        args.env_id = id_of(args.env_id)
         self._args, self._roles = args, upgrade.roles_of(args)
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
@@ -132,6 +135,7 @@ class Run:
         self._signals = Signals(self._describe_checkpoint)
         self._step = self._iteration_began = 0
         self._env: Any = None
+        self._offline = False
         self._check_storage: Callable[[int], None]
         self._scorer: Scorer | None = None
         self._budget, self._evaluation_seconds, self._played = Budget(args), 0.0, list[Any]()
@@ -226,7 +230,9 @@ class Run:
         if left := open_flags(self._args):
             raise RunError(f"Only run.open() can give {spell(next(iter(left)))} a value that suits the task: set it.")
         if isinstance(stream := env, Stream):
-            self._scorer = Scorer(stream, parts["policy"], self._members, self._args.eval_episodes, self.accelerate)
+            if stream.env.simulates:
+                self._scorer = Scorer(stream, parts["policy"], self._members, self._args.eval_episodes, self.accelerate)
+            self._offline = stream._offline
             env, info = stream.env, dict(stream._current)
             obs = info.pop("obs")
         elif self._args.reward_offset:
@@ -279,7 +285,7 @@ class Run:
         self._cleanup.enter_context(self._signals.installed())
         if not self._result and (warning := budget_warning(self._roles)):
             self._group.notify(warning)
-        if self._env and self._env.max_episode_steps is None and self.ranks.first:
+        if self._env and self._env.max_episode_steps is None and self.ranks.first and not self._offline:
             self._first_episode_due = self.step + LONG_EPISODE * self._args.num_envs
         hidden = not (self._args.progress and self.ranks.first) or self._result is not None
         total = self._budget.end
@@ -439,6 +445,8 @@ class Run:
             episodes = self._logger.episodes or 1  # a script may log its returns itself
             self._budget.note(self._iteration_began, self.step, row["charts/episodic_return"], episodes)
             self._first_episode_due = math.inf
+        elif self._offline and scores:
+            self._budget.note(self._iteration_began, self.step, row["eval/episodic_return"], 1)
         elif self.step >= self._first_episode_due:
             notify(
                 f"No episode has ended in {LONG_EPISODE:,} steps of each environment, and {self._args.env_id} has no "
@@ -457,6 +465,9 @@ class Run:
             notify(f"The final evaluation failed. The policy is in {self.folder}, and the same command scores it.")
             raise
         self._record.note_inputs()
+        is_whole = scores or not can_score(self)
         if self._members:
             self._exporter.write_member_configs(self._members)
-        return self._exporter.write_result(self.step, count_updates(parts), scores, ending_of(self)) if scores else None
+        return (
+            self._exporter.write_result(self.step, count_updates(parts), scores, ending_of(self)) if is_whole else None
+        )

@@ -69,8 +69,14 @@ class Scorer:
         return bool(has_drawn) and not self.members
 
 
+def can_score(run: "Run") -> bool:
+    return getattr(run._env, "simulates", True)
+
+
 def evaluate_now(run: "Run", given: Callable[[], Any] | None) -> list[dict[str, float]]:
-    """One summary, or one for each member. None at all if a signal has stopped it."""
+    """One summary, or one for each member. None at all if a signal has stopped it, or there is no simulator."""
+    if not can_score(run):
+        return []
     if not (evaluate := given or run._scorer):
         raise TypeError("Give restore() a Stream, or give end_iteration() and finish() a function that evaluates.")
     run._pending.read()  # if training has diverged, name the cause rather than a bad score

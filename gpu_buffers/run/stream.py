@@ -167,6 +167,7 @@ class Stream:
         self.env = env = self._make(count)
         obs, info = env.reset(seed=seed, options=options)
         supports.check(env, self._env_id, lacks_encoder)
+        self._offline = supports.offline
         if goals and not env.goals:
             close_or_warn(env)
             cause = "Hindsight replay needs an environment that declares its goals, such as reach"

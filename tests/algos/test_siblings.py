@@ -44,7 +44,7 @@ def test_that_comparison_reads_the_code_and_not_the_docstring():
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_script_is_short_and_holds_no_plumbing(name):
-    assert SOURCES[name].count("\n") <= {"ppo_gpu": 270}.get(name, 340)
+    assert SOURCES[name].count("\n") <= {"ppo_gpu": 270, "sac_gpu": 350}.get(name, 340)
     plumbing = ("startup", "product_size", "began_in_release", "gpu_envs.make(", "gpu_envs.evaluator(")
     assert [word for word in plumbing if word in SOURCES[name]] == []
 

@@ -53,7 +53,7 @@ def of_result(result: dict[str, Any]) -> Iterator[str]:
 
 def of_returns(rows: Rows, result: dict[str, Any]) -> Iterator[str]:
     returns, scores = column(rows, "charts/episodic_return"), column(rows, "eval/episodic_return")
-    if rows and not returns:
+    if rows and not returns and not column(rows, "losses/expectile_loss"):
         yield "No training episode has ended. If none can, set a time limit with --env-kwargs max_episode_steps=N."
     if len(returns) > 2 and min(returns) == max(returns):
         yield f"The training return was {returns[0]:g} in every row. The policy may never have found a reward."

@@ -13,23 +13,26 @@ import tyro
 import gpu_envs
 from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.startup.parsing import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.settings import with_secrets
 from gpu_buffers.run.store.upgrade import implied_kwargs, layout_as_stored, masks_as_stored, stored_env_kwargs
+from gpu_envs.controllers import is_controller
+from gpu_envs.data.datasets import require_new, write_minari
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
+from gpu_envs.evaluation.recording import Recording
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
 
 from ..hub import is_remote
 from ..report.runs import find_runs
 from ..trained import is_language_run, language_policy
-from .controllers import describe, is_controller
 from .intervals import mean_with_interval
 from .language_policies import describe_task, score_recorded
 from .matches import Match, teams_to_play
 from .recorded_steps import describe_scores
-from .stored_scores import store
+from .stored_scores import describe, store
 from .tasks import Policies, Task, player_for
 from .video import write_video
 
@@ -54,6 +57,7 @@ def evaluate(
     team: str | None = None,
     recorded: Path | None = None,
     sample: bool = False,
+    dataset: Path | None = None,
 ) -> None:
     """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
 
@@ -74,9 +78,11 @@ def evaluate(
         team: the team to play against it; by default, each in turn
         recorded: a .jsonl file of steps as multiple choice, to score a language policy on; these are not stored
         sample: draw each action from the policy's distribution, and not the likeliest
+        dataset: a new folder, to keep the episodes in as a Minari dataset
     """
     # The best was chosen on the run's own episodes, which therefore flatter it.
-    runs, seed = (run, *more), seed + (checkpoint == "best" and seed == EVALUATION_SEED)
+    # Nor may a policy learn from the episodes that will score it.
+    runs, seed = (run, *more), seed + ((checkpoint == "best") + 2 * bool(dataset)) * (seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     points, controllers = (
@@ -90,6 +96,10 @@ def evaluate(
     several = (len(trained) + len(controllers)) * len(points) > 1
     if video and (several or (against and not team)):
         raise RunError("--video draws one policy in one environment" + ", as one --team" * bool(against) + ".")
+    if dataset and (several or against or recorded):
+        raise RunError("--dataset keeps the episodes of one policy in one environment.")
+    if dataset:
+        require_new(dataset)
     if team and not against:
         raise RunError("--team names the side to play --against an opponent: add that flag.")
     records: list[dict[str, Any]] = []
@@ -113,8 +123,15 @@ def evaluate(
             write_video(video, policy, task.env_id, task.kwargs, video_episodes, seed)
         if sample:
             torch.manual_seed(seed)
-        scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed)
+        if dataset and task.agents:
+            raise RunError("A Minari dataset has one agent, so a team's episodes cannot be kept.")
+        recording = Recording() if dataset else None
+        scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed, recording=recording)
         note(scores, task.record, task.kwargs, about, place)
+        if dataset and recording:
+            made = {"algorithm_name": about.get("run") or about["controller"], "description": redacted(task.env_id)}
+            write_minari(dataset, recording.episodes, task.spaces, **made)
+            notify(f"Wrote {len(recording.episodes):,} episodes to {dataset}")
 
     def note(scores: Any, task: dict[str, Any], kwargs: Any, about: dict[str, Any], place: Path | None) -> None:
         if count := int((~scores.returns.isfinite()).reshape(len(scores.lengths), -1).any(1).sum()):
@@ -142,9 +159,9 @@ def evaluate(
         about = {"run": run, "run_id": config["run_id"], "env_steps": result.get("env_steps"), "checkpoint": checkpoint}
         about |= {"checkpoint": f"{checkpoint}, sampled"} if sample else {}
         if is_language_run(config):
-            if controllers or video or against or sample:
+            if controllers or video or against or sample or dataset:
                 raise RunError(
-                    f"{run} is a language policy, which takes no controller, --video, --against or --sample."
+                    f"{run} is a language policy, which takes no controller, --video, --against, --sample or --dataset."
                 )
             carried = without_training_defaults(
                 where, config["env_kwargs"] if where == config["args"]["env_id"] else {}

@@ -12,6 +12,8 @@ from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import KEY, Inputs, files_of
 from gpu_buffers.run.store import folder
+from gpu_envs import sources
+from gpu_envs.controllers import RANDOM
 
 from ..files import digest
 
@@ -51,3 +53,9 @@ def store(place: Path, record: Mapping[str, Any]) -> None:
         folder.write_json(place / EVALUATIONS / f"{name}.json", record)
     except (OSError, RunError):
         notify(f"Cannot write in {place}, so this score is not stored.")
+
+
+def describe(controller: str) -> dict[str, Any]:
+    """What tells it from other controllers, and from an edit of itself."""
+    file = None if controller == RANDOM else sources.find(controller)[1]
+    return {"controller": controller, "controller_sha256": digest(file)}

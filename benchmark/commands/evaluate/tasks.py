@@ -14,13 +14,13 @@ from gpu_buffers.run.store.checkpoint import load_checkpoint
 from gpu_buffers.run.store.entry_order import columns_by_name
 from gpu_buffers.run.store.kept_policies import find_checkpoint
 from gpu_buffers.run.store.team_size import is_resized
+from gpu_envs.controllers import Controller, is_controller
 from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.registry import for_evaluation
 
 from ..hub import local_run
 from ..trained import load_program, rebuild
-from .controllers import Controller, is_controller
 from .reordered import matched_by_name
 from .stored_scores import task_record
 
@@ -32,6 +32,7 @@ class Task:
         self.env_id, self.kwargs, self.episodes = env_id, (kwargs := for_evaluation(env_id, kwargs)), episodes
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
             self.outline, self.interface = env.outline(), env.interface()
+        self.spaces = env.single_observation_space, env.single_action_space
         self.agents, self.source_file = env.agents, env.source_file
         # What only says how a simulator is read makes no other task.
         used = {name: x for name, x in sorted(env.kwargs.items()) if name not in ("worker_processes", *READING_OPTIONS)}

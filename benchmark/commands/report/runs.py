@@ -140,6 +140,8 @@ def read_run(path: Path, setting: str, metric: str = "") -> Record | LeftOut | N
             missing = [name for name in config["members"] if not (path / name / folder.CONFIG).exists()]
             return LeftOut(str(path), "damaged", f"It lacks {', '.join(missing)}.") if missing else None
         require_fields(folder.RESULT, result)
+        if config["args"]["env_id"].startswith("data:") and "eval_return" not in result:
+            return LeftOut(str(path), "unscored", "It learned from a log, with no simulator.")
         rows = with_last_evaluation(checked_rows(path), result)
         events = history_of(path, config, [row["step"] for row in rows])
         history = [{name: event[name] for name in ("changed", "was", "step")} for event in events]

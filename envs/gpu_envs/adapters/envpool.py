@@ -137,6 +137,7 @@ class AsyncEnvpool(AsyncEnv):
         super().__init__(num_envs, about.observation_space, about.action_space, about.max_episode_steps)
         self.kwargs = dict(kwargs)
         self.observation_parts, self.action_parts = about.observation_parts, about.action_parts
+        self.own_spaces = about.own_spaces
         self._resetting, self._sent = np.zeros(num_envs, dtype=bool), np.zeros(num_envs)
         self._expected: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[Any, float]] = queue.SimpleQueue()

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from .. import sources
 from ..errors import EnvError, warn_once
-from ..interface import Agents
+from ..interface import Agents, OwnSpaces
 from ..interface.reading import USUAL, Reading
 from ..interface.spaces.action_layout import ActionLayout
 from ..interface.spaces.parts import Space
@@ -126,7 +126,9 @@ class PettingZooCopy:
         self.agents = Agents(tuple(map(str, self.names)), teams, tuple(box.low.size for box in boxes), action_sizes)
         limit = getattr(env.unwrapped, "max_cycles", None) or getattr(env, "max_cycles", None)
         observation_space = spaces.Box(low, high, dtype=low.dtype.type)
-        self.description = Description(observation_space, action_space, limit or None, self.agents)
+        pairs = zip(self.names, self.readers, strict=True)
+        own = tuple(OwnSpaces(name, each.observations.original, each.actions.original) for name, each in pairs)
+        self.description = Description(observation_space, action_space, limit or None, self.agents, own_spaces=own)
 
     def reset(self, seed: int | None) -> Arrays:
         obs, infos = reset_of(self.env, seed, "observations, infos")

@@ -18,6 +18,7 @@ from ..interface.reading import UNLISTED_SUCCESS
 from ..interface.statistics import score_name, summarise_returns, summarise_scores
 from ..player import Player
 from ..randomness import draw_seeds
+from .recording import Recording
 
 LONGEST_UNLIMITED_EPISODE = 30_000
 STEPS_BETWEEN_WAITS = 16
@@ -80,8 +81,9 @@ class Episodes:
         env_id: str,
         seed: int,
         accelerate: Callable[[Callable[[], None]], Callable[[], None]] = lambda step: step,
+        recording: Recording | None = None,
     ) -> None:
-        env.evaluating = True
+        env.evaluating, self.recording = True, recording
         self.env, self.env_id, self.seed, self.player = env, env_id, seed, Player(policy)
         self.playing = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
         self.returns = torch.zeros(env.num_envs, len(env.agents or [None]), dtype=torch.float64, device=env.device)
@@ -111,10 +113,15 @@ class Episodes:
     def see(self, obs: Tensor, info: Mapping[str, Tensor]) -> None:
         for name, value in self.seen.items():
             value.copy_(obs if name == "obs" else info[name])
+        if self.recording:
+            self.recording.see(obs, info)
 
     def step(self) -> None:
         playing = self.playing
-        obs, reward, terminated, truncated, info = self.env.step(self.player(self.seen["obs"], self.seen))
+        action = self.player(self.seen["obs"], self.seen)
+        obs, reward, terminated, truncated, info = step = self.env.step(action)
+        if self.recording:
+            self.recording.add(playing, action, step)
         reward = info.get("chunk_return", reward)
         self.returns.add_(torch.where(playing[:, None], reward.reshape(len(playing), -1), 0.0))
         self.lengths.add_(playing * info["chunk_steps"] if "chunk_steps" in info else playing)
@@ -173,6 +180,8 @@ class Episodes:
             self.advance()
             if time.monotonic() >= progress.due:
                 progress.report(steps)
+        if self.recording:
+            self.recording.end_round()
         returns, lengths = self.returns[:count].to("cpu", copy=True), self.lengths[:count].to("cpu", copy=True)
         scores = {score_name(key): value[:count].to("cpu", copy=True) for key, value in self.scores.items()}
         if self.env.agents is None:

@@ -11,8 +11,10 @@ from ..building import make_from
 from ..errors import EnvError, closing
 from ..interface import Env
 from ..interface.own_state import KEPT, LOST
+from ..objects import id_of
 from ..randomness import separate_randomness
 from .episodes import Episodes, Evaluation
+from .recording import Recording
 from .scenarios import moves_on
 from .sizing import copies_for, require_room, try_copies_early
 
@@ -21,34 +23,41 @@ EVALUATION_SEED = 2**31 - 1
 
 def evaluate(
     policy: Callable[..., Any],
-    env_id: str,
+    env_id: Any,
     episodes: int,
     device: torch.device | str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
     seed: int = EVALUATION_SEED,
     make: Callable[..., Env] = registry.make,
+    recording: Recording | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes in new environments, each to its end, so that short episodes count no more often.
 
     `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
-    been lost `max_failures` times.
+    been lost `max_failures` times. A `recording` keeps their steps.
     """
-    kwargs = registry.for_evaluation(env_id, env_kwargs or {})
+    kwargs = registry.for_evaluation(env_id := id_of(env_id), env_kwargs or {})
     count = copies_for(env_id, episodes, kwargs)
     with separate_randomness():
         make_some = lambda count: make(env_id, num_envs=count, device=device, **kwargs)  # noqa: E731
-        return play_once(policy, make_some(count), make_some, env_id, seed, episodes)
+        return play_once(policy, make_some(count), make_some, env_id, seed, episodes, recording)
 
 
 def play_once(
-    policy: Callable[..., Any], env: Env, make: Callable[[int], Env], env_id: str, seed: int, episodes: int
+    policy: Callable[..., Any],
+    env: Env,
+    make: Callable[[int], Env],
+    env_id: str,
+    seed: int,
+    episodes: int,
+    recording: Recording | None = None,
 ) -> Evaluation:
     """Closes the environment. A simulator that goes through scenarios plays them in their order, in one new copy."""
     with closing(env):
         if episodes == 1 or not moves_on(env, seed):
-            return Episodes(policy, env, env_id, seed).play(episodes)
+            return Episodes(policy, env, env_id, seed, recording=recording).play(episodes)
     with closing(make(1)) as one:
-        return Episodes(policy, one, env_id, seed).play(episodes, in_a_row=True)
+        return Episodes(policy, one, env_id, seed, recording=recording).play(episodes, in_a_row=True)
 
 
 def without_training_defaults(env_id: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:

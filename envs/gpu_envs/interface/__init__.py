@@ -2,7 +2,7 @@
 
 from .asynchronous import AsyncEnv
 from .batched import BatchedEnv, State
-from .env import Agents, Env, Goals, Start, Step, Surroundings
+from .env import Agents, Env, Goals, OwnSpaces, Start, Step, Surroundings
 from .spaces.parts import Part
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "BatchedEnv",
     "Env",
     "Goals",
+    "OwnSpaces",
     "Part",
     "Start",
     "State",

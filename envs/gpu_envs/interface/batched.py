@@ -14,7 +14,7 @@ from ..errors import EnvError
 from ..randomness import separate_randomness
 from .attributes import owner_of
 from .batched_checks import check_first_state, check_next_state, check_outcome, check_scores, refusing_seeds
-from .env import NOT_RESET, Agents, Env, Start, Step, final_twins, require_same_shapes
+from .env import NOT_RESET, Agents, Env, OwnSpaces, Start, Step, final_twins, require_same_shapes
 from .own_state import KEPT, LOST, OwnState
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
 from .spaces.action_layout import WITHOUT_MASKS, batched_layout
@@ -68,6 +68,7 @@ class BatchedEnv(Env):
         super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
         self.observation_parts = () if agents else self._observations.parts
         self.action_parts = layout.changed_parts if layout and not agents else ()
+        self.own_spaces = () if agents else (OwnSpaces(None, observation_space, action_space),)
         self._assigned: dict[str, Tensor] = {}
         self._mask_layout = None
         if layout and isinstance(layout.space, spaces.MultiDiscrete):

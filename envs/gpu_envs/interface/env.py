@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from .own_state import require_saved
 from .reading import Reading
 from .spaces.action_map import has_bounds
 from .spaces.parts import Part
-from .spaces.plain_data import outline_actions, pack_parts, pack_space
+from .spaces.plain_data import outline_actions, pack_nested, pack_parts, pack_space, plain_key
 from .statistics import EpisodeStatistics
 
 Start = tuple[Tensor, dict[str, Tensor]]
@@ -72,6 +72,15 @@ class Surroundings:
     """The distance at which two agents touch, or else at which they matter most to each other."""
 
 
+class OwnSpaces(NamedTuple):
+    """An agent's spaces as its simulator declares them."""
+
+    agent: Any
+    """Its name there, or None for the only one."""
+    observations: spaces.Space[Any]
+    actions: spaces.Space[Any]
+
+
 class Env(ABC):
     """Gymnasium's vector interface with tensors. An episode that ends is reset in the same step."""
 
@@ -91,6 +100,10 @@ class Env(ABC):
     """Where the flat observation holds each entry of a Dict or Tuple. Empty if the simulator's is a single Box."""
     action_parts: tuple[Part, ...] = ()
     """The same for a flat action. Empty if scripts see the simulator's own action space."""
+    own_spaces: tuple[OwnSpaces, ...] = ()
+    """For each agent, what its flat observations and actions are made from. Empty if there is nothing else."""
+    simulates = True
+    """False for a log, which has spaces and no steps."""
     critics_see_state = True
     """False with `privileged_keys=None`, which makes `state_size(env)` 0."""
     stacks_frames = False
@@ -200,6 +213,7 @@ class Env(ABC):
             "action_space": pack_space(self.single_action_space),
             "observation_parts": pack_parts(self.observation_parts),
             "action_parts": [(part.name, part.columns.start, part.columns.stop) for part in self.action_parts],
+            "own_spaces": [(plain_key(agent), *map(pack_nested, both)) for agent, *both in self.own_spaces],
             "critics_see_state": self.critics_see_state,
             "max_episode_steps": self.max_episode_steps,
             "info_shapes": self.info_shapes,

@@ -20,6 +20,7 @@ class LockstepEnv(AsyncEnv):
         super().__init__(env.num_envs, *spaces, env.max_episode_steps, env.agents)
         self.env, self.kwargs, self.source_file = env, env.kwargs, env.source_file
         self.observation_parts, self.action_parts = env.observation_parts, env.action_parts
+        self.own_spaces = env.own_spaces
         self.critics_see_state, self.action_chunk = env.critics_see_state, env.action_chunk
         if hasattr(env, "state_dict") and hasattr(env, "load_state_dict"):  # a checkpoint saves what has them
             self.state_dict, self.load_state_dict = env.state_dict, env.load_state_dict

@@ -64,6 +64,7 @@ class Mixture(Env):
         super().__init__(sum(self.counts), first.device, *spaces, max(limits) if all(limits) else None, first.agents)
         self.capturable = all(env.capturable for env in envs)
         self.observation_parts, self.action_parts = first.observation_parts, first.action_parts
+        self.own_spaces = first.own_spaces
         self.source_file = next((env.source_file for env in envs if env.source_file), None)
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:

@@ -73,6 +73,15 @@ class RewardScale(RunningMoments):
             self.largest.copy_(torch.maximum(self.largest, self.returns.abs().amax(0)))
             self.returns.masked_fill_(done.view(-1, *[1] * self.mean.dim()), 0.0)
 
+    def observe_episodes(self, reward: Tensor, done: Tensor) -> None:
+        """Take in whole episodes, end to end. Each round doubles the steps that a return has summed."""
+        returns, weight = reward.double(), self.gamma * (~done).roll(1).double()
+        for reach in (2**power for power in range(len(reward).bit_length() if self.on else 0)):
+            returns, weight = returns + weight * returns.roll(reach), weight * weight.roll(reach)
+        if self.on:
+            self.update(returns)
+            self.largest.copy_(torch.maximum(self.largest, returns.abs().max()))
+
     def forward(self, reward: Tensor) -> Tensor:
         """Raw rewards, [batch, ...], in today's scale."""
         variance = torch.maximum(self.variance, (self.largest / 5).square())

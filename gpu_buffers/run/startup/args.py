@@ -1,14 +1,42 @@
 """The flags that every script has, and that no paper mentions."""
 
+import sys
+from abc import ABCMeta
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from ..messages.errors import RunError
 from .flag import Finite, Positive, check_ranges, open_flags
 
 
+class TakingPresets(ABCMeta):
+    """`Args(preset="short", ...)` starts from that entry of the `PRESETS` beside the class, as `--preset` does."""
+
+    def __call__(cls, *args: Any, **flags: Any) -> Any:
+        if "preset" not in flags or "preset" in getattr(cls, "__dataclass_fields__", ()):
+            return super().__call__(*args, **flags)
+        modules = (sys.modules.get(base.__module__) for base in cls.__mro__)
+        presets = next((module.PRESETS for module in modules if module and hasattr(module, "PRESETS")), {})
+        chosen = preset_of(presets, name := flags.pop("preset"))
+        kwargs = {"env_kwargs": chosen["env_kwargs"] | flags.get("env_kwargs", {})} if "env_kwargs" in chosen else {}
+        made = super().__call__(*args, **chosen | flags | kwargs)
+        made.preset = name
+        return made
+
+
+def preset_of(presets: Mapping[str, Mapping[str, Any]], name: str | None) -> dict[str, Any]:
+    if name is not None and name not in presets:
+        raise RunError(f"There is no preset {name!r}. This script has: {', '.join(presets) or 'none'}.")
+    return dict(presets[name]) if name else {}
+
+
 @dataclass(kw_only=True)
-class RunArgs:
-    """Derive a script's `Args` from this, and repeat a field there to give it another default."""
+class RunArgs(metaclass=TakingPresets):
+    """Derive a script's `Args` from this, and repeat a field there to give it another default.
+
+    From Python, `Args` also takes `preset=`, and as `env_id` whatever `gpu_envs.make` does.
+    """
 
     device: str = "auto"
     """auto, cpu, cuda or cuda:N"""

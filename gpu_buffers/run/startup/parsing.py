@@ -15,7 +15,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from ..messages.errors import RunError
-from .args import RunArgs
+from .args import RunArgs, preset_of
 from .flag import RULE, rules_of, spell
 
 ArgsT = TypeVar("ArgsT")
@@ -32,9 +32,7 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
     presets = presets or {}
     hints = {**typing.get_type_hints(args_class), "preset": str}
     tokens, preset, pairs = normalise(sys.argv[1:] if argv is None else argv, hints)
-    if preset is not None and preset not in presets:
-        raise RunError(f"There is no preset {preset!r}. This script has: {', '.join(presets) or 'none'}.")
-    defaults: Any = args_class(**(presets[preset] if preset else {}))
+    defaults: Any = args_class(**preset_of(presets, preset))
 
     # tyro sees --preset and --env-kwargs only so that --help lists them.
     preset_help = f"a named set of defaults ({', '.join(presets) or 'none here'}); explicit flags win"
@@ -60,7 +58,7 @@ def parse_args(args_class: type[ArgsT], presets: Presets | None = None, argv: Se
 
     del flags["preset"]
     args: Any = args_class(**{**flags, "env_kwargs": {**defaults.env_kwargs, **parse_env_kwargs(pairs)}})
-    args.preset = preset  # for the record: a field would let Args(preset=...) look as if it applied one
+    args.preset = preset  # for the record
     return args
 
 

@@ -29,6 +29,8 @@ class Supports:
     """Whether the script has encoders for images, and takes observations without any too."""
     state: Literal["unused", "privileged", "any"] = "privileged"
     """Which `state` its stream carries: none, one that the environment offers to critics, or any that there is."""
+    offline: bool = False
+    """Whether the script never steps its stream. The environment then only scores it, and may be a log."""
 
     def check(self, env: Any, env_id: str, lacks_encoder: bool = False) -> None:
         """Close and refuse an environment that the script would get wrong. It has been reset."""
@@ -44,6 +46,8 @@ class Supports:
 
     def mismatch(self, env: Any) -> str | None:
         """Why the script cannot train it, as the rest of a sentence that starts with its name."""
+        if not (self.offline or getattr(env, "simulates", True)):
+            return "is a log, and this script needs a simulator: use iql_gpu, or give the log as --demonstrations."
         other = "mappo_gpu" if env.agents else "ppo_pixels_gpu" if image_spaces(env) else "ppo_gpu"
         space, teams = env.single_action_space, len(set(env.agents.teams)) if env.agents else 0
         if bool(teams) != (self.agents != "one agent") or (teams > 1 and self.agents == "one team"):

@@ -61,7 +61,7 @@ def examine(env: Any, most_steps: float) -> Task:
     inner = getattr(env, "env", env)  # behind action chunks
     kind = "outside" if hasattr(inner, "simulators") else "gpu" if env.device.type == "cuda" else "batched"
     task = Task(kind, env.max_episode_steps, bool(env.agents and len(set(env.agents.teams)) > 1))
-    if most_steps < FEWEST_STEPS:
+    if most_steps < FEWEST_STEPS or not env.simulates:
         return task
     obs, info = env.reset(seed=0)
     policy, ended, steps = RandomPolicy(env), torch.zeros(env.num_envs, dtype=torch.bool), list[list[Tensor]]()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import EnvError, close_all
-from ...interface import Agents, Env, Goals, Part, Start, Step
+from ...interface import Agents, Env, Goals, OwnSpaces, Part, Start, Step
 from ...interface.env import NOT_RESET, as_step
 from ...interface.on_host import on_host
 from ...interface.reading import UNLISTED_SUCCESS
@@ -37,6 +37,7 @@ class Description:
     """Whether one episode can be ended from outside while the others go on."""
     observation_parts: tuple[Part, ...] = ()
     action_parts: tuple[Part, ...] = ()
+    own_spaces: tuple[OwnSpaces, ...] = ()
     can_wait: bool = False
     """Whether `step` has a third argument, `waiting`, which marks the simulators that take no step."""
 
@@ -95,6 +96,7 @@ class HostEnv(Env):
         super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
         self.goals, self._time_limit = simulators.goals, time_limit or NEVER
         self.observation_parts, self.action_parts = about.observation_parts, about.action_parts
+        self.own_spaces = about.own_spaces
         self._left_out = (UNLISTED_SUCCESS, *(() if masks else ("action_mask", "final_action_mask")))
         self._steps_left: np.ndarray | None = None
         self._random, self._on_cpu = np.random.default_rng(), self.device.type == "cpu"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import EnvError, warn
+from ...interface import OwnSpaces
 from ...interface.reading import MASK_NAMES, SUCCESS_NAMES, UNLISTED_SUCCESS, Reading, look_up, mask_in, unique
 from ...interface.spaces.action_layout import ActionLayout
 from ...interface.spaces.parts import Space
@@ -49,7 +50,8 @@ class Reader:
 
     def describe(self, limit: int | None, can_cut: bool = True) -> Description:
         parts = self.observations.parts, self.actions.changed_parts
-        return Description(self.observations.space, self.actions.space, limit, None, can_cut, *parts)
+        own = (OwnSpaces(None, self.observations.original, self.actions.original),)
+        return Description(self.observations.space, self.actions.space, limit, None, can_cut, *parts, own)
 
     def notice(self, info: Any, mask: Any) -> None:
         self.masked |= mask is not None

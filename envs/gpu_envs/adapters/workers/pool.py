@@ -23,7 +23,7 @@ from ..host.env import HostEnv
 from ..isolation.independence import another
 from .supervisor import Answers, Failure, FailureLimits, Supervisor, Worker, values_of
 
-POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts", "action_parts", "action_chunk")
+POOL_ATTRIBUTES = ("kwargs", "source_file", "observation_parts", "action_parts", "own_spaces", "action_chunk")
 """What a pool takes over from the first environment of its first worker, besides the arguments of `Env`."""
 
 

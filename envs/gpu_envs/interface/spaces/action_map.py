@@ -62,6 +62,12 @@ class ActionMap(nn.Module):
             return action + self.start
         return (self.centre + self.reach * action.to(self.low.dtype)).clamp(self.low, self.high)
 
+    def invert(self, action: Tensor) -> Tensor:
+        """From a batch as the space has them. A Discrete one stays [batch]."""
+        if self.discrete:
+            return action.long() - self.start
+        return ((action - self.centre) / self.reach.clamp(min=1e-30)).reshape(len(action), -1).float()
+
 
 def mask_inputs(env: Any) -> dict[str, Tensor]:
     """A policy's `extra_inputs`, if it takes the environment's action masks."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from .parts import Part, lay_out
+from .parts import Part, children, lay_out
 
 FIELDS = {"Box": ("low", "high"), "Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start")}
 
@@ -26,6 +26,27 @@ def unpack_space(packed: Mapping[str, Any]) -> spaces.Space[Any]:
     if packed["kind"] == "MultiDiscrete":
         return spaces.MultiDiscrete(first, dtype=first.dtype.type, start=second)
     return spaces.Box(first, second, first.shape, dtype=first.dtype.type)
+
+
+def plain_key(key: Any) -> Any:
+    return key if type(key) in (int, str, type(None)) else str(key)
+
+
+def pack_nested(space: Any) -> Any:
+    """Also of Dicts, Tuples and MultiBinary."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return "Dict" if isinstance(space, spaces.Dict) else "Tuple", [
+            (plain_key(key), pack_nested(child)) for key, child in children(space)
+        ]
+    return ("MultiBinary", list(space.shape)) if isinstance(space, spaces.MultiBinary) else ("", pack_space(space))
+
+
+def unpack_nested(packed: Sequence[Any]) -> spaces.Space[Any]:
+    kind, content = packed
+    if kind in ("", "MultiBinary"):
+        return spaces.MultiBinary(content) if kind else unpack_space(content)
+    entries = [(key, unpack_nested(child)) for key, child in content]
+    return spaces.Tuple(child for _, child in entries) if kind == "Tuple" else spaces.Dict(entries)
 
 
 def box_like(space: Any) -> spaces.Box:

@@ -11,8 +11,8 @@ import torch
 from test_isaac_convention import COUNTERS, Counters
 
 import gpu_envs
-from gpu_benchmark.commands.evaluate.controllers import Controller
 from gpu_envs.checking.checks import check_isolation
+from gpu_envs.controllers import Controller
 from gpu_envs.randomness import seed_globals
 
 

@@ -1,0 +1,129 @@
+"""Ids for a class, a function or an instance that a notebook gives in place of one."""
+
+import copy
+import functools
+import hashlib
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from .adapters.host.wrapper_stack import layers
+from .errors import EnvError
+from .interface import Env
+from .interface.packing import pack
+
+PREFIX = "python"
+OBJECTS: dict[str, Callable[..., Any]] = {}
+"""By id, what makes each simulator that has no file."""
+OF_EVERY_CLASS = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
+
+
+def id_of(given: Any) -> str:
+    """Its file and name if it has those. Any other id is good only in this process, and changes with the code."""
+    if isinstance(given, str):
+        return given
+    module, name = sys.modules.get(getattr(given, "__module__", "")), getattr(given, "__qualname__", "")
+    if module and getattr(module, name, None) is given and is_imported(given):
+        is_file = module.__name__.startswith("gatherrl_simulator_")
+        return f"{module.__file__ if is_file else module.__name__}:{name}"
+    is_instance = not isinstance(given, type) and hasattr(given, "reset")
+    if not (is_instance or callable(given)):
+        raise EnvError(
+            f"An environment is an id, a class, a function that makes one or an instance, not {given!r:.60}."
+        )
+    make = copier(given) if is_instance else given
+    name = type(getattr(given, "unwrapped", given)).__name__ if is_instance else getattr(given, "__name__", "function")
+    digest = hashlib.sha256(b"\0".join(traits(given, set()))).hexdigest()[:8]
+    OBJECTS[env_id := f"{PREFIX}:{re.sub('[<>]', '', name)}-{digest}"] = make
+    return env_id
+
+
+def copier(instance: Any) -> Callable[[], Any]:
+    remedy = "Give its class, or a function that makes it."
+    if isinstance(instance, Env | gymnasium.vector.VectorEnv):
+        raise EnvError(f"This {type(instance).__name__} has a fixed number of copies, and a run needs others. {remedy}")
+    if any(isinstance(layer, gymnasium.utils.EzPickle) for layer in layers(instance)):
+        raise EnvError(f"A copy of this simulator would be made anew, and lose what has been set on it. {remedy}")
+    try:
+        kept = copy.deepcopy(instance)
+    except Exception as error:
+        raise EnvError(f"This {type(instance).__name__} cannot be copied ({error}). {remedy}") from None
+    return lambda: copy.deepcopy(kept)
+
+
+def is_imported(code: Any) -> bool:
+    module = sys.modules.get(code.__module__ or "")
+    return code.__module__ in sys.builtin_module_names or (
+        code.__module__ != "__main__" and hasattr(module, "__file__")
+    )
+
+
+def traits(value: Any, seen: set[int]) -> Iterator[bytes]:
+    """What decides its behaviour: its code, without names of files or lines, and the values that the code names."""
+    if isinstance(value, int | float | str | bytes | None | types.ModuleType):
+        yield repr(getattr(value, "__name__", value)).encode()
+        return
+    if id(value) in seen or isinstance(value, np.random.Generator):
+        return
+    seen.add(id(value))
+    inside: list[Any] = []
+    if isinstance(value, type | types.FunctionType) and is_imported(value) and "<" not in value.__qualname__:
+        inside = [value.__module__, value.__qualname__]
+    elif isinstance(value, type):
+        inside = [*value.__bases__, *(x for name, x in vars(value).items() if name not in OF_EVERY_CLASS)]
+    elif isinstance(value, types.FunctionType):
+        named = [value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__]
+        held = inspect.getclosurevars(value).nonlocals.values()
+        inside = [value.__code__, value.__defaults__, value.__kwdefaults__, *held, *named]
+    elif isinstance(value, types.CodeType):
+        inside = [value.co_code, *value.co_names, *value.co_consts]
+    elif isinstance(value, functools.partial):
+        inside = [value.func, value.args, value.keywords]
+    elif isinstance(value, property | staticmethod | classmethod):
+        inside = [getattr(value, "fget", None) or value.__func__]  # type: ignore[union-attr]
+    elif isinstance(value, dict | list | tuple):
+        inside = [*value, *(value.values() if isinstance(value, dict) else ())]
+    elif isinstance(value, set | frozenset):
+        inside = sorted(map(repr, value))
+    elif hasattr(value, "reset") or not is_imported(type(value)) or isinstance(value, gymnasium.Space):
+        inside = [type(value), getattr(value, "__dict__", None)]
+    else:
+        inside = [pack(value)]
+    for each in inside:
+        yield from traits(each, seen)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+
+
+def find(env_id: str) -> Callable[..., Any]:
+    if env_id not in OBJECTS:
+        raise EnvError(
+            f"{env_id} was given as a Python object, which only that process had. Give that object again, or save it "
+            "in a file and name that, as in --env-id my_sim.py:MySim."
+        )
+    return OBJECTS[env_id]
+
+
+class Carried:
+    """A function of an id that takes any object behind that id along to a worker process."""
+
+    def __init__(self, function: Callable[..., Any], env_id: str, *args: Any) -> None:
+        self.function, self.env_id, self.args, self.pickled = function, env_id, args, b""
+
+    def __call__(self) -> Any:
+        if self.pickled:
+            OBJECTS.setdefault(self.env_id, cloudpickle.loads(self.pickled))
+        return self.function(self.env_id, *self.args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pickled": cloudpickle.dumps(OBJECTS[self.env_id]) if self.env_id in OBJECTS else b""}
