@@ -15,11 +15,12 @@ nav:
   - Start:
       - installing.md
       - tutorial.md
+      - notebook.md
       - from-cleanrl.md
       - from-stable-baselines3.md
       - troubleshooting.md
       - ask.md
-  - Experiments: [defaults.md, runs.md, sweeps.md, study.md, gpu.md, devices.md]
+  - Experiments: [defaults.md, demonstrations.md, runs.md, sweeps.md, study.md, gpu.md, devices.md]
   - Editing: [editing.md, safe-edits.md, execution.md, parts.md, buffers.md]
   - Environments:
       - your-simulator.md
@@ -48,6 +49,7 @@ nav:
       - algorithms/mbpo.md
       - algorithms/drqv2.md
       - algorithms/distillation.md
+      - algorithms/iql.md
       - algorithms/impala.md
       - algorithms/gigpo.md
       - algorithms/grpo-lm.md

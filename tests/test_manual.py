@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_json
+from support import ROOT, read_json, train
 
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.ask import search, sections
@@ -68,7 +68,18 @@ def test_the_readmes_commands(capsys):
 def test_the_call_for_users_of_stable_baselines3():
     (code,) = (code for language, code in code_in(DOCS / "from-stable-baselines3.md") if language == "python")
     exec(code.replace("100_000", "8192, execution='eager', eval_episodes=2"), names := {})
-    assert names["action"].shape == (1, 1) and names["result"]["env_steps"] == 8192
+    assert names["action"].shape == (1,) and names["result"]["env_steps"] == 8192
+
+
+@pytest.mark.slow
+def test_the_notebooks_cell_and_the_head_start():
+    (_, code), *_ = code_in(DOCS / "notebook.md")
+    exec(code.replace("num_envs=16", "num_envs=16, total_timesteps=512, eval_episodes=2"), names := {})
+    assert names["result"]["env_steps"] == 512 and names["reward"] < 0
+    (_, rule), (_, training), (_, keeping), (_, log), *_ = code_in(DOCS / "demonstrations.md")
+    Path("rule.py").write_text(rule), Path("log.csv").write_text(log)
+    gatherrl(shlex.split(keeping.replace("50", "2"))[1:])
+    assert train("sac_gpu", f"{training.partition('.py ')[2]} data/rule-v0 log.csv")["env_steps"] == 640
 
 
 def test_every_command_of_a_shipped_script_parses():
