@@ -28,7 +28,8 @@ class LoadedPolicy(nn.Module):
     def __init__(self, program: Any, interface: Callable[[], Mapping[str, Any]], reading: Reading) -> None:
         super().__init__()
         self.program, self.reading, self.interface = program, reading, interface
-        self.extra_inputs, self.hidden = extra_inputs(program), None
+        self.extra_inputs = extra_inputs(program)
+        self.hidden: Tensor | None = None
         first = next(node.meta["val"] for node in program.graph.nodes if node.op == "placeholder")
         self.shape, self.dtype = tuple(first.shape[1:]), first.dtype
 

@@ -263,7 +263,7 @@ class Program(Replayer):
 
 def with_foreign_kernels(plan: Sequence[Any], threads: int) -> list[Step]:
     """They join the kernels around them, so that no Python comes between."""
-    steps: list[Step] = []
+    steps: list[Any] = []
     for step in plan:
         step = [kernel] if isinstance(step, Operation) and (kernel := foreign(step, threads)) else step
         if steps and isinstance(step, list) and isinstance(steps[-1], list):

@@ -33,7 +33,7 @@ class CartPole(CompiledEnv):
         x, speed = x + 0.02 * speed, speed + 0.02 * (push - 0.05 * turn * cos / 1.1)
         angle, spin = angle + 0.02 * spin, spin + 0.02 * turn
         self.state = np.array([x, speed, angle, spin])
-        return 1.0, abs(x) > 2.4 or abs(angle) > math.pi / 15
+        return 1.0, bool(abs(x) > 2.4 or abs(angle) > math.pi / 15)
 
     def observe(self, obs: np.ndarray) -> None:
         for index in range(4):

@@ -1,7 +1,7 @@
 """The batched environment around a `CompiledEnv`."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,16 +23,16 @@ FIXED = ("_task", "_line", "_terminated", "_stream", "_action", "_reward", "_obs
 def spaces_of(simulator: CompiledEnv) -> tuple[spaces.Box, Any, Agents | None]:
     """Those of all its agents together."""
     name, names = type(simulator).__name__, tuple(map(str, simulator.agents))
-    seen, done = (getattr(simulator, each, None) for each in ("observation_space", "action_space"))
+    seen, done = getattr(simulator, "observation_space", None), cast(Any, getattr(simulator, "action_space", None))
     choices = (spaces.Discrete,) if names else (spaces.Discrete, spaces.MultiDiscrete)
-    if not (isinstance(seen, spaces.Box) and seen.shape and isinstance(done, (spaces.Box, *choices))):
+    if not (isinstance(seen, spaces.Box) and seen.shape and type(done) in (spaces.Box, *choices)):
         raise EnvError(
             f"The constructor of {name} must set self.observation_space to a Box with a shape, and self.action_space "
             "to a Box or a Discrete, or for one agent a MultiDiscrete."
         )
     if not names:
         return seen, done, None
-    if len(seen.shape) > 1 or len(done.shape or ()) > 1 or getattr(done, "start", 0):
+    if len(seen.shape) > 1 or len(done.shape or ()) > 1 or vars(done).get("start"):
         raise EnvError(f"The spaces of {name} are one agent's: give them one axis, and choices that start at 0.")
     actions, sizes = joint_action_space([done] * len(names))
     low, high = (np.tile(bound, (len(names), 1)) for bound in (seen.low, seen.high))
@@ -46,7 +46,7 @@ class CompiledCopies(BatchedEnv):
     def __init__(self, simulator: CompiledEnv, num_envs: int, device: torch.device | str, limit: int | None) -> None:
         seen, actions, agents = spaces_of(simulator)
         super().__init__(num_envs, device, seen, actions, limit or simulator.max_episode_steps, agents)
-        is_real, count = isinstance(actions, spaces.Box) and actions.dtype.kind == "f", len(agents or ())
+        is_real, count = isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind == "f", len(agents or ())
         fixed = {
             **{"_task": IDLE, "_line": 0, "_terminated": False, "_stream": np.zeros(draws.WORDS, np.int64)},
             "_action": np.zeros(actions.shape, np.float64 if is_real else np.int64),
@@ -57,7 +57,7 @@ class CompiledCopies(BatchedEnv):
         if ("action_mask" in self.extras and isinstance(actions, spaces.Box)) or ("alive" in self.extras and not count):
             raise EnvError("action_mask() is for discrete actions, and alive() for several agents.")
         if "action_mask" in self.extras:
-            most = int(np.max(getattr(actions, "nvec", None) if actions.shape else actions.n))
+            most = int(np.max(actions.nvec if actions.shape else actions.n))
             fixed["_action_mask"] = np.ones((*actions.shape, most), bool)
         fixed |= {"_alive": np.ones(count, bool)} if "alive" in self.extras else {}
         self.simulator = simulator = copy.copy(simulator)

@@ -37,7 +37,9 @@ class Layout:
             [(name, dtype, field.shape) for name, field in self.fields.items() if field.block == block]
             for block, dtype in enumerate(self.dtypes)
         ]
-        return [np.dtype(own or [("_", dtype)], align=True) for own, dtype in zip(entries, self.dtypes, strict=True)]
+        return [
+            np.dtype(own or [("_", dtype, ())], align=True) for own, dtype in zip(entries, self.dtypes, strict=True)
+        ]
 
     def columns(self, name: str) -> slice:
         block, shape = self.fields[name]

@@ -101,8 +101,9 @@ class Lowering(Rewriter):
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, int | float | str | None):
             return ast.Constant(value)
+        # A tuple's entries get one type, so that a variable can index it.
         if isinstance(value, tuple) and len(value) < 100 and all(isinstance(each, int | float) for each in value):
-            return ast.Constant(tuple(np.array(value).tolist()))  # of one type, so that a variable can index it
+            return ast.Tuple([ast.Constant(each) for each in np.array(value).tolist()], ast.Load())
         try:
             array = np.array(value if isinstance(value, np.ndarray | list | tuple) else None, order="C")
         except ValueError:

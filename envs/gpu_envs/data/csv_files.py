@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def read_csv(path: Path) -> Table:
     has_commas = any("," in "".join(cells) for cells in numeric)
     for (kind, name), cells in texts.items():
         if kind in ("episode", "time"):
-            table.columns[kind, name] = np.array(cells)
+            labels = (unicodedata.normalize("NFKC", cell).casefold().rstrip(".") for cell in cells)
+            table.columns[kind, name] = np.array(list(labels) if kind == "episode" else cells)
             continue
         cells = [TRUTHS.get(cell.casefold(), cell) for cell in cells] if kind in FLAGS else cells
         table.columns[kind, name] = numbers_in(table, label(kind, name), cells, has_commas)

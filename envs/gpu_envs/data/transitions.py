@@ -49,7 +49,9 @@ def read_version(source: str, place: Path, version: int) -> Table:
             faulty = ~(np.isin(rows, (0, 1)) if kind in FLAGS else np.abs(rows) < np.finfo(np.float32).max)
             if faulty.any():
                 wanted = "0 or 1" if kind in FLAGS else "finite"
-                raise table.error(f"{label(kind, name)} is {rows[faulty][0]:g}, and must be {wanted}.", faulty.any(1))
+                raise table.error(
+                    f"{label(kind, name)} is {rows[faulty][0]:g}, and must be {wanted}.", np.asarray(faulty.any(1))
+                )
     return table
 
 

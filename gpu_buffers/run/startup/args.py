@@ -17,7 +17,7 @@ class TakingPresets(ABCMeta):
         if "preset" not in flags or "preset" in getattr(cls, "__dataclass_fields__", ()):
             return super().__call__(*args, **flags)
         modules = (sys.modules.get(base.__module__) for base in cls.__mro__)
-        presets = next((module.PRESETS for module in modules if module and hasattr(module, "PRESETS")), {})
+        presets: Any = next((module.PRESETS for module in modules if module and hasattr(module, "PRESETS")), {})
         chosen = preset_of(presets, name := flags.pop("preset"))
         kwargs = {"env_kwargs": chosen["env_kwargs"] | flags.get("env_kwargs", {})} if "env_kwargs" in chosen else {}
         made = super().__call__(*args, **chosen | flags | kwargs)

@@ -98,7 +98,7 @@ def test_columns_go_by_name(order):
 def test_episodes_by_their_number_or_their_clock():
     """The last row of each is then at a time limit."""
     wanted = {name: values[:3] for name, values in STEPS.items()} | {"done": [False, True, True]}
-    lines = with_column("episode", "bbbaa", without_ends()).splitlines()
+    lines = with_column("episode", ["b", "B.", "ｂ", "a", "a"], without_ends()).splitlines()
     assert read("\n".join(lines[i] for i in (0, 1, 4, 2, 5, 3))) == wanted
     assert read(with_column("step", "01201", without_ends())) == wanted
 
