@@ -62,8 +62,8 @@ class Args(RunArgs):
     """transitions in the replay buffer"""
     learning_starts: flag.WarmUp = rules.warm_up(explores=True, brief=lambda args: args.demonstrations)
     """environment steps before the first update"""
-    exploration_hold: flag.Count = 16
-    """before --learning-starts, a random action is kept for up to this many steps"""
+    exploration_hold: flag.Count = rules.rule(lambda task, args: 1 if task.pays else 16)
+    """before --learning-starts, the longest that a random action is kept; by default 1 if a reward is positive"""
     steps_per_update: flag.UpdatePeriod = rules.by_kind(outside=12, batched=16, gpu=512)
     """environment steps for each update of the critics; 0.5 makes two updates a step"""
     hidden_size: flag.Width = 128

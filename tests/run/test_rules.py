@@ -1,6 +1,8 @@
 """Defaults that follow from the task."""
 
+import importlib
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,6 +87,18 @@ def test_values_are_printed_and_stored_and_a_resumed_run_keeps_them(capsys, monk
     monkeypatch.setattr("gpu_buffers.run.tasks.settling.examine", None)
     train("ppo_gpu", flags)
     assert read_json("run/config.json")["args"]["gamma"] == 0.98
+
+
+@pytest.mark.parametrize("script", ["sac_gpu", "td3_gpu"])
+@pytest.mark.parametrize(("task", "hold", "steps"), [("MountainCarContinuous-v0", 16, 999 * 16), ("Pays", 1, 50 * 16)])
+def test_the_warm_up_searches_only_where_random_play_finds_no_reward(script, task, hold, steps):
+    fields = importlib.import_module(f"gpu_algos.{script}").Args.__dataclass_fields__
+    found = examine(Pays(8) if task == "Pays" else gpu_envs.make(task, 8), math.inf)
+    args = SimpleNamespace(num_envs=16, total_timesteps=10**6, demonstrations=())
+    assert [fields[name].metadata[RULE](found, args) for name in ("exploration_hold", "learning_starts")] == [
+        hold,
+        steps,
+    ]
 
 
 def test_runs_whose_rules_gave_other_values_are_one_method():

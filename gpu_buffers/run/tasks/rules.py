@@ -43,12 +43,12 @@ def discount(shortest: int = 20) -> Any:
 def warm_up(explores: bool = False, brief: Callable[[Any], Any] = lambda args: False) -> Any:
     """Five episodes' worth of steps, and at least 50 in each environment, but no more than a fifth of the budget.
 
-    One that `explores` has a whole episode in each environment, if that is within a twentieth of the budget.
-    If `brief(args)`, it has only the 50.
+    Where random play found no positive reward, one that `explores` has a whole episode in each environment, within
+    a twentieth of the budget. If `brief(args)`, it has only the 50.
     """
 
     def value(task: Task, args: Any) -> int:
-        whole = min(length_of(task) * args.num_envs, args.total_timesteps // 20) * explores
+        whole = min(length_of(task) * args.num_envs, args.total_timesteps // 20) * (explores and not task.pays)
         wanted = max(50 * args.num_envs, 0 if brief(args) else max(5 * length_of(task), whole))
         return min(wanted, max(args.total_timesteps // 5, 10 * args.num_envs))
 
