@@ -19,6 +19,11 @@ def is_scenario(found: Any) -> bool:
     return isinstance(found, type) and all(hasattr(found, name) for name in ("make_world", "reset_world"))
 
 
+def defines(scenario: type, method: str) -> bool:
+    """And does not only inherit mpe2's, which does nothing."""
+    return not getattr(getattr(scenario, method, None), "__qualname__", "BaseScenario.").startswith("BaseScenario.")
+
+
 def scenario_parameters(scenario: Any) -> dict[str, Any]:
     """Those of its constructor and of `make_world`, and the environment's own."""
     ours = {name: x for name, x in parameters_of(ScenarioEnv).items() if name not in ("scenario", "kwargs")}
@@ -67,17 +72,16 @@ class ScenarioEnv:
         self.scenario, self.unwrapped, self.np_random = scenario(**for_constructor), self, np.random.default_rng(0)
         self.world = world = self.scenario.make_world(**kwargs)
         self.max_cycles, self.continuous_actions = max_cycles, continuous_actions
-        self.is_of_2017 = len(parameters_of(self.scenario.reset_world)) < 2
+        second = list(parameters_of(self.scenario.reset_world).values())[1:2]
+        self.is_of_2017 = not any(x.default is x.empty or "rand" in x.name or "rng" in x.name for x in second)
         self.sign = -1.0 if self.is_of_2017 else 1.0
         self.pays_the_sum = self.is_of_2017 and bool(getattr(world, "collaborative", False))
-        has_global = getattr(getattr(scenario, "global_reward", None), "__qualname__", "BaseScenario.")
-        if has_global.startswith("BaseScenario.") and local_ratio is not None:
+        has_global = defines(scenario, "global_reward")
+        if not has_global and local_ratio is not None:
             raise EnvError(
                 f"local_ratio mixes in the global_reward(world) of a scenario, and {scenario.__name__} has none."
             )
-        self.local_ratio = (
-            None if has_global.startswith("BaseScenario.") else 0.5 if local_ratio is None else local_ratio
-        )
+        self.local_ratio = 0.5 if has_global and local_ratio is None else local_ratio
         require_number("local_ratio", self.local_ratio or 0, 0, 1)
 
         self.players, self.moves = list(world.policy_agents), 2 * world.dim_p + 1

@@ -17,12 +17,10 @@ from .kernels import cpu_kernel
 from .simulator import IDLE, LOOK, RESET, STEP, CompiledEnv, overrides
 from .trial import Trial
 
-FIXED = ("_task", "_line", "_terminated", "_stream", "_action", "_reward", "_obs", "_action_mask", "_alive")
-
 
 def spaces_of(simulator: CompiledEnv) -> tuple[spaces.Box, Any, Agents | None]:
     """Those of all its agents together."""
-    name, names = type(simulator).__name__, tuple(map(str, simulator.agents))
+    name, names = type(simulator).__name__, tuple(simulator.agents)
     seen, done = getattr(simulator, "observation_space", None), cast(Any, getattr(simulator, "action_space", None))
     choices = (spaces.Discrete,) if names else (spaces.Discrete, spaces.MultiDiscrete)
     if not (isinstance(seen, spaces.Box) and seen.shape and type(done) in (spaces.Box, *choices)):
@@ -44,24 +42,34 @@ class CompiledCopies(BatchedEnv):
     """The state is the four blocks of a `Layout`, which the kernel changes in place."""
 
     def __init__(self, simulator: CompiledEnv, num_envs: int, device: torch.device | str, limit: int | None) -> None:
+        for listing in ("agents", "scores", "settable"):
+            if isinstance(names := getattr(simulator, listing), str) or not all(isinstance(x, str) for x in names):
+                raise EnvError(
+                    f"In a CompiledEnv, self.{listing} is a list of names. Give any other value another name."
+                )
         seen, actions, agents = spaces_of(simulator)
         super().__init__(num_envs, device, seen, actions, limit or simulator.max_episode_steps, agents)
         is_real, count = isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind == "f", len(agents or ())
         fixed = {
-            **{"_task": IDLE, "_line": 0, "_terminated": False, "_stream": np.zeros(draws.WORDS, np.int64)},
-            "_action": np.zeros(actions.shape, np.float64 if is_real else np.int64),
-            "_reward": np.zeros((count,) if count else ()),
-            "_obs": np.zeros(seen.shape, seen.dtype),
+            **{
+                "_gpu_task": IDLE,
+                "_gpu_line": 0,
+                "_gpu_terminated": False,
+                "_gpu_stream": np.zeros(draws.WORDS, np.int64),
+            },
+            "_gpu_action": np.zeros(actions.shape, np.float64 if is_real else np.int64),
+            "_gpu_reward": np.zeros((count,) if count else ()),
+            "_gpu_obs": np.zeros(seen.shape, seen.dtype),
         }
         self.extras = [name for name in ("action_mask", "alive") if overrides(simulator, name)]
         if ("action_mask" in self.extras and isinstance(actions, spaces.Box)) or ("alive" in self.extras and not count):
             raise EnvError("action_mask() is for discrete actions, and alive() for several agents.")
         if "action_mask" in self.extras:
             most = int(np.max(actions.nvec if actions.shape else actions.n))
-            fixed["_action_mask"] = np.ones((*actions.shape, most), bool)
-        fixed |= {"_alive": np.ones(count, bool)} if "alive" in self.extras else {}
+            fixed["_gpu_action_mask"] = np.ones((*actions.shape, most), bool)
+        fixed |= {"_gpu_alive": np.ones(count, bool)} if "alive" in self.extras else {}
         self.simulator = simulator = copy.copy(simulator)
-        vars(simulator).update({f"_has_{name}": name in self.extras for name in ("action_mask", "alive")})
+        vars(simulator).update({f"_gpu_has_{name}": name in self.extras for name in ("action_mask", "alive")})
 
         trial = Trial(simulator, fixed, actions)
         kernel: Any = cpu_kernel(trial, seen.dtype)
@@ -85,14 +93,14 @@ class CompiledCopies(BatchedEnv):
         return (state or self.state)[block][:, columns].view(-1, *shape)
 
     def _work(self, state: State, task: Tensor | int) -> State:
-        tasks = self.attribute("_task", state)
+        tasks = self.attribute("_gpu_task", state)
         tasks.copy_(task) if isinstance(task, Tensor) else tasks.fill_(task)
         torch.ops.gatherrl.over_rows(self.kernel_number, [state[name] for name in BLOCKS], self.grain)
         return state
 
     def initial_state(self) -> State:
         state = {name: row.repeat(self.num_envs, 1) for name, row in self.first.items()}
-        self.attribute("_stream", state).copy_(
+        self.attribute("_gpu_stream", state).copy_(
             torch.randint(draws.WORD, (self.num_envs, draws.WORDS), device=self.device)
         )
         for name in self.simulator.settable if self._state else ():
@@ -100,16 +108,18 @@ class CompiledCopies(BatchedEnv):
         return self._work(state, RESET)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
-        self.attribute("_action", state).copy_(action)
+        self.attribute("_gpu_action", state).copy_(action)
         self._work(state, STEP)
-        reward = self.attribute("_reward", state).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        return state, reward, self.attribute("_terminated", state) != 0
+        reward = self.attribute("_gpu_reward", state).to(
+            torch.float32, memory_format=torch.contiguous_format, copy=True
+        )
+        return state, reward, self.attribute("_gpu_terminated", state) != 0
 
     def observe(self, state: State) -> Tensor:
-        return self.attribute("_obs", state).clone()
+        return self.attribute("_gpu_obs", state).clone()
 
     def info(self, state: State) -> dict[str, Tensor]:
-        return {name: self.attribute(f"_{name}", state) != 0 for name in self.extras}
+        return {name: self.attribute(f"_gpu_{name}", state) != 0 for name in self.extras}
 
     def scores(self, state: State) -> dict[str, Tensor]:
         return {name: self.attribute(name, state).to(torch.float32, copy=True) for name in self.score_names}
@@ -134,7 +144,7 @@ class CompiledCopies(BatchedEnv):
         return True
 
     def _own_names(self) -> list[str]:
-        return [name for name in self.places if name not in FIXED]
+        return [name for name in self.places if not name.startswith("_gpu_")]
 
     def _as_python(self, row: int) -> CompiledEnv:
         """A simulator with that copy's state."""
@@ -155,5 +165,5 @@ class CompiledCopies(BatchedEnv):
             raise EnvError(f"{name} is compiled as a constant, or is not there. List it in the class's `settable`.")
         own, new = self.attribute(name), torch.as_tensor(value, dtype=torch.float64)
         if not (own.is_floating_point() or new.equal(new.round())):
-            raise EnvError(f"{name} is a whole number, which cannot hold {value!r}.")
+            raise EnvError(f"{name} is a whole number, which cannot hold {value!r}: start it as a float.")
         own.copy_(new)

@@ -67,6 +67,8 @@ class Narrowing(ast.NodeTransformer):
         return expression("function(*alike(a, b))", function=self.lowering.named(function), alike=self.alike, a=a, b=b)
 
     def visit_Constant(self, node: ast.Constant) -> Any:
+        if isinstance(node.value, tuple):
+            return ast.Tuple([self.visit(ast.Constant(each)) for each in node.value], ast.Load())
         return expression("real(x)", real=self.real, x=node) if isinstance(node.value, float) else node
 
     def visit_BinOp(self, node: Any) -> Any:
@@ -117,7 +119,7 @@ class CudaKernel:
 
         def kernel(reals: Any, wholes: Any, flags: Any, observations: Any) -> None:
             row = cuda.grid(1)
-            if row < len(wholes) and wholes[row]._task != IDLE:
+            if row < len(wholes) and wholes[row]._gpu_task != IDLE:
                 function((reals[row], wholes[row], flags[row], observations[row]))
 
         self.function, self.number, self.records = kernel, id(self), self.layout.records()

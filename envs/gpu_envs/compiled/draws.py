@@ -16,7 +16,7 @@ FEW = 24
 
 def bits(self: Any) -> int:
     """32 of them, by Doty-Humphrey's sfc32. Any four random words are a seed."""
-    stream = self._stream
+    stream = self._gpu_stream
     a, b, c, count = int(stream[0]), int(stream[1]), int(stream[2]), int(stream[3])
     result = (a + b + count) & WORD
     stream[0], stream[1] = b ^ (b >> 9), (c + (c << 3)) & WORD

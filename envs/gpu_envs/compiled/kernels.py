@@ -30,7 +30,9 @@ KERNELS: dict[int, Any] = {}
 """By the number that the operator gets."""
 BY_SOURCE: dict[bytes, Any] = {}
 ADVICE = {
-    "readonly|read-only": "It writes to a constant, which all copies share: assign that array to self in reset().",
+    r"setitem\(readonly|Cannot modify readonly|has no attribute 'args'": (
+        "It writes to a constant, which all copies share: assign that array to self in reset()."
+    ),
     "Cannot unify|Can't unify": "Give a variable, and what a function returns, the same type in every branch.",
     "": "Use numbers, `math`, loops, and the NumPy functions that Numba supports.",
 }
@@ -82,12 +84,12 @@ class CpuKernel:
             reals, wholes = carray(blocks[0], stop, real), carray(blocks[1], stop, whole)
             flags, observations = carray(blocks[2], stop, flag), carray(blocks[3], stop, seen)
             for row in range(start, stop):
-                task = wholes[row]._task
+                task = wholes[row]._gpu_task
                 if task == FAILED:
                     return 1
                 if task != IDLE:
                     worked = attempt((reals[row], wholes[row], flags[row], observations[row]))
-                    wholes[row]._task = IDLE if worked else FAILED
+                    wholes[row]._gpu_task = IDLE if worked else FAILED
                     if not worked:
                         return 1
             return 0
@@ -110,8 +112,8 @@ class CpuKernel:
         edges = itertools.pairwise(rows * part // parts for part in range(parts + 1))
         over = map if parts == 1 else threads(parts).map
         if any(list(over(lambda edge: self.kernel.ctypes(pointers, 0, 0, *edge, 0, 1), edges))):
-            failed = self.layout.view(blocks, "_task") == FAILED
-            raise self.places[int(self.layout.view(blocks, "_line")[failed][0])].error(
+            failed = self.layout.view(blocks, "_gpu_task") == FAILED
+            raise self.places[int(self.layout.view(blocks, "_gpu_line")[failed][0])].error(
                 f"A copy of {self.name} failed: by an index out of range, a division by zero, a draw with impossible "
                 "arguments, or an error that it raised."
             )
@@ -133,11 +135,8 @@ def explaining(program: Lowered, advice: str = "") -> Iterator[None]:
         lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in")]
         cause = " ".join(line for line in lines[:2] if line is lines[0] or line.startswith(">>>"))[:300]
         cause = re.sub(r"Function\(<(?:built-in )?function (\w+)[^)]*\) found for signature: >>> \1", r"\1", cause)
-        files = {
-            Path(function.__code__.co_filename).name: function.__code__.co_filename
-            for function, _ in program.functions
-            if not function.__module__.startswith(__package__)
-        }
+        files = {Path(name := each.__code__.co_filename).name: name for each in program.users_functions()}
+        cause = re.sub(r"Untyped global name '_gpu_\d+'.*", "it calls a function that Numba does not have", cause)
         found = re.findall(r'File "([^"]+)", line (\d+)', text) + re.findall(r" at (\S+) \((\d+)\)", text)
         # On CUDA the text has no place, but the pass that failed knows its own.
         passes = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]

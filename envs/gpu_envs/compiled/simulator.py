@@ -61,17 +61,17 @@ def overrides(simulator: CompiledEnv, name: str) -> bool:
 
 
 def work(self: Any) -> None:
-    """It is rewritten as the user's methods are. The attributes with an underscore are the copy's input and output."""
-    if self._task == STEP:
-        self._reward, terminated = self.step(self._action)
-        self._terminated = bool(terminated)
-    elif self._task == RESET:
+    """It is rewritten as the user's methods are. The attributes with a prefix are the copy's input and output."""
+    if self._gpu_task == STEP:
+        self._gpu_reward, terminated = self.step(self._gpu_action)
+        self._gpu_terminated = bool(terminated)
+    elif self._gpu_task == RESET:
         self.reset()
-    self._obs[:] = 0
-    self.observe(self._obs)
-    if self._has_action_mask:
-        self._action_mask[:] = True
-        self.action_mask(self._action_mask)
-    if self._has_alive:
-        self._alive[:] = True
-        self.alive(self._alive)
+    self._gpu_obs[:] = 0
+    self.observe(self._gpu_obs)
+    if self._gpu_has_action_mask:
+        self._gpu_action_mask[:] = True
+        self.action_mask(self._gpu_action_mask)
+    if self._gpu_has_alive:
+        self._gpu_alive[:] = True
+        self.alive(self._gpu_alive)

@@ -2,12 +2,13 @@
 
 import ast
 import builtins
+import contextlib
 import inspect
 import linecache
 import random
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..errors import EnvError, suggest
 from . import draws
 from .simulator import FILLERS, CompiledEnv
 
-COPY, UNKNOWN = "_copy", object()
+COPY, UNKNOWN = "_gpu_copy", object()
 LIBRARIES = {"numpy", "numba", "scipy", "torch", "pandas", *sys.stdlib_module_names}
 
 
@@ -64,33 +65,40 @@ class Program:
 
     def __init__(self, simulator: CompiledEnv, finish: Callable[[Any], Any] = lambda function: function) -> None:
         self.simulator, self.finish = simulator, finish
-        self.functions: dict[tuple[Any, bool], Any] = {}
+        self.functions: dict[tuple[Any, ...], Any] = {}
         self.mentions: dict[str, Place] = {}
         """Where each attribute is first assigned, or else first read."""
         self.assigned: set[str] = set()
 
-    def rewriter(self, function: Any, is_method: bool) -> "Rewriter":
-        return Rewriter(self, function, is_method)
+    def rewriter(self, *given: Any) -> "Rewriter":
+        return Rewriter(self, *given)
 
-    def function(self, function: Any, is_method: bool = True) -> Any:
-        """None while it is being rewritten."""
-        if (key := (function, is_method)) not in self.functions:
+    def function(self, function: Any, is_method: bool = True, bound: Mapping[str, Any] | None = None) -> Any:
+        """None while it is being rewritten. `bound` are arguments that become its constants, such as a function."""
+        key = function, is_method, *((name, id(getattr(x, "__func__", x))) for name, x in (bound or {}).items())
+        if key not in self.functions:
             self.functions[key] = None
-            self.functions[key] = self.finish(self.rewriter(function, is_method).rewritten())
+            self.functions[key] = self.finish(self.rewriter(function, is_method, bound or {}).rewritten())
         return self.functions[key]
+
+    def users_functions(self) -> list[Any]:
+        return [function for function, *_ in self.functions if not function.__module__.startswith(__package__)]
 
 
 class Rewriter(ast.NodeTransformer):
     """Changes only calls, so the result is still Python, with the simulator itself as the copy."""
 
-    def __init__(self, program: Program, function: Any, is_method: bool) -> None:
+    def __init__(self, program: Program, function: Any, is_method: bool, bound: Mapping[str, Any]) -> None:
         self.program, self.function, self.tree = program, function, definition_of(function)
         self.is_ours = function.__module__.startswith(__package__)
         self.names = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
         own = self.tree.args.posonlyargs or self.tree.args.args
         self.self_name = own.pop(0).arg if is_method else None
         own.insert(0, ast.arg(COPY))
-        self.locals = {node.arg for node in ast.walk(self.tree) if isinstance(node, ast.arg)}
+        for parameter in (each for each in own + self.tree.args.kwonlyargs if each.arg in bound):
+            self.names[parameter.arg] = bound[parameter.arg]
+        self.locals = {node.arg for node in ast.walk(self.tree) if isinstance(node, ast.arg)} - bound.keys()
+        self.bound = bound
         self.locals |= {x.name for x in ast.walk(self.tree) if isinstance(x, ast.FunctionDef) and x is not self.tree}
         self.locals |= {x.id for x in ast.walk(self.tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
         self.line = self.tree.lineno
@@ -103,7 +111,10 @@ class Rewriter(ast.NodeTransformer):
             vars(node).update({"annotation": None} if isinstance(node, ast.arg) else {})
         if self.self_name and function.__name__ in FILLERS:
             self.require_filling()
+        self.name_constants()
         module = ast.fix_missing_locations(ast.Module([self.transformed(tree)], []))
+        for parameter in (each for each in ast.walk(tree.args) if getattr(each, "arg", None) in self.bound):
+            parameter.arg = f"_gpu_unused_{parameter.arg}"  # type: ignore[attr-defined]
         for node in ast.walk(module):  # new nodes span their children's lines
             vars(node).update({"end_lineno": None, "end_col_offset": None} if node._attributes else {})
         exec(compile(module, function.__code__.co_filename, "exec", dont_inherit=True), self.names, made := {})  # type: ignore[var-annotated]
@@ -112,6 +123,21 @@ class Rewriter(ast.NodeTransformer):
 
     def transformed(self, tree: ast.FunctionDef) -> Any:
         return self.generic_visit(tree)
+
+    def name_constants(self) -> None:
+        """A local name for an object, as in `rng = self.np_random`, is that object."""
+        stores = [x.id for x in ast.walk(self.tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+        for index, node in enumerate(self.tree.body):
+            match node:
+                case ast.Assign([ast.Name(name)], value) if stores.count(name) == 1 and self.is_object(value):
+                    self.names[name], self.tree.body[index] = self.value_of(value), ast.copy_location(ast.Pass(), node)
+                    self.locals.remove(name)
+
+    def is_object(self, node: Any) -> bool:
+        """A constant that compiled code cannot hold in a variable."""
+        value = self.value_of(node)
+        is_data = isinstance(value, int | float | str | None | np.generic | np.ndarray | list) or type(value) is tuple
+        return not (is_data or value is UNKNOWN or value is self.program.simulator)
 
     def require_filling(self) -> None:
         """An array that is made and returned would leave the real one as it was."""
@@ -139,7 +165,7 @@ class Rewriter(ast.NodeTransformer):
 
     def named(self, value: Any) -> ast.Name:
         """A new global."""
-        self.names[name := f"_{len(self.names)}"] = value
+        self.names[name := f"_gpu_{len(self.names)}"] = value
         return ast.Name(name, ast.Load())
 
     def is_self(self, node: Any) -> bool:
@@ -166,6 +192,10 @@ class Rewriter(ast.NodeTransformer):
                 return UNKNOWN if value is UNKNOWN else getattr(value, name, UNKNOWN)
             case ast.Subscript(owner, key) if isinstance(value := self.value_of(owner), Mapping):
                 return value.get(self.value_of(key), UNKNOWN)
+            case ast.Subscript(owner, ast.Constant(int(index))) if isinstance(value := self.value_of(owner), tuple):
+                return value[index] if index < len(value) else UNKNOWN
+            case ast.Call(ast.Name("len"), [given]) if isinstance(value := self.value_of(given), Sized):
+                return len(value)
         return UNKNOWN
 
     def getter(self, name: str) -> Any:
@@ -216,10 +246,25 @@ class Rewriter(ast.NodeTransformer):
         return self.call(function, owner is not None or passes_self, node.args[passes_self:], node.keywords)
 
     def call(self, function: Any, is_method: bool, args: list[Any], keywords: list[Any]) -> ast.Call:
-        if (rewritten := self.program.function(function, is_method)) is None:
+        names = list(inspect.signature(function).parameters)[is_method:]
+        given = dict(zip(names, args, strict=False)) | {each.arg: each.value for each in keywords}
+        bound = {name: self.value_of(node) for name, node in given.items() if self.is_object(node)}
+        args = [ast.Constant(0) if self.is_object(each) else each for each in args]
+        keywords = [ast.keyword(each.arg, ast.Constant(0)) if each.arg in bound else each for each in keywords]
+        if (rewritten := self.program.function(function, is_method, bound)) is None:
             self.refuse(f"{function.__name__} calls itself, which cannot be compiled: write a loop.")
-        given = [ast.Name(COPY, ast.Load()), *map(self.visit, args)]
-        return ast.Call(self.named(rewritten), given, list(map(self.visit, keywords)))
+        args = [ast.Name(COPY, ast.Load()), *map(self.visit, args)]
+        return ast.Call(self.named(rewritten), args, list(map(self.visit, keywords)))
+
+    def options_in(self, node: Any) -> Any:
+        """As a sequence of one type."""
+        if isinstance(count := self.value_of(node), int | np.integer):
+            return self.named(np.arange(count))
+        if ast.unparse(node).startswith("len("):
+            return expression("arange(count)", arange=self.named(np.arange), count=node)
+        with contextlib.suppress(ValueError):
+            return self.named(np.array(ast.literal_eval(node)))
+        return node
 
     def draw(self, node: ast.Call, known: Mapping[str, Any], method: Any) -> Any:
         if not (function := known.get(name := method.__name__)):
@@ -232,8 +277,8 @@ class Rewriter(ast.NodeTransformer):
         too_many = len(sizes) > (known is draws.OF_NUMPY) and name not in ("rand", "randn")
         if too_many or any(each.arg not in parameters for each in keywords):
             self.refuse(f"In compiled code, {name}() takes only {', '.join([*parameters, 'and a size'])}.")
-        if function is draws.choice and args and isinstance(options := self.value_of(args[0]), int | np.integer):
-            args[0] = self.named(np.arange(options))
+        if function is draws.choice and args:
+            args[0] = self.options_in(args[0])
         one = self.call(function, True, args, keywords)
         if not sizes:
             return one

@@ -13,7 +13,8 @@ from torch import Tensor
 from ..errors import EnvError
 from ..interface.spaces.action_layout import random_action
 from . import draws, simulator
-from .fields import OBSERVATIONS, REALS, WHOLES, Field, Layout
+from .aliases import Aliases
+from .fields import OBSERVATIONS, WHOLES, Field, Layout
 from .simulator import RESET, STEP, CompiledEnv, work
 from .source import Place, Program
 
@@ -28,30 +29,35 @@ class Trial:
     def __init__(self, original: CompiledEnv, fixed: Values, action_space: Any) -> None:
         self.name, self.twin = type(original).__name__, copy.deepcopy(original)
         vars(self.twin).update(copy.deepcopy(fixed))
-        self.program = Program(self.twin)
+        self.program, self.named = Program(self.twin), {*original.settable, *original.scores}
+        self.reward_shape = fixed["_gpu_reward"].shape
         whole = list(self.play(action_space))
         changed = {name for name, value in vars(self.twin).items() if has_changed(vars(original).get(name), value)}
-        state = (self.program.assigned | changed) - {"np_random"} | {*original.settable, *original.scores}
+        state = (self.program.assigned | changed) - {"np_random"} | self.named
         self.calls = [
             [{name: x for name, x in each.items() if name in state | fixed.keys()} for each in pair] for pair in whole
         ]
         """The attributes before and after each call of `work`."""
         self.fields = {name: self.field_of(name) for name in sorted(state - fixed.keys())}
         self.fields |= {name: field for name, value in fixed.items() if (field := Field.of(value))}
-        self.fields["_obs"] = Field(OBSERVATIONS, fixed["_obs"].shape)
+        self.fields["_gpu_obs"] = Field(OBSERVATIONS, fixed["_gpu_obs"].shape)
         self.first = {name: x for name, x in self.calls[0][0].items() if self.fits(name, x)}
         """What a new copy starts with."""
         self.calls[0][0] = self.first
+        Aliases(self.program.users_functions(), self.fields).require_none()
 
     def play(self, action_space: Any) -> Iterator[tuple[Values, Values]]:
         twin: Any = self.twin
         function, random, steps = self.program.function(work), np.random.default_rng(0), LONGEST_EPISODE
-        twin._stream[:] = random.integers(draws.WORD, size=draws.WORDS)
+        twin._gpu_stream[:] = random.integers(draws.WORD, size=draws.WORDS)
         longest = min(LONGEST_EPISODE, twin.max_episode_steps or LONGEST_EPISODE)
         for _ in range(CALLS):
-            twin._task, steps = (RESET, 0) if twin._terminated or steps >= longest else (STEP, steps + 1)
-            twin._terminated, action = False, random_action(action_space, vars(twin).get("_action_mask"), random)
-            twin._action = action.astype(np.result_type(action, np.int64))[()]
+            twin._gpu_task, steps = (RESET, 0) if twin._gpu_terminated or steps >= longest else (STEP, steps + 1)
+            twin._gpu_terminated, action = (
+                False,
+                random_action(action_space, vars(twin).get("_gpu_action_mask"), random),
+            )
+            twin._gpu_action = action.astype(np.result_type(action, np.int64))[()]
             before = self.snapshot()
             try:
                 function(twin)
@@ -64,13 +70,15 @@ class Trial:
                     cause = "A draw takes single numbers, and a choice a sequence or a constant count. Draw in a loop."
                     raise Place(last.filename, last.lineno or 0).error(cause) from None
                 raise
-            if np.shape(twin._reward) not in (wanted_shape := (len(twin.agents),) if twin.agents else (), ()):
-                raise EnvError(f"The reward of {self.name} has the shape {np.shape(twin._reward)}, not {wanted_shape}.")
+            if np.shape(twin._gpu_reward) not in (wanted_shape := self.reward_shape, ()):
+                raise EnvError(
+                    f"The reward of {self.name} has the shape {np.shape(twin._gpu_reward)}, not {wanted_shape}."
+                )
             yield before, self.snapshot()
 
     def snapshot(self) -> Values:
         """Large constants are not copied."""
-        names = {*self.program.mentions, *self.twin.scores, *self.twin.settable, "_line"}
+        names = {*self.program.mentions, *self.named, "_gpu_line"}
         found = {name: getattr(self.twin, name) for name in names if hasattr(self.twin, name)}
         is_kept = lambda name, x: name in self.program.assigned or x.size < 100_000  # noqa: E731
         return {name: x.copy() if isinstance(x, np.ndarray) and is_kept(name, x) else x for name, x in found.items()}
@@ -88,8 +96,7 @@ class Trial:
             )
         if len(shapes := {field.shape for field in filter(None, fields)}) > 1:
             raise refusal(f"self.{name} has the shapes {' and '.join(map(str, sorted(shapes)))}: give it one.")
-        block = min(field.block for field in filter(None, fields))
-        return Field(REALS if block == WHOLES and name in self.twin.settable else block, shapes.pop())
+        return Field(min(field.block for field in filter(None, fields)), shapes.pop())
 
     def fits(self, name: str, value: Any) -> bool:
         return (field := Field.of(value)) is not None and field.shape == self.fields[name].shape
@@ -97,17 +104,19 @@ class Trial:
     def require_same(self, layout: Layout, results: Sequence[Tensor]) -> None:
         """`results` are the kernel's, from the attributes before each call."""
         wanted = layout.pack([after for _, after in self.calls])
-        for name in (name for name in self.fields if name not in ("_task", "_line", "_action")):
+        for name in (name for name in self.fields if name not in ("_gpu_task", "_gpu_line", "_gpu_action")):
             ours, theirs = (layout.view(blocks, name).double() for blocks in (results, wanted))
             size = 0 if self.fields[name].block == WHOLES else TOLERANCE * theirs.nan_to_num(0, 0, 0).abs().max().item()
             if (apart := ~torch.isclose(ours, theirs, 0, size, equal_nan=True)).any():
-                place, what = self.program.mentions[name], {"_stream": "the number of draws"}.get(name, name.strip("_"))
+                place, what = (
+                    self.program.mentions[name],
+                    {"_gpu_stream": "the number of draws"}.get(name, name.removeprefix("_gpu_")),
+                )
                 cause = (
                     f"Compiled, {self.name} makes {what} {ours[apart][0]:g}, and Python makes it {theirs[apart][0]:g}. "
-                    "Assigning to an array on self copies into it, so give a second name for its old values a .copy(). "
-                    "Whole numbers have 64 bits."
+                    "Two attributes never share an array, as Python's may, and whole numbers have 64 bits."
                 )
-                raise EnvError(cause) if name.startswith("_") else place.error(cause)
+                raise EnvError(cause) if name.startswith("_gpu_") else place.error(cause)
 
 
 def has_changed(before: Any, after: Any) -> bool:

@@ -30,7 +30,7 @@ class Scenario(BaseScenario):
         self.reset_world(world)
         return world
 
-    def reset_world(self, world):
+    def reset_world(self, world, verbose=False):
         for each in world.entities:
             each.state.p_pos, each.state.p_vel = np.random.uniform(-1, 1, 2), np.zeros(2)
         for agent in world.agents:
@@ -67,6 +67,9 @@ class Port(gpu_envs.ParticlePort):
 
     def reward(self, state):
         return 1.0 - (self.distances(state["position"], state["position"]) < 0.3).sum(2)
+
+    def is_terminal(self, state):
+        return self.never()
 
     def global_reward(self, state):
         return -self.distances(state["landmarks"], state["position"]).amin(2).sum(1)
@@ -140,6 +143,29 @@ def test_a_port_is_stepped_beside_its_scenario(file, kwargs, capsys):
         f"check-env {file}:Port --against {file}:Scenario --steps 30 --tolerance 1e-3 --env-kwargs {kwargs}".split()
     )
     assert "agree within" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            (
+                "    def reward(self, agent",
+                "    def done(self, agent, world): return False\n    def reward(self, agent",
+            ),
+            r"own done\(\), so Port needs is_terminal",
+        ),
+        (
+            ("World()", "type('Windy', (World,), {'step': lambda self: None})()"),
+            r"own step\(\), so Port needs transition",
+        ),
+        (("position, 2)", "position, 4)"), "asked for 4, and an agent has 3"),
+    ],
+)
+def test_what_a_port_would_leave_out_is_refused(edit, message):
+    Path("old.py").write_text(OF_2017.replace(*edit))
+    with pytest.raises(gpu_envs.EnvError, match=message):
+        gpu_envs.make("old.py:Port").reset()
 
 
 def test_bad_arguments():

@@ -28,7 +28,7 @@ class Relay(gpu_envs.CompiledEnv):
     def __init__(self, runners=3):
         self.observation_space, self.action_space = spaces.Box(0, 9, (2,)), spaces.Discrete(3)
         self.agents, self.runners = [f"runner_{i}" for i in range(runners)], runners
-        self.episodes, self.prize = 0, 1
+        self.episodes, self.prize = 0, 1.0
 
     def reset(self):
         self.place, self.home = np.zeros(self.runners, int), np.zeros(self.runners, bool)

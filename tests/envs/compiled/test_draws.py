@@ -31,7 +31,7 @@ CASES = [
 
 
 def stream():
-    return SimpleNamespace(_stream=np.random.default_rng(1).integers(draws.WORD, size=draws.WORDS))
+    return SimpleNamespace(_gpu_stream=np.random.default_rng(1).integers(draws.WORD, size=draws.WORDS))
 
 
 @pytest.mark.parametrize(("name", "arguments", "wanted"), CASES, ids=[f"{case[0]}{case[1]}" for case in CASES])

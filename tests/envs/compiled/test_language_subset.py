@@ -31,6 +31,9 @@ def pair(x):
     both[:] = x, -x
     return both
 
+def euler(slope, y, config, rng):
+    return y + slope(y) * config.mass + 0 * rng.random()
+
 def deeper(x):
     return deeper(x - 1) if x > 0 else 0
 
@@ -38,14 +41,20 @@ class Base(gpu_envs.CompiledEnv):
     def __init__(self):
         self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
         self.config, self.mode, self.prices, self.table = Config(), "fast", [1, 2.5, 4], np.arange(3.0)
+        self.cells, self.names, self.sizes, self.weather = [(0, 1), (1, 1)], ["a", "b"], (1, 0.5), None
         self.rng, self.queue = np.random.default_rng(5), [0.0]
     def reset(self):
         self.x, self.count, self.v = 1.0, 0, np.array([1.0, 2.0])
+        self.w, self.grid, self.on, self._reward = np.zeros(2), np.zeros((2, 3)), np.True_, 7.0
     def step(self, action):
         self.count += 1
         return 0.5, False
     def observe(self, obs):
         obs[:] = self.x, self.count
+    def _obs(self, y):
+        return 2 * y
+    def move(self):
+        self.v = self.v + 1
     @property
     def square(self):
         return self.x**2
@@ -86,6 +95,27 @@ def test_a_whole_number_that_gets_a_fraction_becomes_a_real_one():
     assert made("self.count += 0.25").step(torch.zeros(3, dtype=torch.long))[0][0, 1] == 0.25
 
 
+@pytest.mark.parametrize(
+    ("lines", "value"),
+    [
+        ("self.grid[self.cells[self.count % 1]] = 1.0; self.x = self.grid.sum() + 2 * ((1, 1) in self.cells)", 3),
+        (
+            "self.on = True; _v = self.x; self.x = _v + (self.on is True) + 2 ** (70 - self.count) + self._reward - _v",
+            8.5,
+        ),
+        ("self.grid[:] = 1.0; self.grid[0, 1:] += self.grid[0, :-1]; self.x = self.grid[0, 2] + len(self.names)", 4),
+        ("self.v = np.array([2.5, 0.5], dtype=int); n, w = self.sizes; self.x = self.v[0] + w * self.table[n]", 2.5),
+        ("self.x = euler(self._obs, 1.0, self.config, self.rng) + euler(doubled, 2.0, self.config, self.rng)", 27),
+        ("self.x = np.clip(-1.0, 0, None) + any(v > 1 for v in self.v) + 0 * random.choice([0, 0.5])", 1),
+        ("assert self.x, f'{self.x:.2f}'; self.x = 5.0 if self.weather is None else self.weather[self.count]", 5),
+    ],
+)
+@pytest.mark.slow
+def test_a_branch_that_the_trial_never_takes_means_what_it_does_in_python(lines, value):
+    env = made(f"self.count += 1\nif self.count == 71:\n    {lines}")
+    assert [env.step(torch.zeros(3, dtype=torch.long))[0] for _ in range(71)][-1][0, 0] == value
+
+
 RARELY = "if self.x > 1e9:\n    "
 
 
@@ -98,6 +128,11 @@ RARELY = "if self.x > 1e9:\n    "
         (f"{RARELY}self.count = self.x / 2", "self.count starts as a whole number.*0.0"),
         (f"{RARELY}alias = self.table; alias[0] = 1.0", "writes to a constant"),
         (f"{RARELY}self.x = LIMITS[self.mode + 'x']", "LIMITS is a dict"),
+        (f"{RARELY}old = self.v; self.v = self.v + 1; self.v = old", r"self.v is assigned anew.*\.copy\(\)"),
+        (f"{RARELY}row = self.v[:1]; self.move(); self.x = row[0]", "self.v is assigned anew"),
+        (f"{RARELY}self.v, self.w = self.w, self.v", "self.w is assigned anew"),
+        (f"{RARELY}self.x = (self.prices + self.prices)[0]", "A list is compiled as an array"),
+        (f"{RARELY}self.x = ~self.on", "write `not`"),
         ("self.config.mass += 1", "Every copy would share self.config.mass"),
         ("global TABLE", "keep it on self"),
         ("self.x = {1: 2.0}[1]", "numbers, tuples or arrays"),
@@ -122,8 +157,8 @@ def test_recursion_is_refused():
 
 
 def test_a_kernel_that_differs_from_python_is_refused():
-    with pytest.raises(gpu_envs.EnvError, match=r"makes x 0, and Python makes it 1.*\.copy\(\)"):
-        made("old = self.v\nself.v = self.v + 1\nself.x = self.v[0] - old[0]")
+    with pytest.raises(gpu_envs.EnvError, match=r"makes w 1, and Python makes it 2.*never share"):
+        made("self.w = self.v\nself.v[0] += 1\nself.x = self.w[0] - 1")
 
 
 @pytest.mark.parametrize(

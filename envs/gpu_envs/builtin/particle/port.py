@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...adapters.pettingzoo import team_of
-from ...adapters.scenario import ScenarioEnv, is_scenario
+from ...adapters.scenario import ScenarioEnv, defines, is_scenario
 from ...errors import EnvError
 from ...interface import Agents, State
 from ..drawing import BLUE, DARK, RED
@@ -40,6 +40,7 @@ class ParticlePort(ParticleEnv):
         names, bodies = tuple(original.possible_agents), world.entities
         if world.dim_p != 2 or world.scripted_agents or any(agent.u_noise or agent.c_noise for agent in world.agents):
             raise EnvError("A port moves in a plane, with no scripted agents and no noise: use the scenario as it is.")
+        self._require_ported()
         self._require_memory(self.num_envs, PAIR_BYTES * len(bodies) ** 2, self.device)
         self.moving = len(bodies) if any(each.movable for each in world.landmarks) else len(names)
         self.speaks, self.moves_first = not all(agent.silent for agent in world.agents), moves_first(world)
@@ -62,16 +63,32 @@ class ParticlePort(ParticleEnv):
         sizes = tuple(original.sizes.values()), tuple(map(original.action_size, names))
         self.set_up(Agents(names, tuple(map(team_of, names)), *sizes))
 
+    def _require_ported(self) -> None:
+        """Random actions may never show that one of these is missing."""
+        physics = ("step", "apply_action_force", "apply_environment_force", "get_collision_force")
+        own = {name: "transition" for name in physics if not getattr(self.world, name).__module__.endswith(".core")}
+        hooks = {
+            "global_reward": "global_reward",
+            "is_terminal": "is_terminal",
+            "done": "is_terminal",
+            "post_step": "transition",
+        }
+        for theirs, ours in (own | {name: x for name, x in hooks.items() if defines(self.scenario, name)}).items():
+            if getattr(type(self), ours) is getattr(ParticlePort, ours):
+                raise EnvError(
+                    f"The scenario or its world has its own {theirs}(), so {type(self).__name__} needs {ours}()."
+                )
+
     @abstractmethod
     def reward(self, state: State) -> Tensor:
         """The scenario's `reward` for every agent, [envs, agents]."""
 
     def global_reward(self, state: State) -> Tensor:
         """The scenario's own, [envs], if it has one."""
-        raise EnvError(f"The scenario has a global_reward, so {type(self).__name__} needs one too.")
+        raise NotImplementedError
 
     def is_terminal(self, state: State) -> Tensor:
-        """Optional: whether the task has ended, [envs]."""
+        """Whether the task has ended, [envs], if the scenario has this or `done`."""
         return self.never()
 
     def initial_state(self) -> State:
@@ -89,6 +106,8 @@ class ParticlePort(ParticleEnv):
     def nearest(self, position: Tensor, count: int, things: Tensor | None = None) -> Tensor:
         """From each agent to that many `things`, or else other agents, nearest first: [envs, agents, 2 · count]."""
         seen, allowed = (position, self.others) if things is None else (things, None)
+        if not 0 < count <= (most := seen.shape[1] - (things is None)):
+            raise EnvError(f"nearest() was asked for {count}, and an agent has {most} to choose from.")
         return read(Seen(smallest(squared_distances(seen, position), count, allowed)[1], None), seen, position)
 
     def transition(self, state: State, action: Tensor) -> tuple[State, Tensor, Tensor]:
