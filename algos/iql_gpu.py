@@ -162,7 +162,7 @@ def main(args: Args) -> dict[str, Any]:
     if not args.demonstrations:
         raise RunError("Give --demonstrations a log, a dataset, a run or a controller to learn from.")
     args = copy.copy(args)
-    args.env_id = args.env_id or Demonstrations.id_of(args.demonstrations[0], args.seed)
+    args.env_id = args.env_id or Demonstrations.id_of(args.demonstrations, args.seed)
     run = Run(args, __file__)
     args = run.args
     stream = run.open(SUPPORTS, as_floats=True)

@@ -36,15 +36,16 @@ class Demonstrations:
         extras, self.device = [name for name in EXTRAS if name in now], now["obs"].device
         names = ["obs", "action", "reward", "next_obs", "terminated", "done", *extras, *(f"final_{x}" for x in extras)]
         found = []
-        for number, source in enumerate(name.replace("{seed}", str(seed)) for name in sources):
+        for number, source in enumerate(names_in(sources, seed)):
             steps = (
                 played(source, stream, episodes, seed + number)
                 if acts(source)
                 else read_transitions(source, stream.env, extras)
             )
             mean = digits(float(steps["reward"].double().mean()))
-            count, ends = len(steps["done"]), int(steps["terminated"].sum())
-            notify(f"{source}: {count:,} steps, of which {ends:,} terminate, with a mean reward of {mean}.")
+            count, episodes_in, ends = len(steps["done"]), int(steps["done"].sum()), int(steps["terminated"].sum())
+            lengths = f"{count:,} steps in {episodes_in:,} episodes"
+            notify(f"{source} has {lengths}, of which {ends:,} terminate, and a mean reward of {mean}.")
             found.append({name: steps[name] for name in names})
         steps = {name: torch.cat([each[name] for each in found]) for name in names}
         steps |= {name: steps[name].float() for name in names if name.endswith(("obs", "state"))}
@@ -55,9 +56,9 @@ class Demonstrations:
         self.load_state_dict(steps)
 
     @staticmethod
-    def id_of(source: str, seed: int) -> str:
-        """Of an environment with the spaces of that log, for a script that has no simulator."""
-        if acts(source := source.replace("{seed}", str(seed))):
+    def id_of(sources: Sequence[str], seed: int) -> str:
+        """Of an environment with the spaces of the first log, for a script that has no simulator."""
+        if acts(source := names_in(sources, seed)[0]):
             raise needs_simulator(source)
         return f"data:{source}"
 
@@ -86,6 +87,14 @@ class Demonstrations:
         """Before any closure has run."""
         self.steps = {name: values.clone() for name, values in state.items()}
         self.buffer = ReplayBuffer.of_one_environment(self.steps, self.device)
+
+
+def names_in(sources: Any, seed: int) -> list[str]:
+    """From Python, one may come by itself, or as a path."""
+    each = sources if isinstance(sources, list | tuple) else [sources]
+    if not all(isinstance(source, str | Path) for source in each):
+        raise RunError("Demonstrations are named by text. Save a controller in a file, and give 'my_file.py:act'.")
+    return [str(source).replace("{seed}", str(seed)) for source in each]
 
 
 def acts(source: str) -> bool:

@@ -85,6 +85,10 @@ class Teacher(nn.Module):
         self.actions = gpu_envs.ActionMap(env.single_action_space)
         if self.is_controller:
             controller = Controller(str(self.run), env, seed=0)
+            if controller.has_state:
+                raise RunError(
+                    f"The teacher {self.run} is a class, and a student cannot see its state: give a function."
+                )
             self.policy, self.takes = on_host(controller.__call__), list(controller.extra_inputs)
             return
         there, here = self.config["spaces"], env.outline()

@@ -1,7 +1,6 @@
 """Ids for a class, a function or an instance that a notebook gives in place of one."""
 
 import copy
-import functools
 import hashlib
 import inspect
 import re
@@ -23,6 +22,7 @@ PREFIX = "python"
 OBJECTS: dict[str, Callable[..., Any]] = {}
 """By id, what makes each simulator that has no file."""
 OF_EVERY_CLASS = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
+WRAPPED = "__wrapped__ __func__ __self__ func pyfunc py_func fget fset args keywords".split()
 
 
 def id_of(given: Any) -> str:
@@ -40,7 +40,7 @@ def id_of(given: Any) -> str:
         )
     make = copier(given) if is_instance else given
     name = type(getattr(given, "unwrapped", given)).__name__ if is_instance else getattr(given, "__name__", "function")
-    digest = hashlib.sha256(b"\0".join(traits(given, set()))).hexdigest()[:8]
+    digest = hashlib.sha256(b"\0".join(traits(given, {}))).hexdigest()[:8]
     OBJECTS[env_id := f"{PREFIX}:{re.sub('[<>]', '', name)}-{digest}"] = make
     return env_id
 
@@ -65,39 +65,59 @@ def is_imported(code: Any) -> bool:
     )
 
 
-def traits(value: Any, seen: set[int]) -> Iterator[bytes]:
+def traits(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
     """What decides its behaviour: its code, without names of files or lines, and the values that the code names."""
     if isinstance(value, int | float | str | bytes | None | types.ModuleType):
         yield repr(getattr(value, "__name__", value)).encode()
-        return
-    if id(value) in seen or isinstance(value, np.random.Generator):
-        return
-    seen.add(id(value))
-    inside: list[Any] = []
+    elif id(value) not in seen:
+        seen[id(value)] = value  # kept, so that no other gets its id
+        for each in contents(value):
+            yield from traits(each, seen)
+
+
+def contents(value: Any) -> list[Any]:
     if isinstance(value, type | types.FunctionType) and is_imported(value) and "<" not in value.__qualname__:
-        inside = [value.__module__, value.__qualname__]
-    elif isinstance(value, type):
-        inside = [*value.__bases__, *(x for name, x in vars(value).items() if name not in OF_EVERY_CLASS)]
-    elif isinstance(value, types.FunctionType):
-        named = [value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__]
+        return [value.__module__, value.__qualname__, *numbers_of(value)]
+    if isinstance(value, type):
+        return [*value.__bases__, {name: x for name, x in vars(value).items() if name not in OF_EVERY_CLASS}]
+    if isinstance(value, types.FunctionType):
+        names = names_in(value.__code__)
+        named = [value.__globals__[name] for name in names if name in value.__globals__]
+        named += [vars(x).get(name) for x in named if is_users_module(x) for name in names]
+        named += [x for module in named if is_users_module(module) for x in numbers_of(module)]
         held = inspect.getclosurevars(value).nonlocals.values()
-        inside = [value.__code__, value.__defaults__, value.__kwdefaults__, *held, *named]
-    elif isinstance(value, types.CodeType):
-        inside = [value.co_code, *value.co_names, *value.co_consts]
-    elif isinstance(value, functools.partial):
-        inside = [value.func, value.args, value.keywords]
-    elif isinstance(value, property | staticmethod | classmethod):
-        inside = [getattr(value, "fget", None) or value.__func__]  # type: ignore[union-attr]
-    elif isinstance(value, dict | list | tuple):
-        inside = [*value, *(value.values() if isinstance(value, dict) else ())]
-    elif isinstance(value, set | frozenset):
-        inside = sorted(map(repr, value))
-    elif hasattr(value, "reset") or not is_imported(type(value)) or isinstance(value, gymnasium.Space):
-        inside = [type(value), getattr(value, "__dict__", None)]
-    else:
-        inside = [pack(value)]
-    for each in inside:
-        yield from traits(each, seen)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *held, *named]
+    if isinstance(value, types.CodeType):
+        specs = [gymnasium.registry.get(each) for each in value.co_consts if isinstance(each, str)]
+        registered = [(spec.entry_point, spec.kwargs, spec.max_episode_steps) for spec in specs if spec]
+        return [value.co_code, *value.co_names, *value.co_consts, *registered]
+    if isinstance(value, dict | list | tuple):
+        return [*value, *(value.values() if isinstance(value, dict) else ())]
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, np.random.Generator):  # whose state moves on with every draw
+        return [getattr(value.bit_generator.seed_seq, "entropy", None)]
+    if wrapped := [wrapped_in(value, name) for name in WRAPPED if wrapped_in(value, name) is not None]:
+        return wrapped
+    is_data = is_imported(type(value)) and not hasattr(value, "reset") and not isinstance(value, gymnasium.Space)
+    return [(is_data and pack(value)) or (type(value), getattr(value, "__dict__", None))]
+
+
+def wrapped_in(value: Any, name: str) -> Any:
+    """An attribute of a function's wrapper, such as a property, a partial or a method."""
+    return getattr(value, name, None) if is_imported(type(value)) and not hasattr(value, "reset") else None
+
+
+def is_users_module(value: Any) -> bool:
+    file = getattr(value, "__file__", None) if isinstance(value, types.ModuleType) else None
+    return (
+        bool(file) and "-packages" not in str(file) and value.__name__.partition(".")[0] not in sys.stdlib_module_names
+    )
+
+
+def numbers_of(holder: Any) -> list[Any]:
+    """A cell may have set those of an imported class or module."""
+    return [(name, x) for name, x in vars(holder).items() if isinstance(x, int | float) and name not in OF_EVERY_CLASS]
 
 
 def names_in(code: types.CodeType) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from .interface.spaces.action_layout import ActionLayout, choices_of, columns_of
-from .interface.spaces.parts import Part
+from .interface.spaces.parts import Part, children
 
 
 def flat_actions(layout: ActionLayout, values_of: Callable[[Part], Any], count: int) -> np.ndarray:
@@ -34,8 +34,8 @@ def outside(space: Any, values: np.ndarray) -> np.ndarray:
     return ~((values >= low - 1e-6 * np.abs(low)) & (values <= high + 1e-6 * np.abs(high))).all(1)
 
 
-def nested_observations(parts: tuple[Part, ...], flat: Any) -> dict[Any, Any]:
-    """A batch as the entries that it was made of. A Tuple's are under their positions."""
+def nested_observations(original: Any, parts: tuple[Part, ...], flat: Any) -> Any:
+    """A batch as the entries that it was made of, without the privileged ones."""
     nested: dict[Any, Any] = {}
     for part in parts:
         values, space, holder = flat[:, part.columns], part.space, nested
@@ -44,4 +44,11 @@ def nested_observations(parts: tuple[Part, ...], flat: Any) -> dict[Any, Any]:
         for key in part.path[:-1]:
             holder = holder.setdefault(key, {})
         holder[part.path[-1]] = values.reshape(len(flat), *space.shape or ())
-    return nested
+    return with_tuples(original, nested)
+
+
+def with_tuples(space: Any, nested: Any) -> Any:
+    if not (below := dict(children(space))):
+        return nested
+    entries = {key: with_tuples(below[key], value) for key, value in nested.items()}
+    return tuple(map(entries.get, below)) if isinstance(space, spaces.Tuple) else entries

@@ -1,6 +1,5 @@
 """Find the class or function that an id names, in a user's file or an importable module."""
 
-import functools
 import hashlib
 import importlib
 import importlib.machinery
@@ -13,6 +12,8 @@ from typing import Any
 
 from .adapters.scenario import OLD_PACKAGE, supply_old_package
 from .errors import EnvError, suggest
+
+IMPORTED: dict[Path, tuple[bytes, ModuleType]] = {}
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,21 @@ def execute_file(path: Path, module_name: str) -> ModuleType:
     return module
 
 
-@functools.cache  # like an import: an edit during a run must not change the simulator that evaluates it
 def import_file(path: Path) -> ModuleType:
+    """Once, like an import: an edit during a run must not change the simulator that evaluates it."""
+    if path not in IMPORTED:
+        IMPORTED[path] = path.read_bytes(), execute_users_file(path)
+    return IMPORTED[path][1]
+
+
+def forget_edited_files() -> None:
+    """For a new run in the same process, as in a notebook."""
+    for path, (source, _) in list(IMPORTED.items()):
+        if path.is_file() and path.read_bytes() != source:
+            del IMPORTED[path]
+
+
+def execute_users_file(path: Path) -> ModuleType:
     allow_imports_from(path.parent)
     try:
         return execute_file(path, f"gatherrl_simulator_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
@@ -62,7 +76,7 @@ def import_file(path: Path) -> ModuleType:
             allow_imports_from(Path())
             if not importlib.util.find_spec(OLD_PACKAGE):
                 supply_old_package()
-            return import_file(path)
+            return execute_users_file(path)
         raise EnvError(f"{path.name} imports {error.name}, which is not installed.") from None
 
 

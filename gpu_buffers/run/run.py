@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gpu_envs.objects import id_of
+from gpu_envs.sources import forget_edited_files
 
 from ..lost import without_lost_steps
 from .dry_run import observer_of
@@ -105,6 +106,7 @@ class Run:
         else:
             self._cleanup.callback(upgrade.borrow(args))
         args.env_id = id_of(args.env_id)
+        forget_edited_files()
         self._args, self._roles = args, upgrade.roles_of(args)
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)

@@ -2,11 +2,13 @@
 
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from jupyter_client.manager import KernelManager
 from mpe2 import simple_speaker_listener_v4
 from support import read_json, train
@@ -16,6 +18,10 @@ from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.loading import load_policy
 from gpu_buffers.run import RunError
+from gpu_envs.adapters.host.observations import Observations
+from gpu_envs.controllers import Controller
+from gpu_envs.interface import OwnSpaces
+from gpu_envs.interface.reading import USUAL
 from gpu_envs.objects import id_of
 
 SMALL = {"total_timesteps": 64, "num_envs": 4, "num_steps": 8, "eval_episodes": 2, "execution": "eager"}
@@ -42,6 +48,16 @@ class Crane(gymnasium.Env):
 
 def by_name(obs):
     return {"grip": obs["load"] == 2, "move": np.full((len(obs["arm"]), 2), 0.5)}
+
+def one_at_a_time(obs):
+    return {"grip": 1 if obs["load"] == 2 else 0, "move": [0.5, 0.5]}
+
+class Counting:
+    steps = 0
+
+    def __call__(self, obs):
+        self.steps += 1
+        return {"grip": int(self.steps <= 2), "move": [0.5, 0.5]}
 """
 TRAINING = f"""
 from gpu_algos import ppo_gpu
@@ -77,7 +93,9 @@ def defined(source=SIMULATOR):
 
 
 def trained(env_id, **flags):
-    return ppo_gpu.main(ppo_gpu.Args(env_id=env_id, run_dir="run", progress=False, verdict=False, **SMALL | flags))
+    return ppo_gpu.main(
+        ppo_gpu.Args(env_id=env_id, progress=False, verdict=False, **SMALL | {"run_dir": "run"} | flags)
+    )
 
 
 @pytest.mark.slow
@@ -123,6 +141,33 @@ def test_an_id_follows_the_code_and_the_values_but_not_the_cell():
         id_of(form(reach)) for reach in (2, 3) for form in (defined(), lambda x: functools.partial(defined(), x))
     ]
     assert len(set(same)) == 1 and len({*same, *others}) == 9
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "@np.vectorize\ndef cost(x): return 1 * x",
+        "@functools.lru_cache\ndef cost(x): return 1 * x",
+        "class cost:\n    @functools.cached_property\n    def a(self): return 1",
+        "class Plant:\n    def f(self): return 1\ncost = Plant().f",
+        "cost = types.SimpleNamespace(f=lambda: 1)",
+        "cost = np.random.default_rng(1)",
+        "cost = np.ones(3) * 1",
+        "class A(gymnasium.Env): a = 1\ngymnasium.register('Cell-v0', A)\ndef cost(): return gymnasium.make('Cell-v0')",
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_an_id_follows_what_a_cell_reaches(cell):
+    head, tail = "import functools, types, gymnasium, numpy as np\n", "\ndef Crane(): return cost"
+    first, again, edited = (id_of(defined(head + cell.replace("1", digit) + tail)) for digit in "112")
+    gymnasium.registry.pop("Cell-v0", None)
+    assert first == again != edited
+
+
+def test_a_new_run_has_the_file_as_it_is_now(without_export):
+    for prize in (0, 100):
+        Path("crane.py").write_text(SIMULATOR.replace('PRIZE * action["grip"] + action["move"][0]', str(prize)))
+        assert trained("crane.py:Crane", run_dir=str(prize))["eval_return"] == 4 * prize
 
 
 def test_what_can_be_imported_is_named_so_that_another_process_finds_it():
@@ -200,7 +245,19 @@ def test_a_team_plays_its_own_simulator_as_it_was_scored():
     assert list(policy({"listener_0": obs["listener_0"]})) == ["listener_0"]
 
 
-def test_a_controller_with_dicts_is_scored(capsys):
+@pytest.mark.parametrize("episodes", [1, 2, 3])
+@pytest.mark.parametrize("controller", ["by_name", "one_at_a_time", "Counting"])
+def test_a_controller_with_dicts_is_scored(controller, episodes, capsys):
     Path("crane.py").write_text(SIMULATOR)
-    gatherrl("eval crane.py:by_name --env-id crane.py:Crane --episodes 3".split())
+    gatherrl(f"eval crane.py:{controller} --env-id crane.py:Crane --episodes {episodes}".split())
     assert "return: 4.00" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+@pytest.mark.parametrize("seen", [spaces.Box(-9, 9, (2,)), spaces.Tuple([spaces.Box(-9, 9, (1,))] * 2)])
+def test_a_controller_that_picks_an_entry_by_position_never_gets_a_row(seen, batch):
+    Path("rule.py").write_text("def act(obs): return obs[1]")
+    env = SimpleNamespace(single_action_space=(taken := spaces.Box(-9, 9, (1,))), info_shapes={}, agents=None)
+    env.own_spaces, env.observation_parts = [OwnSpaces(None, seen, taken)], Observations(seen, USUAL).parts
+    obs = torch.arange(2.0 * batch).view(batch, 2)
+    assert Controller("rule.py:act", env, 0)(obs).equal(obs[:, 1:])

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..errors import EnvError
 from ..text_files import read_text
-from .table import FLAGS, Table, label, meaning_of, meanings_of
+from .table import FLAGS, Table, meaning_of, meanings_of
 
 MOST_TITLE_ROWS = 50
 TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
@@ -27,6 +28,7 @@ def find_header(text: str) -> tuple[str, list[str], Iterator[tuple[int, list[str
     """The separator, the first row with a reward and an action under it, and the rows below that."""
     for separator in ",;\t|":
         for _, cells in itertools.islice(rows := rows_in(text, separator), MOST_TITLE_ROWS):
+            cells[0] = cells[0].removeprefix("# ")  # as numpy.savetxt begins a header
             if {"reward", "action"} <= {meaning[0] for meaning in map(meaning_of, cells) if meaning}:
                 return separator, [cell.strip() for cell in cells], rows
     raise EnvError("no row has the headings of a log, such as obs_0, obs_1, action, reward, terminated, truncated.")
@@ -36,14 +38,14 @@ def read_csv(path: Path) -> Table:
     text = read_text(path, 'Save it as CSV in UTF-8, which Excel calls "CSV UTF-8"')
     try:
         separator, header, rows = find_header(text)
-        places = meanings_of(header)
-        body = [(line, cells) for line, cells in rows if cells[0].strip()[:1] != "#"]
+        places = meanings_of(path, header)
+        body = [(line, cells) for line, cells in rows if not (cells[0].startswith("#") and len(cells) == 1)]
     except (EnvError, csv.Error) as error:
         raise EnvError(f"{path}: {error}") from None
     body = [
         (line, cells) for line, cells in body if cells[0].strip() != header[0] or list(map(str.strip, cells)) != header
     ]
-    table = Table(str(path), {}, np.array([line for line, _ in body]))
+    table = Table(str(path), {}, np.array([line for line, _ in body]), headings=header)
     if not body:
         raise table.error("there is no row under the header.")
     if (long := np.array([any(map(str.strip, cells[len(header) :])) for _, cells in body])).any():
@@ -52,14 +54,19 @@ def read_csv(path: Path) -> Table:
         raise table.error("it has fewer cells than the header.", short)
     texts = {meaning: [cells[place].strip() for _, cells in body] for meaning, place in places.items()}
     numeric = [cells for (kind, _), cells in texts.items() if kind not in ("episode", "time")]
-    has_commas = any("," in "".join(cells) for cells in numeric)
+    has_commas = any(re.search(r"\d,\d", " ".join(cells)) for cells in numeric)
+    taken = [cells for (kind, _), cells in texts.items() if kind in ("action", "reward")]
+    table.columns["only_seen", ""] = only_seen = np.array([not any(cells) for cells in zip(*taken, strict=True)])
+    for cells, row in itertools.product(taken, np.flatnonzero(only_seen)):
+        cells[row] = cells[only_seen.argmin()]  # any that is valid, since the row is no step
     for (kind, name), cells in texts.items():
         if kind in ("episode", "time"):
             labels = (unicodedata.normalize("NFKC", cell).casefold().rstrip(".") for cell in cells)
             table.columns[kind, name] = np.array(list(labels) if kind == "episode" else cells)
             continue
-        cells = [TRUTHS.get(cell.casefold(), cell) for cell in cells] if kind in FLAGS else cells
-        table.columns[kind, name] = numbers_in(table, label(kind, name), cells, has_commas)
+        if kind in FLAGS or cells[0].casefold() in ("true", "false"):
+            cells = [TRUTHS.get(cell.casefold(), cell) if cell or kind in FLAGS else cell for cell in cells]
+        table.columns[kind, name] = numbers_in(table, header[places[kind, name]], cells, has_commas)
     if has_commas or separator == ";":
         require_no_thousands(table, numeric, "," if has_commas else ".")
     return table

@@ -21,13 +21,15 @@ IN_INFOS = {"action_mask": "action_mask", "state": "critic_state"}
 def read_npz(path: Path) -> Table:
     try:
         with np.load(path) as file:
-            arrays = {meaning: file[file.files[place]] for meaning, place in meanings_of(file.files).items()}
+            arrays = {meaning: file[file.files[place]] for meaning, place in meanings_of(path, file.files).items()}
+            headings = file.files
     except EnvError as error:
         raise EnvError(f"{path}: {error}") from None
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise EnvError(f"{path} is no NPZ file of numbers ({error}).") from None
     count = len(np.atleast_1d(arrays.get(("reward", ""), ())))
-    table = Table(str(path), arrays, np.arange(count), "index")
+    arrays = {meaning: values for meaning, values in arrays.items() if values.ndim or meaning[0] != "time"}
+    table = Table(str(path), arrays, np.arange(count), "index", headings=headings)
     for (kind, _), values in arrays.items() if count else ():
         if values.shape[:1] != (count,) or (values.dtype.kind not in "fiub" and kind not in ("episode", "time")):
             raise table.error(

@@ -14,8 +14,9 @@ from ..errors import EnvError, require_count, warn_once
 from ..interface import Env, OwnSpaces, Start, Step
 from ..interface.reading import Reading
 from ..interface.spaces.action_layout import ActionLayout
+from .episodes import episodes_in
 from .table import Table
-from .transitions import episodes_in, observations_in, read_table
+from .transitions import observations_in, read_table
 
 MOST_GUESSED_CHOICES = 32
 
@@ -29,7 +30,7 @@ def logged_factory(env_id: str, source: str) -> Factory:
 
 def guessed_spaces(table: Table, low: Any, high: Any, choices: int | None) -> tuple[Any, Any]:
     """Named columns make a Dict. Actions span what the log has, and a few whole numbers are choices."""
-    seen = [(name, spaces.Box(-np.inf, np.inf, x.shape[1:])) for name, x in table.entries("obs").items()]
+    seen = [(table.spelled(name), spaces.Box(-np.inf, np.inf, x.shape[1:])) for name, x in table.entries("obs").items()]
     taken = table.entries("action")
     actions = np.concatenate(list(taken.values()), 1).astype(np.float64)
     is_whole = actions.shape[1] == 1 and (actions == actions.round()).all() and np.ptp(actions) < MOST_GUESSED_CHOICES
@@ -51,7 +52,7 @@ def guessed_spaces(table: Table, low: Any, high: Any, choices: int | None) -> tu
             ) from None
     if len(each) != len(taken):
         raise table.error("choices= is for a log with one column of actions.")
-    done = each[0] if list(taken) == [""] else spaces.Dict(list(zip(taken, each, strict=True)))
+    done = each[0] if list(taken) == [""] else spaces.Dict(list(zip(map(table.spelled, taken), each, strict=True)))
     warn_once(f"From {table.source}, actions are {done}. --env-kwargs low=, high= or choices= say otherwise.")
     return seen[0][1] if [name for name, _ in seen] == [""] else spaces.Dict(seen), done
 

@@ -1,9 +1,7 @@
 """A log's steps as an environment's scripts would have seen them, in the order of their episodes."""
 
-import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +13,14 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ..adapters.host.observations import flatten
-from ..errors import EnvError, warn_once
+from ..errors import EnvError
 from ..interface import Env, Part
 from ..interface.spaces.action_layout import ActionLayout
 from ..interface.spaces.parts import lay_out
 from ..own_form import flat_actions, outside
 from .csv_files import read_csv
 from .datasets import MINARI_ID, read_minari, read_npz
+from .episodes import episodes_in
 from .table import FLAGS, Table, label, plain
 
 Arrays = dict[str, np.ndarray]
@@ -102,44 +101,6 @@ def actions_in(table: Table, env: Env) -> np.ndarray:
     return flat.reshape(count, *layout.space.shape)
 
 
-def episodes_in(table: Table, limit: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows in the order of their episodes, and in that order which terminate and which are an episode's last."""
-    never = np.zeros(len(table.rows), bool)
-    given = {name: table.single(name) for name in ("terminated", "truncated", "done", "episode", "time")}
-    terminated, truncated, done = (never if given[name] is None else given[name] > 0 for name in FLAGS[:3])
-    if given["terminated"] is None and done.any():
-        if given["truncated"] is None:
-            cause = (
-                "`done` may be the task's end or a time limit. Name the column terminated or truncated, or give both."
-            )
-            raise table.error(cause, done)
-        terminated = done & ~truncated
-    episode = never if given["episode"] is None else given["episode"]
-    if episode.dtype.kind == "U" and (blank := episode == "").any():
-        raise table.error("it has no episode.", blank)
-    _, firsts, numbers = np.unique(episode, return_index=True, return_inverse=True)
-    order = firsts[numbers].argsort(stable=True)  # several machines' rows may be interleaved
-    last = (terminated | truncated | done)[order] | np.append(np.diff(numbers[order]) != 0, True)
-    if (time := times_in(given["time"])) is not None:
-        falls = np.append(time[order][1:] < time[order][:-1], False)
-        if falls.mean() > 0.5:
-            raise table.error("its times run backwards. Sort it with the oldest row first.")
-        last |= falls
-    terminated, lengths = terminated[order], np.diff(np.flatnonzero(last), prepend=-1)
-    if given["truncated"] is None and (at_limit := np.flatnonzero(last)[(lengths == limit) & terminated[last]]).size:
-        warn_once(f"{table.source} has no column truncated, so its ends after {limit:,} steps count as the time limit.")
-        terminated[at_limit] = False
-    return order, terminated, last
-
-
-def times_in(cells: np.ndarray | None) -> np.ndarray | None:
-    """None unless they are numbers or ISO dates."""
-    for dtype in (np.float64, "datetime64[ms]") if cells is not None else ():
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            return cells.astype(dtype)  # type: ignore[union-attr]
-    return None
-
-
 def read_transitions(source: str, env: Env, extras: Sequence[str]) -> dict[str, Tensor]:
     """As a stream names them, with actions as the environment takes them. `done` also marks a gap in the log."""
     table = read_table(source)
@@ -167,17 +128,20 @@ def read_transitions(source: str, env: Env, extras: Sequence[str]) -> dict[str, 
         masked = ~steps["action_mask"][np.arange(len(order)), np.int64(steps["action"] - space.start)]
         if masked.any():
             raise table.error("its action is one that its mask forbids.", masked)
-    steps = with_successors({name: x[order] for name, x in steps.items()}, terminated, last)
+    unused = np.zeros_like(last) if (only_seen := table.single("only_seen")) is None else only_seen[order]
+    steps = with_successors({name: x[order] for name, x in steps.items()}, terminated, last, unused)
     if not len(steps["done"]):
         raise table.error("no row has a successor. Give it next_obs, or two rows or more of an episode.")
     return {name: torch.from_numpy(values) for name, values in steps.items()}
 
 
-def with_successors(steps: Mapping[str, np.ndarray], terminated: np.ndarray, last: np.ndarray) -> Arrays:
+def with_successors(
+    steps: Mapping[str, np.ndarray], terminated: np.ndarray, last: np.ndarray, unused: np.ndarray
+) -> Arrays:
     """Where the log gives none, it is the next row. An episode's last row is then of use only if it terminates."""
     pairs = {"obs": "next_obs"} | {name: f"final_{name}" for name in EXTRAS if name in steps}
     rows, steps = np.arange(len(last)), dict(steps)
-    kept = terminated | ~last | all(later in steps for later in pairs.values())
+    kept = ~unused & (terminated | ~last | all(later in steps for later in pairs.values()))
     for name, later in pairs.items():
         steps.setdefault(later, steps[name][rows + ~last])
     goes_on = np.isclose(steps["next_obs"], np.roll(steps["obs"], -1, 0), atol=0).reshape(len(rows), -1).all(1)

@@ -106,6 +106,7 @@ class Episodes:
 
     def clear(self) -> None:
         self.player.forget()
+        getattr(self.player.policy, "forget", int)()  # a controller's state
         self.playing.fill_(True)
         for total in (self.returns, self.lengths, self.losses, *self.scores.values()):
             total.zero_()

@@ -1,5 +1,6 @@
 """Match two environments' observation entries, action entries and agents by their names."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,9 @@ def entry_orders(trained: Mapping[str, Any], here: Mapping[str, Any], env_id: st
     orders, there, now = {}, columns_by_name(trained), columns_by_name(here)
     for kind in sorted(there.keys() & now.keys()):
         old, new = there[kind], now[kind]
+        folded = [{re.sub(r"[\W_]+", "_", name.casefold()): x for name, x in each.items()} for each in (old, new)]
+        if len(old) == len(folded[0]) and folded[0].keys() == folded[1].keys() and len(new) == len(old):
+            old, new = folded  # a log's headings may be spelled otherwise than its simulator's entries
         if all(old[name] == new[name] for name in old.keys() & new.keys()):
             continue
         if old.keys() != new.keys() or any(len(old[name]) != len(new[name]) for name in old):

@@ -82,6 +82,10 @@ def without_ends(text=LOG):
         ),
         LOG.replace(",0,0", ",FALSE,").replace(",1,0\n", ",True,no\n"),
         LOG.replace("terminated", "done").replace("0,1\n", "1,1\n"),
+        "# " + LOG.replace("obs_1", "obs_1 [m/s]").replace("truncated", "trunc"),
+        LOG.replace("obs", "state"),
+        with_column("T,state,action_source,obs_mean", [f"{n},RUN,auto,1" for n in "13131"]),
+        LOG.replace("1,-3.5,0,1", ",,,") + "6,60,,,,\n",
         with_column("obstacle", "abcde", with_column("# rewards", "12345")),
         LOG.replace("4,40", f"{LOG.splitlines()[0]}\n4,40"),
     ],
@@ -100,7 +104,12 @@ def test_episodes_by_their_number_or_their_clock():
     wanted = {name: values[:3] for name, values in STEPS.items()} | {"done": [False, True, True]}
     lines = with_column("episode", ["b", "B.", "ｂ", "a", "a"], without_ends()).splitlines()
     assert read("\n".join(lines[i] for i in (0, 1, 4, 2, 5, 3))) == wanted
-    assert read(with_column("step", "01201", without_ends())) == wanted
+    for heading, cells in [
+        ("timestamp,step", [f"2026-01-01T0{hour}:00Z,{step}" for hour, step in enumerate("01201")]),
+        ("Time (s)", ["", '"0,5"', '"1,0"', "0", "1"]),
+        ("is_first", "10010"),
+    ]:
+        assert read(with_column(heading, cells, without_ends())) == wanted
 
 
 def test_a_row_with_its_successor_is_kept_and_a_gap_ends_a_stretch():
@@ -138,7 +147,9 @@ def test_dicts_go_by_the_names_of_their_entries():
         (LOG.replace("50", '"1,050"'), "row 2: action is '0.5'.*one kind of decimal mark"),
         ("obs_0;obs_1;action;reward\n1;1.250;0;1\n1;2;0;1", "row 2: in 1.250, the '.' may mark decimals or thousands"),
         (with_column("done", "00101", without_ends()), "row 4: `done` may be the task's end or a time limit"),
-        (with_column("time", [f"2026-01-0{n}" for n in "54321"]), "times run backwards"),
+        (with_column("time", [f"2026-01-0{n}" for n in "54321"]), "time runs backwards"),
+        (with_column("Date,time", [f"0{n // 3 + 1}.02.2026,0{n}:00" for n in range(5, 0, -1)]), "time runs backwards"),
+        (LOG.replace("4,40", "#N/A,40"), "row 5: obs_0 is '#N/A'"),
         (LOG.replace("truncated", "truncted"), "'truncted' is not read. Name it truncated"),
         (LOG.replace("obs_1", "obs_0"), "hold the same thing"),
         (LOG.replace("obs_1", "obs_2"), "there is no column obs_1"),
@@ -221,12 +232,12 @@ def test_a_dataset_that_minari_collected_with_dicts(monkeypatch, tmp_path):
 
 def test_a_log_alone_gives_spaces():
     Path("log.csv").write_text(LOG)
-    Path("named.csv").write_text("obs_slab,obs_air,action,reward\n1,2,3,0\n1,2,5,0")
+    Path("named.csv").write_text("obs_Slab,obs_air,action,reward\n1,2,3,0\n1,2,5,0")
     assert gpu_envs.make("data:log.csv").single_action_space == spaces.Box(0, 1, (1,))
     assert gpu_envs.make("data:log.csv", high=2).single_action_space == spaces.Box(0, 2, (1,))
     env = gpu_envs.make("data:named.csv")
     assert env.single_action_space == spaces.Discrete(3, start=3) and [x.name for x in env.observation_parts] == [
-        "slab",
+        "Slab",
         "air",
     ]
     with pytest.raises(gpu_envs.EnvError, match="no policy can act"):

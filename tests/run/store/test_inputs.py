@@ -55,7 +55,7 @@ def shop(monkeypatch):
 
 
 def forget_imports():
-    sources.import_file.cache_clear()
+    sources.IMPORTED.clear()
     sys.modules.pop("shop_rates", None)
 
 
