@@ -1,5 +1,6 @@
 """The flags that every script has, and that no paper mentions."""
 
+import inspect
 import sys
 from abc import ABCMeta
 from collections.abc import Mapping
@@ -23,6 +24,12 @@ class TakingPresets(ABCMeta):
         made = super().__call__(*args, **chosen | flags | kwargs)
         made.preset = name
         return made
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        """So that `help` and a notebook's completion list the flags."""
+        signature = inspect.signature(cls.__init__)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
 def preset_of(presets: Mapping[str, Mapping[str, Any]], name: str | None) -> dict[str, Any]:

@@ -25,7 +25,7 @@ CONTROLLERS = """
 import numpy as np, torch
 def in_numpy(obs): return 9 * np.sign(obs[:, 2]).astype(np.float64)
 def in_torch(obs): return 2 * torch.sign(obs[:, 2:])
-def for_one(obs): return [1.0]
+def two_values(obs): return [1.0, 1.0]
 def first_allowed(obs, action_mask): return action_mask.argmax(1)
 """
 # Its score is highest at a gamma of 0.7. A trial far from that is slow, so that only pruning ends it soon.
@@ -101,7 +101,7 @@ def test_controllers_in_numpy_and_torch_play_the_same_starts(capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("hand.py:for_one --env-id Pendulum-v1", r"of shape \(100, 1\), not \(1,\)"),
+        ("hand.py:two_values --env-id Pendulum-v1", r"must return actions of shape \(100, 1\), not \(2,\)"),
         ("hand.py:in_numpy --env-id CartPole-v1", "not in Discrete"),
         ("random", "its --env-id"),
         ("random --env-id Pendulum-v1 --grid g=1,2 --env-kwargs g=3", "both set g"),

@@ -259,7 +259,7 @@ def test_a_stopped_sweep_lets_its_runs_save_and_goes_on_later():
 
 
 def test_every_edit_that_could_change_a_result_leads_to_new_runs():
-    write((ROOT / "benchmark" / "commands" / "my_sim.py").read_text() + "\nimport sweep_test_physics\n", "sim.py")
+    write((ROOT / "benchmark" / "commands/templates/my_sim.py").read_text() + "\nimport sweep_test_physics\n", "sim.py")
     files = [write(FAKE + "\nimport sweep_test_losses\n", "fake.py"), Path("sim.py")]
     files += [write("", "sweep_test_losses.py"), write("", "sweep_test_physics.py")]
     text = "scripts = ['fake.py']\nenv_ids = ['sim.py:MySim']\n[flags]\n"
