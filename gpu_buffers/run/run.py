@@ -444,11 +444,11 @@ class Run:
         row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
             self._bar.set_postfix_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)
-            episodes = self._logger.episodes or 1  # a script may log its returns itself
+            episodes = self._logger.episodes or self._args.num_envs  # a script may log its returns itself
             self._budget.note(self._iteration_began, self.step, row["charts/episodic_return"], episodes)
             self._first_episode_due = math.inf
         elif self._offline and scores:
-            self._budget.note(self._iteration_began, self.step, row["eval/episodic_return"], 1)
+            self._budget.note(self._iteration_began, self.step, row["eval/episodic_return"], self._args.num_envs)
         elif self.step >= self._first_episode_due:
             notify(
                 f"No episode has ended in {LONG_EPISODE:,} steps of each environment, and {self._args.env_id} has no "

@@ -65,8 +65,10 @@ class Budget:
 
     def note(self, began: int, step: int, mean: float, episodes: float) -> None:
         """The episodes of a row, whose iteration `began` at that step. A stretch is one point, whatever its rows."""
-        stretch = self.stretch_of(began)
-        self.curve.add(step, mean, episodes, joins_last=stretch == self.last_stretch)
+        stretch, points = self.stretch_of(began), self.curve.points
+        # The first episodes to end are the luckiest or the unluckiest, so the first point waits for one for each copy.
+        is_biased = len(points) == 1 and points[0].episodes < self.args.num_envs
+        self.curve.add(step, mean, episodes, joins_last=is_biased or stretch == self.last_stretch)
         self.last_stretch = stretch
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,7 +20,9 @@ SHORT += " --learning-rate 0.01 --execution auto"
 
 def budget(**flags):
     return Budget(
-        SimpleNamespace(**{"total_timesteps": 25_600, "stop_at_plateau": True, "plateau_above": None} | flags)
+        SimpleNamespace(
+            **{"total_timesteps": 25_600, "stop_at_plateau": True, "plateau_above": None, "num_envs": 10} | flags
+        )
     )
 
 
@@ -50,6 +52,15 @@ def stop_of(score, noise=0.0, **flags):
 )
 def test_only_a_return_that_has_risen_and_stopped_is_a_plateau(score, noise, flags, stop):
     assert stop_of(score, noise, **flags) == stop
+
+
+def test_the_first_episodes_to_end_do_not_stand_for_the_start():
+    """One lucky copy ends early with 100, and the other nine with 0 at the time limit."""
+    made = budget()
+    made.note(0, 100, 100, 1)
+    for step in range(200, 3000, 100):
+        made.note(step - 100, step, 100 * (step > 200), 9)
+    assert made.curve.first == 10 and made.is_flat(3000)
 
 
 def test_schedules_by_hand():
