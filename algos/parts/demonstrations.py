@@ -23,6 +23,8 @@ from gpu_envs.randomness import separate_randomness
 
 from .teachers import fitting_policy
 
+MOST_EPISODES = 100_000
+
 
 class Demonstrations:
     """Each source is my_file.py:act, `random`, a run, a Minari dataset, or a CSV or NPZ file.
@@ -108,6 +110,8 @@ def needs_simulator(source: str) -> RunError:
 def played(source: str, stream: Stream, episodes: int, seed: int) -> dict[str, Tensor]:
     if not stream.env.simulates:
         raise needs_simulator(source)
+    if episodes > MOST_EPISODES:
+        raise RunError(f"--demonstration-episodes is at most {MOST_EPISODES:,}, since memory holds all their steps.")
     recording, count = Recording(), min(episodes, stream.env.num_envs)
     device = "cpu" if stream.env.device.type == "meta" else stream.env.device
     with separate_randomness(), closing(gpu_envs.make(stream._env_id, count, device, **stream._env_kwargs)) as env:

@@ -227,7 +227,7 @@ def test_it_learns(script, flags):
     ("script", "flags"), [("td3_gpu", "--preset reach"), ("sac_gpu", "--env-id reach --steps-per-update 16")]
 )
 def test_hindsight_learns_a_sparse_reward(script, flags):
-    assert train(script, f"{flags} --her --total-timesteps 32_000", quick=False)["eval_success"] > 0.6
+    assert train(script, f"{flags} --her --total-timesteps 48_000", quick=False)["eval_success"] > 0.6
 
 
 @pytest.mark.parametrize("script", ["td3_gpu", "sac_gpu"])

@@ -73,6 +73,9 @@ def test_every_size_of_every_script_and_environment_is_refused_by_name_under_a_c
     for script in ("ppg_gpu", "daac_gpu", "ppo_explore_gpu"):  # on vectors they have no convolution
         line = f"{script} --channels 1e10"
         cases[f"{line} --encoder nature --env-id CartPole-v1 --env-kwargs pixels=True image_size=40"] = cases.pop(line)
+    for script in ("dqn_gpu", "sac_gpu", "td3_gpu"):
+        line = f"{script} --demonstration-episodes 1e10"
+        cases[f"{line} --demonstrations random"] = cases.pop(line)
     # These take memory before they fail, which would leave none for the others.
     late = {"drqv2_gpu --learning-starts 200 --n-step 1e10": cases.pop("drqv2_gpu --n-step 1e10")}
     cases |= {f"{script} --hidden-size 1e6": "--hidden-size 1_000_000" for script in SELF_CONTAINED}
