@@ -1,7 +1,7 @@
 """SAC: a stochastic actor that seeks both value and entropy, at a temperature that tunes itself.
 
 Haarnoja et al., "Soft Actor-Critic Algorithms and Applications" (2018), arXiv:1812.05905.
-`--her` adds hindsight experience replay (arXiv:1707.01495).
+`--her` adds hindsight experience replay (arXiv:1707.01495), and `--demonstrations` RLPD with a fading imitation loss.
 
 The two critics' weights are stacked, so that one matrix product serves both. Unlike the paper: observations, rewards
 and the critics' layers are normalised, the temperature is learned as its logarithm, targets span several steps, and
@@ -291,10 +291,9 @@ def main(args: Args) -> dict[str, Any]:
         entropy = -log_prob.mean()
         actor_loss = -least_value.mean() - alpha * entropy
         loss = actor_loss + temperature_loss(log_alpha, entropy, target_entropy)
-        if shown:
-            loss = (
-                loss + imitation_coef * (output[half:].chunk(2, 1)[0].tanh() - batch["action"][half:]).square().mean()
-            )
+        if shown:  # the batch's second half is demonstrated
+            likeliest = output[half:].chunk(2, 1)[0].tanh()
+            loss = loss + imitation_coef * (likeliest - batch["action"][half:]).square().mean()
         actor_optimizer.step(actor_optimizer.gradients(loss))
         if shown:  # a controller at its bounds has little entropy, and a rising α would push the actor away from it
             log_alpha.detach().clamp_(max=math.log(args.alpha))
