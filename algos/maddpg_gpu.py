@@ -223,12 +223,13 @@ def signalling_bonus(logits: Tensor, real: Tensor) -> Tensor:
     return 0.1 * (chances * (chances + 1e-8).log()).sum(1).mean(1) - (overall * (overall + 1e-8).log()).sum(1)
 
 
-def clip_per_agent(gradients: list[Tensor], max_norm: float) -> list[Tensor]:
-    """Limit each agent's slice of each tensor on its own, as the paper's code does. No agent scales another's."""
+def clip_per_agent(gradients: list[Tensor], agents: int, max_norm: float) -> list[Tensor]:
+    """Limit each agent's slice of each tensor on its own, as the paper's code does. One with no agent axis is whole."""
     if not max_norm:
         return gradients
-    norms = [torch.linalg.vector_norm(gradient, dim=(1, 2), keepdim=True) for gradient in gradients]
-    return [gradient * (max_norm / norm.clamp(min=max_norm)) for gradient, norm in zip(gradients, norms, strict=True)]
+    slices = [gradient.reshape(agents if gradient.shape[:1] == (agents,) else 1, -1) for gradient in gradients]
+    clipped = [x * (max_norm / x.norm(dim=1, keepdim=True).clamp(min=max_norm)) for x in slices]
+    return [x.view_as(gradient) for x, gradient in zip(clipped, gradients, strict=True)]
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -303,8 +304,8 @@ def main(args: Args) -> dict[str, Any]:
         # An optimiser takes gradients for its own weights only, so the actors' losses leave the critics alone.
         critic_gradients = ranks.average(critic_optimizer.gradients(critic_losses.sum()))
         actor_gradients = ranks.average(actor_optimizer.gradients(actor_losses.sum()))
-        critic_optimizer.step(clip_per_agent(critic_gradients, args.max_grad_norm))
-        actor_optimizer.step(clip_per_agent(actor_gradients, args.max_grad_norm))
+        critic_optimizer.step(clip_per_agent(critic_gradients, agents, args.max_grad_norm))
+        actor_optimizer.step(clip_per_agent(actor_gradients, agents, args.max_grad_norm))
         soft_update(target_policy, policy, args.tau)
         soft_update(target_critics, critics, args.tau)
         return {

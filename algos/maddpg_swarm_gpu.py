@@ -98,8 +98,7 @@ def living(x: Tensor, alive: Tensor | None) -> Tensor:
 
 def kinds_of(agents: gpu_envs.Agents) -> Tensor:
     """[agents, kinds], one-hot. Agents of one team and the same sizes are of one kind, and can swap places."""
-    each = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
-    return torch.tensor([[float(own == kind) for kind in dict.fromkeys(each)] for own in each])
+    return torch.tensor([[float(own == kind) for kind in dict.fromkeys(agents.kinds)] for own in agents.kinds])
 
 
 def geometry(obs: Tensor, where: gpu_envs.Surroundings, radii: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.S
 
 
 class Policy(nn.Module):
-    """An actor for each team. Agents of one team that differ in their sizes count as separate teams."""
+    """An actor for each team, or weight group. Agents that differ in their sizes count as separate teams."""
 
     def __init__(self, env: gpu_envs.Env, args: Args) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class Policy(nn.Module):
         agents, self.actions = env.agents, gpu_envs.ActionMap(env.single_action_space)
         size, self.ids = self.actions.size // len(agents), nn.Buffer(torch.eye(len(agents))) if args.agent_ids else None
         self.inputs = max(agents.obs_sizes) + bool(args.agent_ids) * len(agents)
-        kinds = list(zip(agents.teams, agents.obs_sizes, agents.action_sizes, strict=True))
+        kinds, self.sides = agents.kinds, torch.tensor([[float(a == b) for a in agents.teams] for b in agents.teams])
         self.teams = nn.Buffer(torch.tensor([[float(own == kind) for kind in dict.fromkeys(kinds)] for own in kinds]))
         self.order = nn.Buffer(self.teams.argmax(1).argsort(stable=True))
         self.place, self.counts = nn.Buffer(self.order.argsort()), self.teams.sum(0).long().tolist()
@@ -205,7 +205,7 @@ def main(args: Args) -> dict[str, Any]:
         stream.warn_if_unscaled("add --norm-obs")
 
     policy = Policy(stream.env, args).to(run.device)
-    teams, state_size = policy.teams, stream.state_size
+    teams, state_size, sides = policy.teams, stream.state_size, (policy.sides / policy.sides.sum(0)).to(run.device)
     sizes = (policy.inputs, args.hidden_size, (teams / teams.sum(0)).T, state_size, args.central_critic)
     critics = nn.ModuleList(Critic(*sizes) for _ in policy.counts).to(run.device)
     team_weights = [
@@ -243,7 +243,7 @@ def main(args: Args) -> dict[str, Any]:
             distribution = policy.distribution(seen["obs"], seen.get("action_mask"))
         action = distribution.sample()
         log_prob, step = policy.sum_entries(distribution.log_prob(action)), stream.step(policy.actions(action))
-        step = step._replace(reward=step.reward @ teams / teams.sum(0) @ teams.T) if args.share_reward else step
+        step = step._replace(reward=step.reward @ sides) if args.share_reward else step
         rollout.add(**seen, action=action, log_prob=log_prob, next_value=value_of(see(step.final)), **step.outcome())
         return_moments.update(returns.mul_(args.gamma).add_(step.reward))
         returns.masked_fill_(step.done[:, None], 0.0)

@@ -176,9 +176,9 @@ def value_losses(value: Tensor, old_value: Tensor, target: Tensor, clip_coef: fl
 
 def clip_per_member(gradients: list[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
     """The gradients, each member's scaled down together if their joint norm is too large, and those norms."""
-    norm = torch.stack([gradient.square().sum((1, 2), keepdim=True) for gradient in gradients]).sum(0).sqrt()
-    scale = max_norm / norm.clamp(min=max_norm) if max_norm else 1.0
-    return [gradient * scale for gradient in gradients], norm.flatten()
+    norm = torch.stack([gradient.reshape(len(gradient), -1).square().sum(1) for gradient in gradients]).sum(0).sqrt()
+    scale = max_norm / norm.clamp(min=max_norm) if max_norm else torch.ones_like(norm)
+    return [gradient * scale.view(-1, *[1] * (gradient.dim() - 1)) for gradient in gradients], norm
 
 
 def main(args: Args) -> dict[str, Any]:

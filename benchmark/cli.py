@@ -16,6 +16,7 @@ COMMANDS = {
     "check": (".check.script", "check", "test that a script is safe to replay, and show what is left to torch"),
     "check-env": (".check.env", "check_env", "test an environment, alone or beside its original"),
     "eval": (".evaluate.command", "evaluate", "score policies and controllers, and draw one"),
+    "cross-play": (".cross_play.command", "cross_play", "play policies against each other, and rate them"),
     "export": (".export", "export", "rebuild a run's policy.pt2, and write ONNX"),
     "sweep": (".sweep.command", "sweep", "run scripts × environments × settings × seeds, here or on Slurm"),
     "report": (".report.command", "report", "draw figures and tables from runs"),

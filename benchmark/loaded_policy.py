@@ -57,6 +57,8 @@ class LoadedPolicy(nn.Module):
         flat, masks, restore = (self.of_team if is_team else self.of_one)(obs, masks)
         device = next(self.program.parameters()).device
         named |= {} if masks is None else {"action_mask": torch.tensor(masks, device=device)}
+        if "player" in named:
+            named["player"] = torch.as_tensor(named["player"], device=device).expand(len(flat))
         result = self.act(torch.tensor(flat, dtype=self.dtype, device=device), named)
         action = restore((result[0] if "hidden" in named else result).detach().cpu().numpy())
         action = tree_map_only((np.ndarray, int), torch.as_tensor, action) if is_torch else action
@@ -65,6 +67,8 @@ class LoadedPolicy(nn.Module):
     def act(self, obs: Tensor, named: Mapping[str, Any]) -> Any:
         if "action_mask" in self.extra_inputs.keys() - named.keys():
             raise RunError("This policy was trained with masks: call it with action_mask= too.")
+        if "player" in self.extra_inputs.keys() - named.keys():
+            raise RunError("This policy must know whose turn it is: call it with player=, an index from 0, too.")
         remembers = "hidden" in self.extra_inputs.keys() - named.keys()
         if remembers and self.hidden is None:
             self.hidden = torch.zeros(len(obs), *self.extra_inputs["hidden"].shape, device=obs.device)

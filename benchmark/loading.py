@@ -53,7 +53,7 @@ def load_runs(*folders: str | os.PathLike[str], superseded: bool = False) -> Tab
 
 
 def load_policy(run: str | os.PathLike[str], checkpoint: str | int = "last", trust: bool = False) -> Any:
-    """A run's deterministic policy, on the CPU. `checkpoint` is `last`, `best` or a step.
+    """A run's policy as it is exported, on the CPU. `checkpoint` is `last`, `best` or a step.
 
     It takes one observation or a batch, as NumPy or torch, in the simulator's own form, and returns what `step` takes.
     A recurrent one keeps its memory until `reset()`. Someone else's run needs `trust`, since its code is run.

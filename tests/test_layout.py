@@ -31,6 +31,8 @@ MAY_IMPORT = {
 }
 # To tell whether a script is today's, it reads the shipped ones' text.
 EXCEPTIONS = {(f"{RUN}.store.upgrade", "gpu_algos")}
+# An opponent may be a stored run, whose policy only its script can build.
+EXCEPTIONS |= {(f"{RUN}.opponents.loading", "gpu_algos.stored.policy.stored_policy")}
 MODULES = {
     ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]): path
     for package, folder in FOLDERS.items()

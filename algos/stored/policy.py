@@ -85,6 +85,8 @@ def stand_in(interface: dict[str, Any]) -> SimpleNamespace:
         max_episode_steps=interface["max_episode_steps"],
         info_shapes=interface["info_shapes"],
         agents=interface["agents"] and gpu_envs.Agents(**interface["agents"]),
+        turn_players=interface.get("turn_players", ()),
+        hidden_information=interface.get("hidden_information", True),
         agents_talk=interface.get("agents_talk", False),
         surroundings=interface.get("surroundings") and gpu_envs.Surroundings(**interface["surroundings"]),
     )

@@ -18,6 +18,7 @@ from gpu_buffers.run.networks.distributions import sampling
 from gpu_buffers.run.sources import trusted_code
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.export import export_policy
+from gpu_envs.player import extra_inputs
 
 from .hub import local_run
 
@@ -30,14 +31,32 @@ class Rebuilt:
     """Some observations from training."""
 
 
-def rebuild(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None = None, sample: bool = False) -> Rebuilt:
+class Probabilities(torch.nn.Module):
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.policy, self.extra_inputs = policy, extra_inputs(policy)
+
+    def forward(self, obs: Tensor, *further: Tensor) -> Tensor:
+        return self.policy.probabilities(obs, *further)
+
+
+def rebuild(
+    run: Path,
+    checkpoint: str = "last",
+    team: gpu_envs.Env | None = None,
+    sample: bool = False,
+    probabilities: bool = False,
+) -> Rebuilt:
     """Exported anew. `team` is as for `stored_policy`. With `sample`, the program draws its actions."""
     policy, saved = stored_policy(run, checkpoint, team)
+    if probabilities and not hasattr(policy, "probabilities"):
+        raise RunError(f"The policy of {run} has no method probabilities, as that of selfplay_gpu has.")
+    policy = Probabilities(policy) if probabilities else policy
     obs = saved["obs_sample"]
     obs = obs.new_zeros(2, *(team.single_observation_space.shape or ())) if team else obs
     with sampling() if sample else contextlib.nullcontext([True]) as fits:
         program = export_policy(policy, obs)
-    if not fits:
+    if not (fits or getattr(policy, "samples", False)):
         raise RunError(f"The policy of {run} has no distribution to draw from: leave out --sample.")
     return Rebuilt(program, saved["step"], obs.clone())
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .adapters.factory import CHUNK_OPTIONS, FAILURE_OPTIONS, Factory
+from .adapters.factory import CHUNK_OPTIONS, FAILURE_OPTIONS, TEAM_OPTIONS, Factory
 from .adapters.host.env import HostEnv, Simulators
 from .adapters.host.wrapper_stack import refuse_normalisers
 from .adapters.isolation.placement import Placement
@@ -19,6 +19,7 @@ from .errors import EnvError, close_all, require_count
 from .interface import Env
 from .interface.reading import READING_OPTIONS, Reading
 from .memory import STATISTICS_BYTES, require_memory
+from .opponents.teams import regroup
 from .wrappers.chunks import in_chunks
 
 
@@ -92,6 +93,7 @@ def make_from(
     else:
         env = placement.open(in_this_process, hosting)
     try:
+        regroup(env, env_id, **{name: options[name] for name in TEAM_OPTIONS if name in options})
         env = in_chunks(env, env_id, **{name: options[name] for name in CHUNK_OPTIONS if name in options})
     except EnvError:
         close_all([env])

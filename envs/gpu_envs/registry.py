@@ -26,7 +26,7 @@ from .adapters.web.factories import miniwob_factory, web_factory
 from .adapters.workers.pool import ProcessPool
 from .adapters.workers.supervisor import FailureLimits
 from .building import make_from
-from .builtin import classic, games, particle, robots, science
+from .builtin import classic, games, particle, robots, science, turns
 from .builtin.games.tool_choice import ToolChoice
 from .data.logged import logged_factory
 from .errors import EnvError, require_count, suggest
@@ -59,9 +59,12 @@ BUILT_IN: dict[str, type[Env]] = {
     "MountainCarContinuous-v0": classic.MountainCarContinuous,
     "Pendulum-v1": classic.Pendulum,
     "cartpole_no_velocity": classic.CartPoleNoVelocity,
+    "connect_four": turns.ConnectFour,
     "epidemic_economy": science.EpidemicEconomy,
     "foraging": games.Foraging,
     "key_maze": games.KeyMaze,
+    "kuhn_poker": turns.KuhnPoker,
+    "leduc_poker": turns.LeducPoker,
     "quadrotor": robots.Quadrotor,
     "reach": games.Reach,
     "reaction_path": science.ReactionPath,
@@ -76,6 +79,7 @@ BUILT_IN: dict[str, type[Env]] = {
     "simple_world_comm": particle.SimpleWorldComm,
     "tag_continuous": games.TagContinuous,
     "tag_grid": games.TagGrid,
+    "tic_tac_toe": turns.TicTacToe,
     "two_step": games.TwoStep,
 }
 BUILT_IN_TEXT = {"tool_choice": ToolChoice}
@@ -87,7 +91,8 @@ def make(env_id: Any, num_envs: int = 1, device: torch.device | str = "cpu", **k
     """`num_envs` copies of an environment on `device`. Further keywords are the environment's own arguments.
 
     In place of an id it takes a class, a function that makes a simulator, or an instance, which is copied.
-    Any takes `privileged_keys`, `info_scores` and `action_masks`, and `action_chunk` with its `chunk_gamma`. Gymnasium
+    Any takes `privileged_keys`, `info_scores` and `action_masks`, and `action_chunk` with its `chunk_gamma`. One
+    with several agents takes `agent_teams` and `weight_groups`, each a word for every agent. Gymnasium
     and PettingZoo simulators also take `max_episode_steps` and `worker_processes`, with `step_timeout` (600 seconds
     here) and `max_failures` as in `make_async`. Without `worker_processes`, copies that share state get a process each.
     """

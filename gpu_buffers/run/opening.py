@@ -48,6 +48,8 @@ class RunFolder:
         self.config = config = settings.make_config(self.roles, env, self.script, self.source)
         config |= part_files.describe(self.part_sources)
         self.inputs.follow_simulator(self.args.env_id, env.kwargs, env.source_file)
+        for file in filter(None, map(part_files.file_of, (self.args.opponent, self.args.eval_opponent))):
+            self.inputs.follow(file, "simulator")
         config[inputs.KEY] = self.inputs.gathered()
         config |= {"by_task": self.by_task} if self.by_task else {}
         config |= {"members": self.members.names} if self.members else {}

@@ -60,6 +60,8 @@ class Exporter:
         gain = result["eval_return"] - result.get("random_return", 0.0)
         size = min(filter(None, (abs(gain), abs(result["eval_return"]))), default=0) / 10
         returns = ", ".join(f"{name} {digits(x, size)}" for name, x in result.items() if "eval_return" in name)
+        games = [name for name in result if name.startswith(("eval_against/", "eval_exploitability", "eval_win_rate"))]
+        returns += "".join(f", {name} {digits(result[name])}" for name in games)
         returns += " (of episodes that were cut short)" * ("eval_cut_episodes" in result)
         steps = f"{step:,} steps" + " with no update" * (updates == 0)
         with contextlib.suppress(OSError):  # after a SIGHUP the terminal is gone

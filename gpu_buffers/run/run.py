@@ -29,6 +29,8 @@ from .messages.errors import Diverged, RunError, notify
 from .messages.numbers import digits
 from .messages.redaction import redacted
 from .opening import RunFolder
+from .opponents.loading import POOL
+from .opponents.sides import Sides
 from .parallel.members import Members
 from .parallel.rank_group import RankGroup
 from .parallel.ranks import Ranks
@@ -49,7 +51,7 @@ from .store.checkpoint import Checkpointer
 from .store.kept_policies import KeptPolicies
 from .store.settings import FREE_FLAGS
 from .stream import PoolStream, Stream
-from .stream_setup import make_stream
+from .stream_setup import make_stream, refuse_stream_flags
 from .tasks.chunks import ChunkDiscount
 from .unsaved import UnsavedWatch
 
@@ -140,6 +142,7 @@ class Run:
         self._offline = False
         self._check_storage: Callable[[int], None]
         self._scorer: Scorer | None = None
+        self._sides: Sides | None = None
         self._budget, self._evaluation_seconds, self._played = Budget(args), 0.0, list[Any]()
         self._first_episode_due = math.inf
         self._result: dict[str, Any] | None = None
@@ -232,13 +235,18 @@ class Run:
         if left := open_flags(self._args):
             raise RunError(f"Only run.open() can give {spell(next(iter(left)))} a value that suits the task: set it.")
         if isinstance(stream := env, Stream):
+            if self._members and self._args.opponent == POOL:
+                raise RunError("A population has no one policy to fill a pool with: name a fixed --opponent.")
+            self._sides = stream._sides
+            self._sides.begin(stream.env, parts["policy"])
             if stream.env.simulates:
                 self._scorer = Scorer(stream, parts["policy"], self._members, self._args.eval_episodes, self.accelerate)
+            parts |= {"opponents": self._sides} if self._sides.state_dict() else {}
             self._offline = stream._offline
             env, info = stream.env, dict(stream._current)
             obs = info.pop("obs")
-        elif self._args.reward_offset:
-            raise RunError("This script has no stream, so it would ignore --reward-offset. Leave that out.")
+        else:
+            refuse_stream_flags(self._args)
         self._env = env
         self._chunks.confirm(env)
         if vars(self._given) != vars(self._args):
@@ -247,6 +255,8 @@ class Run:
         parts |= {"members": self._members} if self._members else {}
         self._checkpointer.register(env, obs, info, episode, parts)
         start_or_resume(self, obs, parts)
+        if self._sides and self.device.type != "meta":
+            self._sides.start_pool()
 
     def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
         """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
@@ -338,6 +348,8 @@ class Run:
 
         `evaluate` takes the place of a stream's own evaluation.
         """
+        if self._sides and self.device.type != "meta":
+            self._sides.end_iteration(self.crossed)
         if not self._observer.dry:
             if self._budget.stopped_by(self._iteration_began) in ("plateau", "max_minutes"):
                 self.finish(evaluate)  # this script's loop does not ask `is_training`

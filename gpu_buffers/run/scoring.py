@@ -17,6 +17,7 @@ from .messages.errors import notify
 from .networks.distributions import sampling
 from .parallel.members import Members
 from .startup.randomness import keeping_random_state
+from .store.folder import BEST
 from .stream import Stream
 from .tasks.random_play import RandomPolicy
 from .tasks.rules import ASSUMED_LENGTH
@@ -48,9 +49,8 @@ class Scorer:
 
     @property
     def can_judge(self) -> bool:
-        """The mean over opposing teams says nothing of whether either has learned."""
-        agents = self.stream.env.agents
-        return not (agents and len(set(agents.teams)) > 1)
+        """Against an opponent that learns too, training's returns say nothing of whether either has."""
+        return len(set(self.stream.env.reward_teams)) < 2 and not getattr(self.stream.env, "opponent_changes", False)
 
     def baselines(self) -> tuple[Score, Score | None]:
         """A random policy's score, and that of sampled actions if the policy has a distribution."""
@@ -116,6 +116,6 @@ def ending_of(run: "Run") -> dict[str, Any]:
         if not (baselines := run._signals.unless_stopped(run._scorer.baselines)):
             return ending
     final = Score(*map(statistics.fmean, zip(*map(Score.of, run._played), strict=True)))
-    best = final.mean if run._members else run._kept.best[run.folder]
+    best = final.mean if run._members else run._kept.best[run.folder / BEST][1]
     evidence = Evidence(final, *baselines, best, run._budget.curve, run.step, cause)
     return ending | verdict_of(evidence, run.folder)

@@ -2,21 +2,27 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import gpu_envs
+from gpu_envs.wrappers.lockstep import LockstepEnv
 
 from ..memory import BufferSizeError
 from ..replay import ReplayBuffer
 from .messages.errors import RunError
 from .networks import RunningMoments
+from .opponents.loading import POOL
+from .opponents.sides import Evaluate, Sides
 from .precision_checks import half_if_it_fits, warn_if_unscaled
+from .startup.randomness import keeping_random_state
 from .startup.supports import Supports
 from .stopping.simulator_faults import close_or_warn
+from .tasks.random_play import players_see_the_same
 
 Tensors = dict[str, Tensor]
 
@@ -55,6 +61,8 @@ class Step(NamedTuple):
 class Stream:
     """`run.open` makes one. It holds the current observation of `env`, and carries it from each step to the next."""
 
+    _sides: Sides
+
     def __init__(
         self,
         env_id: str,
@@ -67,7 +75,7 @@ class Stream:
         self._limits, self._offset, self._forgone = limits, 0.0, 0.0
 
     def now(self) -> dict[str, Any]:
-        """`obs`, and those of `action_mask`, `state` and `alive` that the environment has. Steps leave them alone."""
+        """`obs`, and the environment's `action_mask`, `state`, `alive` and `player`, if any. Steps leave them alone."""
         return {name: value.clone() for name, value in self._current.items()}
 
     def step(self, action: Tensor) -> Step:
@@ -95,7 +103,7 @@ class Stream:
     def blank_step(self) -> Step:
         """With a step's shapes and dtypes, for a buffer's example."""
         obs = self._current["obs"]
-        reward = torch.zeros(obs.shape[: 2 if self.env.agents else 1], device=obs.device)
+        reward = torch.zeros(len(obs), *filter(None, [len(self.env.reward_teams)]), device=obs.device)
         never = torch.zeros(len(obs), dtype=torch.bool, device=obs.device)
         return Step(reward, never, never, never, self.now(), {}, self._for_goals)
 
@@ -139,15 +147,32 @@ class Stream:
         """For a script whose networks take the readings as they are."""
         warn_if_unscaled({"observations" if name == "obs" else name: x for name, x in self._current.items()}, remedy)
 
-    def _make(self, count: int) -> gpu_envs.Env:
-        return gpu_envs.make(self._env_id, count, self._device, **self._env_kwargs)
+    def players_see_the_same(self) -> bool:
+        """Whether two players of a turn-based game get one observation in a little random play."""
+        with keeping_random_state(self._device):
+            return players_see_the_same(self._make_on_cpu)
 
-    def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Callable[[], gpu_envs.Evaluation]:
-        return gpu_envs.evaluator(policy, self._env_id, episodes, self._device, self._env_kwargs, accelerate)
+    def _make(self, count: int) -> gpu_envs.Env:
+        return self._sides.wrap(gpu_envs.make(self._env_id, count, self._device, **self._env_kwargs))
+
+    def _make_on_cpu(self, count: int) -> gpu_envs.Env:
+        return gpu_envs.make(self._env_id, count, **self._env_kwargs)
+
+    def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Evaluate:
+        def evaluator(policy: Any, is_fast: bool) -> Evaluate:
+            speed_up = accelerate if is_fast else lambda step: step
+            return gpu_envs.evaluator(policy, self._env_id, episodes, self._device, self._env_kwargs, speed_up)
+
+        return self._sides.scoring(self.env, policy, evaluator)
 
     def _play(self, policy: Any, episodes: int) -> gpu_envs.Evaluation:
         kwargs = gpu_envs.without_training_defaults(self._env_id, self._env_kwargs)
-        return gpu_envs.evaluate(policy, self._env_id, episodes, self._device, kwargs)
+        return self._play_once(policy, self._env_id, episodes, self._device, kwargs)
+
+    def _play_once(self, policy: Any, *given: Any, **named: Any) -> gpu_envs.Evaluation:
+        return self._sides.scoring(
+            self.env, policy, lambda each, _: partial(gpu_envs.evaluate, each, *given, **named)
+        )()
 
     def _shift_rewards(self, offset: float, gamma: float) -> None:
         if offset and gamma == 1:
@@ -167,6 +192,7 @@ class Stream:
         self.env = env = self._make(count)
         obs, info = env.reset(seed=seed, options=options)
         supports.check(env, self._env_id, lacks_encoder)
+        self._sides.settle(env)
         self._offline = supports.offline
         if goals and not env.goals:
             close_or_warn(env)
@@ -174,7 +200,13 @@ class Stream:
             raise RunError(f"{cause}. {self._env_id} does not.")
         has_state = supports.state == "any" or (supports.state == "privileged" and env.critics_see_state)
         self.state_size = math.prod(env.info_shapes.get("state", [0])) if has_state else 0
-        wanted = {"state": self.state_size, "alive": env.agents, "action_mask": True, "goal_info": goals}
+        wanted = {
+            "state": self.state_size,
+            "alive": env.agents,
+            "action_mask": True,
+            "player": env.turn_players,
+            "goal_info": goals,
+        }
         kept = {name: info[name] for name in wanted if wanted[name] and name in info and name not in self._not_stored}
         self._for_goals = {name: kept.pop(name) for name in kept.keys() & {"goal_info"}}
         self._as_floats, self._current = as_floats, {"obs": obs.float() if as_floats else obs, **kept}
@@ -195,9 +227,14 @@ class PoolStream(Stream):
         return self._current
 
     def _make(self, count: int) -> gpu_envs.Env:
+        if self._sides.args.opponent == POOL:
+            raise RunError("This script collects while it learns, so it has no moment to change a pool: use ppo_gpu.")
+        if self._sides.args.opponent:
+            return LockstepEnv(self._sides.wrap(self._make_on_cpu(count)))
         return gpu_envs.make_async(self._env_id, count, **self._limits, **self._env_kwargs)
 
-    def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Callable[[], gpu_envs.Evaluation]:
+    def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Evaluate:
+        self._sides.eval_opponent(self.env)  # now, rather than after training
         return lambda: self._play(policy, episodes)
 
     def _play(self, policy: Any, episodes: int) -> gpu_envs.Evaluation:
@@ -209,7 +246,9 @@ class PoolStream(Stream):
         kwargs = gpu_envs.without_training_defaults(self._env_id, self._env_kwargs)
         kwargs |= {"worker_processes": self.env.processes} if self.env.processes else {}
         policy = copy.deepcopy(policy).cpu() if policy.state_dict() else policy
-        return gpu_envs.evaluate(policy, self._env_id, episodes, "cpu", kwargs, make=make)
+        return self._play_once(
+            policy, self._env_id, episodes, "cpu", kwargs, make=gpu_envs.make if self._sides.args.opponent else make
+        )
 
 
 def with_known(defaults: Mapping[str, Any], env_id: str, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:

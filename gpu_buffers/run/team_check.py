@@ -41,7 +41,7 @@ class TeamCheck:
         self.run, self.make = run, stream._make
         assert stream.env.agents is not None
         self.env, self.agents = stream.env, stream.env.agents
-        kinds = list(zip(self.agents.teams, self.agents.obs_sizes, self.agents.action_sizes, strict=True))
+        kinds = self.agents.kinds
         self.kinds = [[i for i, own in enumerate(kinds) if own == kind][:MOST_AGENTS] for kind in dict.fromkeys(kinds)]
 
     def require_common_goal(self, remedy: str) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import tyro
 import gpu_envs
 from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
+from gpu_buffers.run.messages.numbers import digits
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.startup.parsing import parse_env_kwargs, parse_pairs, parse_value
 from gpu_buffers.run.store import folder
@@ -20,18 +21,20 @@ from gpu_buffers.run.store.settings import with_secrets
 from gpu_buffers.run.store.upgrade import implied_kwargs, layout_as_stored, masks_as_stored, stored_env_kwargs
 from gpu_envs.controllers import is_controller
 from gpu_envs.data.datasets import require_new, write_minari
+from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
-from gpu_envs.evaluation.recording import Recording
+from gpu_envs.opponents.seats import all_seats
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
 
 from ..hub import is_remote
 from ..report.runs import find_runs
 from ..trained import is_language_run, language_policy
-from .intervals import mean_with_interval
 from .language_policies import describe_task, score_recorded
-from .matches import Match, teams_to_play
+from .matches import matches, sides_for
+from .printing import print_scores
 from .recorded_steps import describe_scores
+from .repeats import Repeats
 from .stored_scores import describe, store
 from .tasks import Policies, Task, player_for
 from .video import write_video
@@ -59,7 +62,7 @@ def evaluate(
     sample: bool = False,
     dataset: Path | None = None,
 ) -> None:
-    """Play deterministic policies on the CPU. Print each mean return with a 95% interval, and store it for reports.
+    """Play policies on the CPU, as exported. Print each mean return with a 95% interval, and store it for reports.
 
     Args:
         run: a run, a folder of them, hf://user/repo, my_file.py:act or random
@@ -68,26 +71,26 @@ def evaluate(
         grid: arguments with values to try in every combination, as in g=8,10,12
         episodes: by default, the run's --eval-episodes
         seed: of the episodes; by default, that of the run's own evaluations, or a fresh one for the best policy
-        checkpoint: last, best, a step that --keep-checkpoints kept, or base for a language model with no adapter
+        checkpoint: last, best, best-TEAM, a step that --keep-checkpoints kept, or base for a bare language model
         json: print the results as JSON
         video: a .gif file to draw episodes in
         video_episodes: episodes in the video
         trust: run the code of someone else's run, now and from now on
         more: further runs and controllers
-        against: a run, a controller or random, which plays the other teams; these scores are not stored
-        team: the team to play against it; by default, each in turn
+        against: a run, RUN@best, a controller or random, for the other sides; these scores are not stored
+        team: the side to play against it; by default, each in turn
         recorded: a .jsonl file of steps as multiple choice, to score a language policy on; these are not stored
         sample: draw each action from the policy's distribution, and not the likeliest
         dataset: a new folder, to keep the episodes in as a Minari dataset
     """
     # The best was chosen on the run's own episodes, which therefore flatter it.
     # Nor may a policy learn from the episodes that will score it.
-    runs, seed = (run, *more), seed + ((checkpoint == "best") + 2 * bool(dataset)) * (seed == EVALUATION_SEED)
+    runs, seed = (run, *more), seed + (checkpoint.startswith("best") + 2 * bool(dataset)) * (seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
     points, controllers = (
         grid_points(parse_env_kwargs(env_kwargs), parse_pairs(grid)),
-        list(filter(is_controller, runs)),
+        [name for name in runs if is_controller(name) or is_scripted(name, env_id)],
     )
     folders = [name for name in runs if name not in controllers]
     trained = list(dict.fromkeys(run for name in folders for run in runs_under(name)))
@@ -100,8 +103,6 @@ def evaluate(
         raise RunError("--dataset keeps the episodes of one policy in one environment.")
     if dataset:
         require_new(dataset)
-    if team and not against:
-        raise RunError("--team names the side to play --against an opponent: add that flag.")
     records: list[dict[str, Any]] = []
     if recorded:
         if controllers or env_id or env_kwargs or grid or episodes or video or against or sample:
@@ -110,30 +111,49 @@ def evaluate(
         titled = (f"{each['run']}\n" * several + describe_scores(each) for each in records)
         return print(dumps(records, indent=2) if json else "\n\n".join(titled))
 
-    def score(policy: Any, task: Task, about: dict[str, Any], place: Path | None) -> None:
-        if not against:
+    def score(policy: Any, task: Task, about: dict[str, Any], place: Path | None, config: Any = None) -> None:
+        own, flags = (config or {}).get("seats", ()), (config or {}).get("args", {})
+        opponent = against
+        if not opponent and (own or task.game.turn_players):  # which alone have no score
+            opponent = (flags.get("env_id") == task.env_id and flags.get("eval_opponent")) or task.game.usual_opponent
+        if not opponent:
+            if team:
+                raise RunError("--team names the side to play --against an opponent: add that flag.")
             return play(policy, task, about, place)
-        sides, opponent = teams_to_play(task.env_id, task.agents, team), player_for(against, task, seed, trust)
-        for side in sides:
-            assert task.agents
-            play(Match(policy, opponent, task.agents.teams, side), task, about | {"team": side, "against": against})
+        if dataset:
+            raise RunError("A Minari dataset has one agent, so a game's episodes cannot be kept.")
+        sides = sides_for(task, own, team, about.get("run", ""))
+        for side, seats, match in list(matches(policy, sides, opponent, task, seed, trust))[: 1 if video else None]:
+            play(
+                match, task, about | {"team": side, "against": opponent}, own=[x in seats for x in all_seats(task.game)]
+            )
 
-    def play(policy: Any, task: Task, about: dict[str, Any], place: Path | None = None) -> None:
+    def play(
+        policy: Any, task: Task, about: dict[str, Any], place: Path | None = None, own: Sequence[bool] = ()
+    ) -> None:
         if video:
             write_video(video, policy, task.env_id, task.kwargs, video_episodes, seed)
         if sample:
             torch.manual_seed(seed)
         if dataset and task.agents:
             raise RunError("A Minari dataset has one agent, so a team's episodes cannot be kept.")
-        recording = Recording() if dataset else None
+        recording = Repeats(keeps_steps=bool(dataset))
         scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed, recording=recording)
-        note(scores, task.record, task.kwargs, about, place)
-        if dataset and recording:
+        about = about | ({"one_episode": True} if recording.are_one_episode else {})
+        note(scores, task.record, task.kwargs, about, place, own)
+        if dataset:
             made = {"algorithm_name": about.get("run") or about["controller"], "description": redacted(task.env_id)}
             write_minari(dataset, recording.episodes, task.spaces, **made)
             notify(f"Wrote {len(recording.episodes):,} episodes to {dataset}")
 
-    def note(scores: Any, task: dict[str, Any], kwargs: Any, about: dict[str, Any], place: Path | None) -> None:
+    def note(
+        scores: Any,
+        task: dict[str, Any],
+        kwargs: Any,
+        about: dict[str, Any],
+        place: Path | None,
+        own: Sequence[bool] = (),
+    ) -> None:
         if count := int((~scores.returns.isfinite()).reshape(len(scores.lengths), -1).any(1).sum()):
             raise RunError(
                 f"{count:,} of {len(scores.lengths):,} episodes of {task['env_id']} have a return that is not finite, "
@@ -146,9 +166,9 @@ def evaluate(
             title = " ".join(
                 [about.get("run") or about["controller"], *(f"{n}={kwargs[n]}" for n in parse_pairs(grid))]
             )
-            title += f" as {about['team']}, against {against}" if against else ""
-            print(f"\n{title}\n" if several or against else "", end="")
-            print_scores(scores, task["env_id"])
+            title += f" as {about['team']}, against {about['against']}" if own else ""
+            print(f"\n{title}\n" if several or own else "", end="")
+            print_scores(scores, task["env_id"], "one_episode" in about, own)
 
     tasks: dict[str, Task] = {}
     for run in trained:
@@ -177,14 +197,25 @@ def evaluate(
         for task, policy in zip(own, fitting, strict=True):
             task.kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | task.kwargs
             tasks.setdefault(repr(task.record), task)
-            score(policy, task, about, None if is_remote(run) else path)
+            exact = {} if (found := policies.exploitability(task)) is None else {"exploitability": found}
+            score(policy, task, about | exact, None if is_remote(run) else path, config)
+            if exact and not json:
+                print(f"\nexploitability: {digits(exact['exploitability'])}, which is exact")
 
     place = Path(next((name for name in folders if not is_remote(name)), "runs"))
     for task in list(tasks.values()) or [Task(str(env_id), point, episodes or 100) for point in points if controllers]:
         for name in controllers:
-            score(player_for(name, task, seed, trust), task, describe(name), place)
+            score(player_for(name, task, seed, trust)[0], task, describe(name), place)
     if json:
         print(dumps(records, indent=2))
+
+
+def is_scripted(name: str, env_id: str | None) -> bool:
+    """Whether it names a policy that comes with the environment."""
+    if not env_id or not name.isidentifier() or Path(name).exists():
+        return False
+    with closing(gpu_envs.make(env_id)) as env:
+        return name in env.scripted_policies()
 
 
 def grid_points(fixed: dict[str, Any], grid: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -209,26 +240,6 @@ def runs_under(name: str) -> list[str]:
     if not found.records:
         raise RunError(f"{name} is no run folder, and has no finished run under it.")
     return [run.place for run in found.records]
-
-
-def print_scores(scores: gpu_envs.Evaluation, env_id: str) -> None:
-    returns = scores.returns.reshape(episodes := len(scores.lengths), -1)
-    print(f"{env_id}, {episodes:,} episodes of {scores.lengths.double().mean():.1f} steps on average")
-    print(f"return: {mean_with_interval(returns.mean(1).tolist())}")
-    if scores.cut_episodes:
-        cut = f"{scores.cut_episodes:,} of them had not ended and were cut, so these are not whole episodes' figures"
-        print(f"{cut}. Set max_episode_steps to the time limit that you mean.")
-    for name, values in scores.defined_scores().items():
-        if len(values):
-            share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
-            mean = mean_with_interval(values.tolist(), is_share=name.startswith("success"))
-            print(f"{name}: {mean}{share * (len(values) < episodes)}")
-        else:
-            print(f"{name}: no episode has it")
-    teams = scores.teams or ()
-    for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():
-        members = [name == team for name in teams]
-        print(f"return of {team}: {mean_with_interval(returns[:, members].mean(1).tolist())}")
 
 
 def carried_kwargs(config: Mapping[str, Any], env_id: str) -> dict[str, Any]:

@@ -1,44 +1,37 @@
-"""`gatherrl eval A --against B`: one policy plays a team, and another plays everyone else."""
+"""Who plays whom in `gatherrl eval`: a policy plays a side, and an opponent plays everyone else."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-import gpu_envs
 from gpu_buffers.run import RunError
-from gpu_envs.errors import suggest
-from gpu_envs.player import extra_inputs
+from gpu_buffers.run.opponents.loading import others_than, require_seats
+from gpu_envs.opponents.seats import Match, Seats, seats_named, sides_to_play
+
+from .tasks import Task, player_for
 
 
-def teams_to_play(env_id: str, agents: gpu_envs.Agents | None, team: str | None) -> list[str]:
-    teams = list(dict.fromkeys(agents.teams if agents else ()))
-    if len(teams) < 2:
-        raise RunError(f"--against needs opposing teams, and {env_id} has one {'team' if teams else 'agent'}.")
-    if team is not None and team not in teams:
-        raise RunError(f"{env_id} has no team {team!r}. {suggest(team, teams)}")
-    return teams if team is None else [team]
+def sides_for(task: Task, own: Sequence[str], team: str | None, name: str) -> dict[str, Seats]:
+    """`own` are the seats that the policy was trained in, if not all."""
+    if team is not None and task.game.reward_teams:
+        require_seats(own, seats := seats_named(task.game, team, task.env_id), name)
+        return {team: seats}
+    if not own and len(sides := set(task.game.reward_teams)) < 2:
+        remedy = " If its agents are rivals, name one with --team." * bool(sides)
+        raise RunError(
+            f"--against needs opposing teams, and {task.env_id} has one {'team' if sides else 'agent'}.{remedy}"
+        )
+    return sides_to_play(task.game, own)
 
 
-class Match:
-    """A policy. Each of the two acts for every agent, and each agent takes the action of its own side."""
-
-    def __init__(self, policy: Any, opponent: Any, teams: Sequence[str], team: str) -> None:
-        self.sides = [(side, extra_inputs(side)) for side in (policy, opponent)]
-        self.first_plays = torch.tensor([name == team for name in teams])
-        self.extra_inputs = self.sides[0][1] | self.sides[1][1]
-        self.sizes = [inputs["hidden"].numel() if "hidden" in inputs else 0 for _, inputs in self.sides]
-        self.extra_inputs |= {"hidden": torch.zeros(sum(self.sizes))}  # the two memories, end to end
-
-    def __call__(self, obs: Tensor, *further: Tensor) -> tuple[Tensor, Tensor]:
-        given = dict(zip(self.extra_inputs, further, strict=True))
-        actions, memories = [], []
-        for (side, inputs), memory in zip(self.sides, given["hidden"].split(self.sizes, dim=1), strict=True):
-            own = given | {"hidden": memory.reshape(-1, *inputs["hidden"].shape)} if "hidden" in inputs else given
-            output = side(obs, *(own[name] for name in inputs))
-            action, memory = output if "hidden" in inputs else (output, memory)
-            actions.append(action)
-            memories.append(memory.flatten(1))
-        plays = self.first_plays.view(-1, *[1] * (actions[0].dim() - 2))
-        return torch.where(plays, actions[0], actions[1]), torch.cat(memories, dim=1)
+def matches(
+    policy: Any, sides: dict[str, Seats], against: str, task: Task, seed: int, trust: bool
+) -> Iterator[tuple[str, Seats, Match]]:
+    """The opponent plays each side's rivals that it was trained as."""
+    opponent, theirs = player_for(against, task, seed, trust)
+    fitting = {
+        team: seats for team, seats in sides.items() if not theirs or {*others_than(task.game, seats)} <= {*theirs}
+    }
+    if not fitting:
+        require_seats(theirs, others_than(task.game, next(iter(sides.values()))), against)
+    for team, seats in fitting.items():
+        yield team, seats, Match(policy, opponent, task.game, seats)

@@ -13,7 +13,6 @@ from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import KEY, Inputs, files_of
 from gpu_buffers.run.store import folder
 from gpu_envs import sources
-from gpu_envs.controllers import RANDOM
 
 from ..files import digest
 
@@ -57,5 +56,5 @@ def store(place: Path, record: Mapping[str, Any]) -> None:
 
 def describe(controller: str) -> dict[str, Any]:
     """What tells it from other controllers, and from an edit of itself."""
-    file = None if controller == RANDOM else sources.find(controller)[1]
+    file = sources.find(controller)[1] if ":" in controller else None
     return {"controller": controller, "controller_sha256": digest(file)}

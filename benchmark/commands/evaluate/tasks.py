@@ -1,13 +1,16 @@
 """What `gatherrl eval` plays in, and the policy of a run or a controller that fits there."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import gpu_envs
+from gpu_algos.stored.policy import stored_policy
 from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.messages.redaction import redacted
+from gpu_buffers.run.opponents.loading import run_and_checkpoint, seated
 from gpu_buffers.run.sources.inputs import edited_since
 from gpu_buffers.run.store import folder
 from gpu_buffers.run.store.checkpoint import load_checkpoint
@@ -17,6 +20,8 @@ from gpu_buffers.run.store.team_size import is_resized
 from gpu_envs.controllers import Controller, is_controller
 from gpu_envs.errors import closing
 from gpu_envs.interface.reading import READING_OPTIONS
+from gpu_envs.opponents.exploitability import GameTree, has_tree
+from gpu_envs.player import extra_inputs
 from gpu_envs.registry import for_evaluation
 
 from ..hub import local_run
@@ -33,7 +38,7 @@ class Task:
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
             self.outline, self.interface = env.outline(), env.interface()
         self.spaces = env.single_observation_space, env.single_action_space
-        self.agents, self.source_file = env.agents, env.source_file
+        self.agents, self.source_file, self.game = env.agents, env.source_file, env  # closed, so only for its sides
         # What only says how a simulator is read makes no other task.
         used = {name: x for name, x in sorted(env.kwargs.items()) if name not in ("worker_processes", *READING_OPTIONS)}
         self.record = task_record(env_id, used, env.source_file, episodes)
@@ -61,7 +66,19 @@ class Policies:
         path = find_checkpoint(self.whole(), self.checkpoint)
         return load_checkpoint(path)["interface"] if path.exists() else None
 
+    def exploitability(self, task: Task) -> float | None:
+        """Of a policy for every seat of a game whose tree is known, if its chances of each move are known too."""
+        if self.config.get("seats") or not has_tree(task.game):
+            return None
+        policy = stored_policy(self.whole(), self.checkpoint)[0].eval()
+        if "hidden" in extra_inputs(policy) or (self.sample and not getattr(policy, "samples", False)):
+            return None
+        return GameTree(task.game).of_policy(policy)
+
     def fitting(self, task: Task) -> Any:
+        if self.config.get("seats"):
+            note_edits(self.config, task)
+            return seated(self.exported, self.config, task.game, task.env_id, str(self.path))
         # Teams may also swap members, which leaves every shape as it was.
         changed = any(self.config["env_kwargs"].get(name) != value for name, value in redacted(task.kwargs).items())
         teams = len(set(task.agents.teams if task.agents else ()))
@@ -78,20 +95,29 @@ class Policies:
         return self.exported
 
 
-def player_for(name: str, task: Task, seed: int, trust: bool) -> Any:
+def player_for(name: str, task: Task, seed: int, trust: bool) -> tuple[Any, Sequence[str]]:
+    """A policy of the whole task, and the seats that it was trained in, if not all."""
+    if not Path(name, folder.CONFIG).exists() and (make := task.game.scripted_policies().get(name)):
+        return make(), ()
     if not is_controller(name):
-        return Policies(name, trust, "last", simulator=False).fitting(task)
+        run, checkpoint = run_and_checkpoint(name)
+        policies = Policies(run, trust, checkpoint, simulator=False)
+        return policies.fitting(task), policies.config.get("seats", ())
     with closing(gpu_envs.make(task.env_id, **task.kwargs)) as env:
         env.reset(seed=seed)
-        return Controller(name, env, seed)
+        return Controller(name, env, seed), ()
 
 
-def require_spaces(config: Mapping[str, Any], task: Task) -> None:
-    env_id, digest = task.env_id, task.record["simulator_sha256"]
-    if env_id == config["args"]["env_id"]:
+def note_edits(config: Mapping[str, Any], task: Task) -> None:
+    if task.env_id == config["args"]["env_id"]:
+        digest = task.record["simulator_sha256"]
         own = [task.source_file] if digest and digest != config["simulator_sha256"] else []
         for file in (*own, *edited_since(config, "simulator")):
             notify(f"{file} has changed since training.")
+
+
+def require_spaces(config: Mapping[str, Any], task: Task) -> None:
+    note_edits(config, task)
     for name, here in task.outline.items():
         if (trained := config["spaces"][name]) != here:
-            raise RunError(f"The policy was trained for {name} of {trained}, and {env_id} has {here}.")
+            raise RunError(f"The policy was trained for {name} of {trained}, and {task.env_id} has {here}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..cross_play.ratings import Tournament
 from . import statistics
 from .evaluations import Evaluations
 from .groups import Groups, method_traits
@@ -35,6 +36,7 @@ class Analysis:
     profiles: dict[str, tuple[np.ndarray, Estimate]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     evaluations: Evaluations = field(default_factory=Evaluations)
+    tournaments: list[Tournament] = field(default_factory=list)
 
     def caveats(self, environment: str, method: str) -> list[str]:
         """Why the final score is not simply that of whole episodes of a trained policy."""

@@ -43,6 +43,7 @@ def report(
     from . import figures, tables
     from .analysis import analyse
     from .evaluations import read_evaluations
+    from .tournaments import read_tournaments
 
     if not folders and not baselines:
         raise RunError("Name a folder of runs, as in: gatherrl report runs")
@@ -88,7 +89,8 @@ def report(
     ] * lower_is_better
     analysis.notes += notes
     analysis.evaluations = read_evaluations(list(found.evaluations.values()), groups, score)
-    left_out += analysis.evaluations.left_out
+    analysis.tournaments, damaged = read_tournaments(list(found.tournaments.values()))
+    left_out += analysis.evaluations.left_out + damaged
 
     text = tables.markdown(analysis, left_out + repeats)
     try:

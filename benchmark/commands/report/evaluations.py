@@ -118,7 +118,11 @@ def add_environment(found: Evaluations, records: list[dict[str, Any]], groups: G
             found.controllers.add(label)
             for environment, methods in groups.items():
                 run = next(iter(methods.values()))[0]
-                traits = {name: x for name, x in environment_traits(run).items() if name not in READING_OPTIONS}
+                traits = {
+                    name: x
+                    for name, x in environment_traits(run).items()
+                    if name not in (*READING_OPTIONS, "eval_opponent")
+                }
                 played = {name: x for name, x in traits_of(record).items() if name not in unsafe_defaults(run.config)}
                 is_same = (run.config["args"]["env_id"], traits | {"reads": ""}) == (env_id, played | {"reads": ""})
                 if is_same and not disagreements(files_of(run.config), files_of(record)):

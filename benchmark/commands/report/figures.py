@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from .analysis import Analysis
 from .statistics import AGGREGATES, Estimate
+from .tournaments import matrices
 
 NAMES = ("curves_steps", "curves_time", "aggregates", "improvement", "profiles")
 WIDTH = 6.75
@@ -58,6 +59,8 @@ def each_figure(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
         yield "improvement", improvement(analysis)
     if analysis.evaluations.cells:
         yield "evaluations", evaluations(analysis)
+    for number, tournament in enumerate(analysis.tournaments, start=1):
+        yield f"cross_play_{number}", matrices(tournament, WIDTH)
 
 
 def look(analysis: Analysis, method: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 Groups = dict[str, dict[str, list[Record]]]
 """By environment, then by method."""
 Traits = dict[str, Any]
+SIDES = "team", "eval_opponent"
 defaults_of = functools.cache(default_kwargs)
 
 
@@ -35,6 +36,8 @@ def environment_traits(record: Record) -> Traits:
     for name in ("worker_processes", *unsafe_defaults(record.config)):
         kwargs.pop(name, None)
     version = (record.config["simulator_sha256"] or "")[:8]
+    # A score against one opponent, or as one side, says nothing of another.
+    kwargs |= {name: x for name in SIDES if (x := record.config["args"].get(name))}
     return {**kwargs, "simulator": version, "reads": record.inputs.get("simulator", "")}
 
 
@@ -60,7 +63,7 @@ def note_inputs(records: Sequence[Record]) -> None:
 
 def method_traits(record: Record) -> Traits:
     """In the order in which they are tried for a label."""
-    config, ignored = record.config, {*free_flags(record.config), "seed", "env_id", "env_kwargs", "init_from"}
+    config, ignored = record.config, {*free_flags(record.config), "seed", "env_id", "env_kwargs", "init_from", *SIDES}
     origin, by_task = config.get("origin"), dict.fromkeys(config.get("by_task", ()), "auto")
     ignored |= {"stop_at_plateau"} if "total_timesteps" in by_task else set()
     return {

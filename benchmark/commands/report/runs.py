@@ -18,6 +18,7 @@ from gpu_buffers.run.store.history import Event
 from gpu_buffers.run.store.settings import without_secrets
 from gpu_buffers.run.store.upgrade import history_of, unsafe_defaults
 
+from ..cross_play.ratings import CROSS_PLAY
 from ..evaluate.stored_scores import EVALUATIONS
 from ..files import whole_rows
 from ..sweep.plan import MANIFEST, SEARCH
@@ -76,6 +77,8 @@ class Found:
     left_out: list[LeftOut] = field(default_factory=list)
     evaluations: dict[Path, Path] = field(default_factory=dict)
     """The files that `gatherrl eval` stored, by their real paths."""
+    tournaments: dict[Path, Path] = field(default_factory=dict)
+    """The same for `gatherrl cross-play`."""
 
 
 def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "") -> Found:
@@ -102,10 +105,9 @@ def find_runs(roots: Sequence[Path], superseded: bool = False, metric: str = "")
         for path, names in sorted(listing.items()):
             if searches.intersection(path.parents):  # trials are no evidence: the settings were chosen on them
                 continue
-            if path.name == EVALUATIONS:
-                found.evaluations |= {
-                    (path / name).resolve(): path / name for name in sorted(names) if name.endswith(".json")
-                }
+            if path.name in (EVALUATIONS, CROSS_PLAY):
+                stored = found.evaluations if path.name == EVALUATIONS else found.tournaments
+                stored |= {(path / name).resolve(): path / name for name in sorted(names) if name.endswith(".json")}
             if folder.METRICS in names or (folder.CONFIG in names and names & {folder.SCRIPT, folder.RESULT}):
                 places.setdefault(path.resolve(), path)
 

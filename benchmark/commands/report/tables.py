@@ -79,6 +79,8 @@ def markdown(analysis: Analysis, left_out: Sequence[LeftOut]) -> str:
         blocks += ["## Probability of improvement", text_table(["X", "Y", "A run of X beats a run of Y"], pairs)]
     for env_id in analysis.evaluations.labels(0):
         blocks += [f"## Evaluations in {escaped(env_id)}", evaluation_table(analysis.evaluations, env_id)]
+    for number, each in enumerate(analysis.tournaments, start=1):
+        blocks += [f"## Cross-play {number}: {escaped(each.env_id)}", text_table(*each.table()), " ".join(each.notes())]
     if left_out:
         blocks += ["## Left out", left_out_table(left_out)]
         for state, cause in (("failed", "failed"), ("undefined", "have no score")):
@@ -128,6 +130,13 @@ def write_csv_files(analysis: Analysis, left_out: Sequence[LeftOut], out: Path) 
     if cells := analysis.evaluations.cells:
         scored = ((*key, analysis.evaluations.seeds[key], *found) for key, found in cells.items())
         write_csv(out / "evaluations.csv", "environment task method seeds mean low high", scored)
+
+    for number, each in enumerate(analysis.tournaments, start=1):
+        played = (
+            (x["team"], each.names[x["policy"]], each.names[x["opponent"]], x["return"], x["error"])
+            for x in each.matches
+        )
+        write_csv(out / f"cross_play_{number}.csv", "side policy opponent return standard_error", played)
 
     curves = ((*key, *point) for key, (x, y) in analysis.curves.items() for point in zip(x, *y, strict=True))
     write_csv(out / "curves.csv", "axis environment method x mean low high", curves)

@@ -19,6 +19,7 @@ SET_BY_MAKE = ("num_envs", "device", "dtype")
 FAILURE_OPTIONS = ("step_timeout", "max_failures")
 WORKER_OPTIONS = ("worker_processes", *FAILURE_OPTIONS)  # they change no episode
 CHUNK_OPTIONS = ("action_chunk", "chunk_gamma")
+TEAM_OPTIONS = ("agent_teams", "weight_groups")
 SECRET_NAME = re.compile(r"(key|token|secret|passw(or)?d|passphrase|pwd|credentials?|auth|\bpin)(?![a-z])")
 
 
@@ -58,7 +59,7 @@ class Factory:
     def adapter_options(self) -> set[str]:
         """The arguments that go to the adapter around it."""
         options = {*READING_OPTIONS, *(() if self.is_batched else (*WORKER_OPTIONS, "max_episode_steps"))}
-        return {*options, *CHUNK_OPTIONS} - self.parameters.keys()
+        return {*options, *CHUNK_OPTIONS, *TEAM_OPTIONS} - self.parameters.keys()
 
     @property
     def takes_time_limit(self) -> bool:

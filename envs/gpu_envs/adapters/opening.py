@@ -20,6 +20,7 @@ from .old_gym import refuse_lists, spaces_from_gym
 from .pettingzoo import PettingZooCopy
 from .scenario import ScenarioEnv
 from .tuple_team import TupleTeam, is_team
+from .turns import TurnCopy
 from .vector import open_vector
 
 
@@ -79,17 +80,15 @@ def adapter_for(simulator: Any, env_id: str) -> Any:
     bases = {base.__name__: base.__module__ for base in type(simulator).__mro__}  # they may not be installed
     if "ParallelEnv" in bases or isinstance(simulator, ScenarioEnv):
         return PettingZooCopy
+    if "AECEnv" in bases:
+        return TurnCopy
     hint = ""
-    if "AECEnv" in bases and getattr(simulator, "metadata", {}).get("is_parallelizable"):
-        hint = " Its agents all act before anything changes, so return pettingzoo.utils.aec_to_parallel(env)."
-    elif "AECEnv" in bases:
-        hint = " Games whose state changes after each agent's turn are not supported."
-    elif bases.get("Env") == "gym.core":
+    if bases.get("Env") == "gym.core":
         spaces_from_gym(simulator)  # what FromGym would refuse is refused now
         hint = f" It is a gym.Env. {OLD_INTERFACE}"
     raise EnvError(
         f"{env_id} made a {type(simulator).__name__}, which derives from none of gpu_envs.BatchedEnv, "
-        f"gymnasium.Env, gymnasium.vector.VectorEnv and pettingzoo.ParallelEnv.{hint}"
+        f"gymnasium.Env, gymnasium.vector.VectorEnv, pettingzoo.ParallelEnv and pettingzoo.AECEnv.{hint}"
     )
 
 

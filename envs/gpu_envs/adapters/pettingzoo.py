@@ -27,12 +27,12 @@ MOST_COMBINATIONS = 1024
 
 def pettingzoo_factory(env_id: str, name: str) -> Factory:
     module = sources.import_module(name)
-    if not hasattr(module, "parallel_env"):
-        raise EnvError(f"{name} has no parallel_env. Only environments whose agents act at once are supported.")
-    parameters = parameters_of(module.parallel_env)
+    if not (build := getattr(module, "parallel_env", None) or getattr(module, "env", None)):
+        raise EnvError(f"{name} has no function parallel_env or env.")
+    parameters = parameters_of(build)
     if list(parameters) == ["kwargs"] and hasattr(module, "raw_env"):
         parameters = parameters_of(module.raw_env)
-    return Factory(env_id, module.parallel_env, parameters)
+    return Factory(env_id, build, parameters)
 
 
 def padded(rows: Sequence[np.ndarray]) -> np.ndarray:

@@ -38,6 +38,8 @@ class Evaluation:
     """The environment's own figures, such as `success`, each [episodes]. NaN where an episode has none."""
     cut_episodes: int = 0
     """How many had not ended when the evaluation did. Their returns and lengths are those up to then."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Further entries of the summary, which are no mean over these episodes."""
 
     def summary(self) -> dict[str, float]:
         """`episodic_return` (the mean over episodes and agents, and for each opposing team), length, scores, count."""
@@ -47,6 +49,7 @@ class Evaluation:
             **returns,
             "episodic_length": self.lengths.double().mean().item(),
             **summarise_scores(totals, len(self.lengths)),
+            **self.figures,
             "episodes": len(self.lengths),
             **({"cut_episodes": self.cut_episodes} if self.cut_episodes else {}),
         }
@@ -64,7 +67,10 @@ def evaluation_mode(policy: Callable[..., Any]) -> Iterator[None]:
         modes = [(module, module.training) for module in policy.modules()]
         policy.eval()
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for inner in getattr(policy, "inner_policies", ()):
+                stack.enter_context(evaluation_mode(inner))
+            yield
     finally:
         for module, training in modes:
             if module.training != training:
@@ -86,7 +92,7 @@ class Episodes:
         env.evaluating, self.recording = True, recording
         self.env, self.env_id, self.seed, self.player = env, env_id, seed, Player(policy)
         self.playing = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
-        self.returns = torch.zeros(env.num_envs, len(env.agents or [None]), dtype=torch.float64, device=env.device)
+        self.returns = torch.zeros(env.num_envs, len(env.reward_teams) or 1, dtype=torch.float64, device=env.device)
         self.lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
         self.losses = torch.zeros_like(self.lengths)  # how often each episode's worker was restarted
         self.seen: dict[str, Tensor] = {}
@@ -185,9 +191,9 @@ class Episodes:
             self.recording.end_round()
         returns, lengths = self.returns[:count].to("cpu", copy=True), self.lengths[:count].to("cpu", copy=True)
         scores = {score_name(key): value[:count].to("cpu", copy=True) for key, value in self.scores.items()}
-        if self.env.agents is None:
+        if not self.env.reward_teams:
             return Evaluation(returns[:, 0], lengths, None, scores, cut)
-        return Evaluation(returns, lengths, self.env.agents.teams, scores, cut)
+        return Evaluation(returns, lengths, self.env.reward_teams, scores, cut)
 
 
 class Progress:

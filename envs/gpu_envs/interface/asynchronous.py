@@ -21,7 +21,10 @@ def record_dtype(obs: Tensor, info: Mapping[str, Tensor], env: Env) -> np.dtype:
     """One environment's action and its result, from a reset of `env`."""
     space = env.single_action_space
     fields: list[Any] = [(name, value.numpy().dtype, value.shape[1:]) for name, value in {"obs": obs, **info}.items()]
-    fields += [("action", space.dtype, space.shape), ("reward", np.float32, (len(env.agents),) if env.agents else ())]
+    fields += [
+        ("action", space.dtype, space.shape),
+        ("reward", np.float32, (len(env.reward_teams),) if env.reward_teams else ()),
+    ]
     fields += [(name, bool, ()) for name in ("terminated", "truncated", "restarted")] + [("seconds", np.float32, ())]
     return np.dtype([(name, dtype, tuple(shape)) for name, dtype, shape in fields], align=True)
 

@@ -1,7 +1,7 @@
 """The base class of environments written in torch."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,14 @@ from torch.utils._pytree import tree_map_only
 from ..errors import EnvError
 from ..randomness import separate_randomness
 from .attributes import owner_of
-from .batched_checks import check_first_state, check_next_state, check_outcome, check_scores, refusing_seeds
+from .batched_checks import (
+    check_first_state,
+    check_next_state,
+    check_outcome,
+    check_player,
+    check_scores,
+    refusing_seeds,
+)
 from .env import NOT_RESET, Agents, Env, OwnSpaces, Start, Step, final_twins, require_same_shapes
 from .own_state import KEPT, LOST, OwnState
 from .reading import MASK_NAMES, USUAL, Reading, mask_in, score_key
@@ -34,6 +41,7 @@ SET_LATER = (
     "least_bytes_each",
     "max_failures",
     "critics_see_state",
+    "agents",
 )
 
 
@@ -59,13 +67,14 @@ class BatchedEnv(Env):
         action_space: Space,
         max_episode_steps: int | None = None,
         agents: Agents | None = None,
+        players: Sequence[str] = (),
     ) -> None:
         """With Dict or Tuple spaces, `observe` gives and `transition` gets tensors in that form."""
         self._reading, place = USUAL, torch.device(device)
         self._observations = TensorObservations(observation_space, USUAL, place, len(agents or ()))
         self._actions = layout = batched_layout(action_space, len(agents or ()), place)
         scripts_see = self._observations.space, layout.space if layout else action_space
-        super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents)
+        super().__init__(num_envs, device, *scripts_see, max_episode_steps, agents, players)
         self.observation_parts = () if agents else self._observations.parts
         self.action_parts = layout.changed_parts if layout and not agents else ()
         self.own_spaces = () if agents else (OwnSpaces(None, observation_space, action_space),)
@@ -82,7 +91,7 @@ class BatchedEnv(Env):
 
     @abstractmethod
     def transition(self, state: State, action: Any) -> tuple[State, Tensor, Tensor]:
-        """The next state, the reward ([envs] or [envs, agents]) and `terminated` ([envs], bool)."""
+        """The next state, the reward ([envs], or [envs, agents or players]) and `terminated` ([envs], bool)."""
 
     @abstractmethod
     def observe(self, state: State) -> Any:
@@ -93,7 +102,7 @@ class BatchedEnv(Env):
         return self.initial_state()
 
     def info(self, state: State) -> dict[str, Tensor]:
-        """Optional entries of `info`: `state`, `alive`, `action_mask`. Each also gets its `final_` twin."""
+        """Optional entries of `info`: `state`, `alive`, `action_mask`, `player`. Each also gets its `final_` twin."""
         return {}
 
     def training_rewards(self, state: State) -> dict[str, Tensor]:
@@ -109,6 +118,13 @@ class BatchedEnv(Env):
         They appear in `info` as `score_success`. Training and evaluation report their means, leaving out NaN.
         """
         return {}
+
+    def all_deals(self) -> State:
+        """Optional, for a small turn-based game's exploitability: every first state, each as likely as another.
+
+        The other functions must then take any number of rows, and draw nothing.
+        """
+        raise NotImplementedError
 
     def state_from(self, original: Any) -> dict[str, Any]:
         """Optional, for `gatherrl check-env --against`: one row of the state, read from the original simulator."""
@@ -163,7 +179,7 @@ class BatchedEnv(Env):
         state, reward, terminated = self._as_written(
             self.transition, self._to_step(), action.detach() if isinstance(action, Tensor) else action
         )
-        check_outcome(reward, terminated, self.num_envs, len(self.agents or ()))
+        check_outcome(reward, terminated, self.num_envs, len(self.reward_teams))
         check_next_state(state, self.state)
         reward = reward if reward.is_floating_point() else reward.float()  # it may be whole in some steps only
         outcome = self._outcome(state)
@@ -290,6 +306,8 @@ class BatchedEnv(Env):
         self._reading.require_found(self._observations.privileged, privileged_in(info, self._reading), known)
         require_scores([info], self._reading)
         check_scores(scores, self.num_envs)
+        if self.turn_players:
+            check_player(info.get("player"), self.num_envs)
 
     def _end_next_step(self, row: int) -> None:
         self._elapsed[row] = self.max_episode_steps or 0

@@ -48,6 +48,14 @@ def check_scores(scores: Mapping[str, object], num_envs: int) -> None:
             raise EnvError(f"scores() must give {name!r} the shape {(num_envs,)}, not {in_words(value)}.")
 
 
+def check_player(player: object, num_envs: int) -> None:
+    if not isinstance(player, Tensor) or (player.shape, player.dtype) != ((num_envs,), torch.int64):
+        raise EnvError(
+            f"A game's info() must give 'player', the index of the one to move, as int64 of shape {(num_envs,)}, "
+            f"not {in_words(player)}."
+        )
+
+
 def check_outcome(reward: object, terminated: object, num_envs: int, agents: int) -> None:
     """A wrong shape would broadcast."""
     reward_shape = (num_envs, agents) if agents else (num_envs,)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -37,9 +37,16 @@ class Agents:
     obs_sizes: tuple[int, ...]
     action_sizes: tuple[int, ...]
     """Entries of a continuous action, or choices of a discrete one."""
+    groups: tuple[str, ...] = ()
+    """Who may share weights, if that is not each team."""
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def kinds(self) -> list[tuple[str, int, int]]:
+        """Each one's group and sizes. Agents of one kind can share a network."""
+        return list(zip(self.groups or self.teams, self.obs_sizes, self.action_sizes, strict=True))
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,17 @@ class Env(ABC):
     """The steps that one action stands for."""
     render_fps = 30
     """The frames a second at which `render`'s pictures play."""
+    hidden_information = True
+    """False for a turn-based game whose mover sees all of the state, so that a best policy need not be random."""
+    longest_wait: int | None = None
+    """In a turn-based game, the most moves that others make between two of a player's, from one game to the next too.
+
+    With it, an opponent's moves are compiled with the learner's.
+    """
+    usual_opponent = "random"
+    """The one of its `scripted_policies` that evaluations play against, unless the user names another."""
+    policy_seats: tuple[str, ...] = ()
+    """The agents or players that a policy plays, where an opponent plays the others."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A step that is not safe to replay is then called from Python, and the closure around it stays fast."""
@@ -131,8 +149,11 @@ class Env(ABC):
         action_space: spaces.Space[Any],
         max_episode_steps: int | None = None,
         agents: Agents | None = None,
+        players: Sequence[str] = (),
     ) -> None:
         require_count("num_envs", num_envs)
+        if agents and players:
+            raise EnvError("Give `agents`, who act at once, or `players`, who take turns, but not both.")
         if max_episode_steps is not None:
             require_count("max_episode_steps", max_episode_steps)
         self._require_observations(num_envs, math.prod(observation_space.shape or ()), device, observation_space.dtype)
@@ -142,13 +163,15 @@ class Env(ABC):
         self.single_action_space = action_space
         self.max_episode_steps = max_episode_steps
         self.agents = agents
+        self.turn_players = tuple(players)
+        """Of a turn-based game. The observation, mask and action are those of `info["player"]`, the one to move."""
         self.kwargs: dict[str, Any] = {}
         """The full arguments, defaults included. `make` fills this in."""
         self.source_file: str | None = None
         """The file of a user's simulator, which `make` fills in, or else of its data. A run records its hash."""
         self.info_shapes: dict[str, tuple[int, ...]] = {}
         """The shape of one environment's row of each entry of `info`. `reset` fills this in."""
-        self._statistics = EpisodeStatistics(num_envs, agents.teams if agents else None, self.device)
+        self._statistics = EpisodeStatistics(num_envs, self.reward_teams or None, self.device)
         self._unlisted: dict[str, Tensor] = {}  # scores that `info` leaves out
         self._next_seeds: list[int] | None = None  # an evaluation's, for each outside simulator
         self._action_shape = (num_envs, *(action_space.shape or ()))
@@ -165,6 +188,15 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Tensor) -> Step:
         """Returns observation, reward, terminated, truncated, info. `info["final_obs"]` is from before any reset."""
+
+    @property
+    def reward_teams(self) -> tuple[str, ...]:
+        """The side of each column of a reward. A player is a side alone, and a single agent's reward has no columns."""
+        return self.agents.teams if self.agents else self.turn_players
+
+    def scripted_policies(self) -> dict[str, Callable[[], Any]]:
+        """By name, functions that make the scripted policies which come with it. Those take and give tensors."""
+        return {}
 
     @property
     def actions_are_bounded(self) -> bool:
@@ -219,6 +251,9 @@ class Env(ABC):
             "info_shapes": self.info_shapes,
             "agents": asdict(self.agents) if self.agents else None,
             "agents_talk": self.agents_talk,
+            "turn_players": self.turn_players,
+            "hidden_information": self.hidden_information,
+            "policy_seats": self.policy_seats,
             "surroundings": asdict(self.surroundings) if self.surroundings else None,
         }
 

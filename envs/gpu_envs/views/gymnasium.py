@@ -10,6 +10,8 @@ from .unbatched import UnbatchedEnv
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
     def __init__(self, single: UnbatchedEnv) -> None:
+        if single.env.turn_players:
+            raise EnvError("This is a turn-based game, which has no Gymnasium form.")
         if single.env.agents:
             raise EnvError("This environment has several agents: use to_pettingzoo.")
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": single.env.render_fps}

@@ -20,6 +20,8 @@ def own_part(space: Any, agent: int, size: int) -> spaces.Space[Any]:
 class AsPettingZoo(ParallelEnv):
     def __init__(self, single: UnbatchedEnv) -> None:
         env, agents = single.env, single.env.agents
+        if env.turn_players:
+            raise EnvError("This is a turn-based game, and to_pettingzoo gives a parallel environment.")
         if agents is None:
             raise EnvError("This environment has a single agent: use to_gymnasium.")
         self.metadata = {"name": type(env).__name__, "render_modes": ["rgb_array"], "render_fps": env.render_fps}

@@ -26,6 +26,8 @@ def in_chunks(env: Env, env_id: str, action_chunk: int = 1, chunk_gamma: float =
         return env
     if action_chunk > LONGEST_CHUNK:
         raise EnvError(f"action_chunk can be {LONGEST_CHUNK:,} at most, not {action_chunk:,}.")
+    if env.turn_players:
+        raise EnvError(f"The players of {env_id} take turns, so it takes no action_chunk.")
     if not (isinstance(env, BatchedEnv) or (isinstance(env, HostEnv) and env.simulators.description.can_wait)):
         raise EnvError(
             f"{env_id} cannot hold one copy still while the others finish a chunk, so it takes no action_chunk. "

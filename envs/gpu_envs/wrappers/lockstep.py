@@ -17,10 +17,10 @@ class LockstepEnv(AsyncEnv):
 
     def __init__(self, env: Env) -> None:
         spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, *spaces, env.max_episode_steps, env.agents)
+        super().__init__(env.num_envs, *spaces, env.max_episode_steps, env.agents, env.turn_players)
         self.env, self.kwargs, self.source_file = env, env.kwargs, env.source_file
         self.observation_parts, self.action_parts = env.observation_parts, env.action_parts
-        self.own_spaces = env.own_spaces
+        self.own_spaces, self.policy_seats = env.own_spaces, env.policy_seats
         self.critics_see_state, self.action_chunk = env.critics_see_state, env.action_chunk
         if hasattr(env, "state_dict") and hasattr(env, "load_state_dict"):  # a checkpoint saves what has them
             self.state_dict, self.load_state_dict = env.state_dict, env.load_state_dict

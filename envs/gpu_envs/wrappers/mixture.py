@@ -50,7 +50,7 @@ def require_same_spaces(first: Env, other: Env, first_id: str, other_id: str) ->
             raise EnvError(
                 f"A mixture's tasks must have the same {name}: {first_id} has {own}, and {other_id} {theirs}."
             )
-    if first.agents != other.agents:
+    if (first.agents, first.turn_players) != (other.agents, other.turn_players):
         raise EnvError(f"A mixture's tasks must have the same agents, unlike {first_id} and {other_id}.")
 
 
@@ -61,7 +61,14 @@ class Mixture(Env):
         self.envs, self.counts, first = envs, [env.num_envs for env in envs], envs[0]
         limits = [env.max_episode_steps or 0 for env in envs]
         spaces = first.single_observation_space, first.single_action_space
-        super().__init__(sum(self.counts), first.device, *spaces, max(limits) if all(limits) else None, first.agents)
+        super().__init__(
+            sum(self.counts),
+            first.device,
+            *spaces,
+            max(limits) if all(limits) else None,
+            first.agents,
+            first.turn_players,
+        )
         self.capturable = all(env.capturable for env in envs)
         self.observation_parts, self.action_parts = first.observation_parts, first.action_parts
         self.own_spaces = first.own_spaces

@@ -55,6 +55,12 @@ class RunArgs(metaclass=TakingPresets):
     """the run folder, by default a new one under runs/; a run already in it is resumed"""
     init_from: str | None = None
     """a run whose weights and normalisers this one starts with; {seed} in it stands for this run's"""
+    opponent: str | None = None
+    """plays the other seats of a game: a run, my_file.py:act, random, or pool for this run's earlier policies"""
+    team: str | None = None
+    """the team or agent that learns against --opponent; by default every seat of a turn-based game or a pool"""
+    eval_opponent: str | None = None
+    """the fixed opponent of evaluations and best.pt; by default --opponent, or else the game's own or random"""
     keep_checkpoints: bool = False
     """keep the policy of every evaluation and checkpoint, and not only the last and the best"""
     checkpoint_seconds: float = 300.0

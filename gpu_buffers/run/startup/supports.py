@@ -18,7 +18,8 @@ class Supports:
     """Whether a Box may lack a bound."""
     masks: bool = False
     """Whether the script obeys `info["action_mask"]`."""
-    agents: Literal["one agent", "one team", "teams"] = "one agent"
+    agents: Literal["one agent", "one team", "teams", "players"] = "one agent"
+    """`players` take turns."""
     images: bool = False
     """Whether observations must hold an image: a stack of frames and nothing else, unless `any_layout`."""
     any_layout: bool = False
@@ -50,9 +51,16 @@ class Supports:
             return "is a log, and this script needs a simulator: use iql_gpu, or give the log as --demonstrations."
         other = "mappo_gpu" if env.agents else "ppo_pixels_gpu" if image_spaces(env) else "ppo_gpu"
         space, teams = env.single_action_space, len(set(env.agents.teams)) if env.agents else 0
-        if bool(teams) != (self.agents != "one agent") or (teams > 1 and self.agents == "one team"):
+        if (in_turns := bool(env.turn_players)) and self.agents != "players":
+            seat = "add --opponent pool" if self.agents == "one agent" else "give a parallel_env if they act at once"
+            return f"has players that take turns: use selfplay_gpu, or {seat}."
+        if self.agents == "players" and not in_turns:
+            return f"is no turn-based game: use {other}{' --opponent pool' * (teams > 1)}."
+        if bool(teams) != ("team" in self.agents) or (teams > 1 and self.agents == "one team"):
             has = f"{len(env.agents)} agents in {teams} team{'s' * (teams > 1)}" if teams else "one agent"
-            return f"has {has}, and this script trains {self.agents}: use {other}."
+            side = ", or train one side with --team and --opponent" * (teams > 1)
+            return f"has {has}, and this script trains {self.agents}: use {other}{side}."
+        other += " --opponent pool" * in_turns
         numbers = hasattr(space, "low")
         if numbers and space.dtype.kind != "f":
             return f"has {space}, and a Box of actions must be floating-point: make it a MultiDiscrete."
@@ -93,7 +101,7 @@ class Supports:
 
     def actions_in_words(self) -> str:
         words = {"Box": "Box" if self.unbounded else "bounded Box"}
-        words |= {} if self.agents == "one agent" else {"MultiDiscrete": "discrete"}
+        words |= {"MultiDiscrete": "discrete"} if "team" in self.agents else {}
         names = [words.get(kind.__name__, kind.__name__) for kind in self.actions]
         return " or ".join(", ".join(names).rsplit(", ", 1))
 

@@ -1,6 +1,7 @@
 """policy.pt2: the deterministic policy as a file that torch alone can run."""
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def export_policy(policy: nn.Module, obs: Tensor) -> Any:
     rows = [obs[0], *getattr(policy, "extra_inputs", {}).values()]
     example = tuple(torch.zeros(2, *row.shape, dtype=row.dtype) for row in rows)
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    name_inputs(policy)
     program = torch.export.export(policy, example, dynamic_shapes=({0: torch.export.Dim("batch")},) * len(rows))
     for node in list(program.graph.nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
@@ -27,6 +29,16 @@ def export_policy(policy: nn.Module, obs: Tensor) -> Any:
         node.meta.pop("stack_trace", None)  # the author's paths and source lines
     program.graph_module.recompile()
     return program
+
+
+def name_inputs(policy: nn.Module) -> None:
+    """A program's inputs are named as `forward`'s are. Those of a `forward(obs, *further)` get their own names."""
+    forward, kinds = policy.forward, inspect.Parameter
+    if any(each.kind == kinds.VAR_POSITIONAL for each in inspect.signature(forward).parameters.values()):
+        named: Any = lambda *inputs: forward(*inputs)  # noqa: E731
+        names = "obs", *getattr(policy, "extra_inputs", {})
+        named.__signature__ = inspect.Signature([kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in names])
+        policy.forward = named
 
 
 def save_policy(path: Path, program: Any) -> None:

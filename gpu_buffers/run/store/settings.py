@@ -43,6 +43,7 @@ def make_config(roles: Roles, env: Any, script: Path, source: bytes) -> dict[str
         "env_kwargs": env.kwargs,
         **upgrade.SINCE_0_2,
         "spaces": env.outline(),
+        **({"seats": seats} if (seats := getattr(env, "policy_seats", ())) else {}),
         "script_sha256": hashlib.sha256(source).hexdigest(),
         "simulator_sha256": None if simulator is None else hashlib.sha256(simulator).hexdigest(),
     }

@@ -19,7 +19,9 @@ def kinds(interface: Mapping[str, Any]) -> list[tuple[Any, ...]]:
         return []
     bounds = [x.reshape(len(agents["teams"]), -1) for x in space.values() if isinstance(x, torch.Tensor)]
     actions = [str([x[agent, :size].tolist() for x in bounds]) for agent, size in enumerate(agents["action_sizes"])]
-    return list(zip(agents["teams"], agents["obs_sizes"], agents["action_sizes"], actions, strict=True))
+    return list(
+        zip(agents.get("groups") or agents["teams"], agents["obs_sizes"], agents["action_sizes"], actions, strict=True)
+    )
 
 
 def is_resized(there: Mapping[str, Any], here: Mapping[str, Any]) -> bool:

@@ -1,11 +1,16 @@
 """A uniformly random policy, and what a little of it shows of a task."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..stopping.simulator_faults import close_or_warn
+from .rivalry import pull_apart, split_by_rewards
+
 FEWEST_STEPS, MOST_STEPS = 64, 1000
+STEPS_FOR_TEAMS = 256  # a catch is rare under random play
 
 
 def random_action(env: Any, count: int, mask: Tensor | None, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -48,6 +53,10 @@ class Task(NamedTuple):
     """Some rewards are positive, so it is no task of costs alone."""
     reward_offset: float = 0.0
     """A part of every reward that no action changes, if it outweighs the rest and no episode terminates."""
+    true_teams: tuple[str, ...] = ()
+    """Each agent's, if the rewards of some that are named as a team always cancel."""
+    has_rivals: bool = False
+    """Whether one team's reward falls as another's rises."""
 
     def __str__(self) -> str:
         kind = {"outside": "an outside simulator", "batched": "batched", "gpu": "batched on a GPU"}[self.kind]
@@ -60,12 +69,13 @@ def examine(env: Any, most_steps: float) -> Task:
     """Play until every copy has ended an episode. Fewer than `FEWEST_STEPS` would say too little of the rewards."""
     inner = getattr(env, "env", env)  # behind action chunks
     kind = "outside" if hasattr(inner, "simulators") else "gpu" if env.device.type == "cuda" else "batched"
-    task = Task(kind, env.max_episode_steps, bool(env.agents and len(set(env.agents.teams)) > 1))
+    task = Task(kind, env.max_episode_steps, len(set(env.reward_teams)) > 1 or getattr(env, "opponent_changes", False))
+    fewest = min(most_steps, STEPS_FOR_TEAMS) if env.agents and task.opposing_teams else FEWEST_STEPS
     if most_steps < FEWEST_STEPS or not env.simulates:
         return task
     obs, info = env.reset(seed=0)
     policy, ended, steps = RandomPolicy(env), torch.zeros(env.num_envs, dtype=torch.bool), list[list[Tensor]]()
-    while len(steps) < (FEWEST_STEPS if ended.all() else min(most_steps, MOST_STEPS)):
+    while len(steps) < (fewest if ended.all() else min(most_steps, MOST_STEPS)):
         obs, reward, terminated, truncated, info = env.step(policy(obs, info.get("action_mask")))
         real = ~info["restarted"] if "restarted" in info else slice(None)
         steps.append([x[real].to("cpu", copy=True) for x in (reward.double(), terminated, terminated | truncated)])
@@ -76,6 +86,28 @@ def examine(env: Any, most_steps: float) -> Task:
     variation, low, high = (reward - reward.median(0).values).square(), float(reward.min()), float(reward.max())
     far_from_zero = 0 < high - low < max(low, -high)
     shifts = far_from_zero and not terminated.any() and inner is env and not env.goals
+    if env.agents and inner is env:
+        teams = split_by_rewards(reward, env.agents.names, env.agents.teams)
+        task = task._replace(true_teams=teams if teams != env.agents.teams else ())
+        by_step = torch.stack([step[0] for step in steps if len(step[0]) == env.num_envs])
+        task = task._replace(has_rivals=pull_apart(by_step, teams), opposing_teams=len(set(teams)) > 1)
     return task._replace(
         pays=high > 0, pays_late=bool(variation[done].sum() >= variation.sum() / 2), reward_offset=high * shifts or 0.0
     )
+
+
+@torch.no_grad()
+def players_see_the_same(make: Callable[[int], Any]) -> bool:
+    """Whether random play of a turn-based game gives two players one observation."""
+    env, seen = make(8), dict[bytes, int]()
+    try:
+        obs, info = env.reset(seed=0)
+        policy = RandomPolicy(env)
+        for _ in range(STEPS_FOR_TEAMS):
+            for row, player in zip(obs.numpy(), info["player"].tolist(), strict=True):
+                if seen.setdefault(row.tobytes(), player) != player:
+                    return True
+            obs, *_, info = env.step(policy(obs, info.get("action_mask")))
+        return False
+    finally:
+        close_or_warn(env)

@@ -10,12 +10,14 @@ from ..startup.flag import Role, Roles, open_flags, spell
 from ..stopping.simulator_faults import close_or_warn
 from .random_play import FEWEST_STEPS, examine
 
-COPIES = 8
+COPIES, TEAMS = 8, "agent_teams"
 # Of a budget that the user has set.
 SHARE_FOR_RANDOM_PLAY = 0.1
 
 
-def settled(roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int], Any]) -> dict[str, Any]:
+def settled(
+    roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int], Any], trains_teams: bool = False
+) -> dict[str, Any]:
     """`stored` are the flags in the run folder. `make(count)` gives new copies of the environment."""
     args, rules = roles.args, open_flags(roles.args)
     wanted = [*rules, *["reward_offset"] * (args.reward_offset is None)]
@@ -23,6 +25,7 @@ def settled(roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int]
     if (name := roles.name(Role.DISCOUNT)) in values and stored:  # what is stored is the discount of a whole chunk
         values[name] = stored["env_kwargs"].get("chunk_gamma", values[name])
     values |= {"plateau_above": stored.get("plateau_above")} if stored and args.plateau_above is None else {}
+    values |= {"eval_opponent": stored.get("eval_opponent")} if stored and args.eval_opponent is None else {}
     plateau = bool(stored.get("stop_at_plateau")) if stored and "total_timesteps" in values else True
     stops = {"stop_at_plateau": "total_timesteps" in rules and plateau} if args.stop_at_plateau is None else {}
 
@@ -48,6 +51,13 @@ def settled(roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int]
     for name in sorted(rules.keys() - values.keys(), key=order.index):
         setattr(known, name, chosen.setdefault(name, rules[name](task, known)))
     shown = [f"{spell(name)} {value:_}" for name, value in chosen.items() if value or name != "reward_offset"]
+    if trains_teams and not stored:
+        if task.true_teams and TEAMS not in args.env_kwargs and not args.init_from:
+            values["env_kwargs"] = args.env_kwargs | {TEAMS: ",".join(task.true_teams)}
+            shown.append(f"--env-kwargs {TEAMS}={','.join(task.true_teams)}")
+        if task.has_rivals and args.eval_opponent is None and (not task.true_teams or "env_kwargs" in values):
+            values["eval_opponent"] = env.usual_opponent
+            shown.append(f"--eval-opponent {env.usual_opponent}")
     shown += ["--stop-at-plateau"] * bool(stops.get("stop_at_plateau"))
     if shown:
         print(scrubbed(f"For {args.env_id} ({task}): {' '.join(shown)}"), flush=True)

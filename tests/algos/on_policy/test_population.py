@@ -60,10 +60,8 @@ def test_a_members_update_is_ppo_gpus_on_its_own_rollout(env_id):
 def test_losses_clipping_and_moments_by_hand():
     ratio, advantage = torch.tensor([[1.5, 1.5], [1.0, 0.5]]), torch.tensor([[3.0, 1.0], [500.0, 100.0]])
     assert population.policy_losses(ratio, advantage, 0.2).tolist() == pytest.approx([-2.4, -275])
-    clipped, norms = population.clip_per_member(
-        [torch.tensor([3.0, 0.3]).view(2, 1, 1), torch.tensor([4.0, 0.4]).view(2, 1, 1)], 1
-    )
-    assert torch.cat(clipped).flatten().tolist() == pytest.approx([0.6, 0.3, 0.8, 0.4])
+    clipped, norms = population.clip_per_member([torch.tensor([3.0, 0.3]).view(2, 1, 1), torch.tensor([4.0, 0.4])], 1)
+    assert torch.cat([x.flatten() for x in clipped]).tolist() == pytest.approx([0.6, 0.3, 0.8, 0.4])
     assert norms.tolist() == pytest.approx([5, 0.5])
     many, one, x = population.StackedMoments(2, 3), single.RunningMoments(3), torch.randn(4, 2, 3, 5)
     for batch in x:

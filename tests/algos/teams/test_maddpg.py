@@ -28,8 +28,17 @@ def test_losses_by_hand():
 
 
 def test_clipping_by_hand():
-    (clipped,) = maddpg.clip_per_agent([torch.tensor([[[3.0, 4.0]], [[0.03, 0.04]], [[0.0, 0.0]]])], 0.5)
+    (clipped,) = maddpg.clip_per_agent([torch.tensor([[[3.0, 4.0]], [[0.03, 0.04]], [[0.0, 0.0]]])], 3, 0.5)
     torch.testing.assert_close(clipped, torch.tensor([[[0.3, 0.4]], [[0.03, 0.04]], [[0.0, 0.0]]]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "slices"), [((3,), 3), ((3, 4), 3), ((3, 2, 4, 5), 3), ((), 1), ((6,), 1), ((12, 4), 1), ((2, 3, 4), 1)]
+)
+def test_clipping_takes_weights_of_any_shape(shape, slices):
+    """Stacked ones by agent, and one that all agents share, such as an attention layer's, as a whole."""
+    (clipped,) = maddpg.clip_per_agent([10 + torch.rand(shape)], 3, 0.5)
+    assert clipped.shape == shape and clipped.view(slices, -1).norm(dim=1).tolist() == pytest.approx([0.5] * slices)
 
 
 def plain_network(stacked_layers, agent, rows, outputs):

@@ -123,7 +123,7 @@ class Copies(Simulators):
             if waiting is not None and waiting[index]:
                 seen.append(self.latest[index])
                 final.append(self.latest[index])
-                rewards.append(np.zeros(len(agents)) if (agents := self.description.agents) else 0.0)
+                rewards.append(np.zeros(self.description.reward_shape))
                 continue
             following, result, reward, terminated, truncated = copy.step(actions[index, ...])
             if copy.infos:

@@ -21,7 +21,7 @@ from ..isolation.context import Context
 from .upload import upload
 
 Arrays = dict[str, np.ndarray]
-WITH_FINAL_TWIN = ("obs", "state", "alive", "action_mask")
+WITH_FINAL_TWIN = ("obs", "state", "alive", "action_mask", "player")
 NEVER = np.iinfo(np.int64).max
 ONE = np.ones((), np.int64)  # NumPy would convert a plain 1 in every step
 
@@ -40,6 +40,11 @@ class Description:
     own_spaces: tuple[OwnSpaces, ...] = ()
     can_wait: bool = False
     """Whether `step` has a third argument, `waiting`, which marks the simulators that take no step."""
+    players: tuple[str, ...] = ()
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return (len(sides),) if (sides := self.agents or self.players) else ()
 
 
 class Simulators(ABC):
@@ -93,7 +98,9 @@ class HostEnv(Env):
         if time_limit and not about.can_cut:
             raise EnvError("This vector environment resets itself, so it must apply max_episode_steps itself too.")
         limit = min(filter(None, (time_limit, about.max_episode_steps)), default=None)
-        super().__init__(num_envs, device, about.observation_space, about.action_space, limit, about.agents)
+        super().__init__(
+            num_envs, device, about.observation_space, about.action_space, limit, about.agents, about.players
+        )
         self.goals, self._time_limit = simulators.goals, time_limit or NEVER
         self.observation_parts, self.action_parts = about.observation_parts, about.action_parts
         self.own_spaces = about.own_spaces

@@ -55,7 +55,13 @@ class PoolShare:
         self.records = shared_records(file.fileno(), record_dtype(obs, info | env._unlisted, env), count)
         if len(rows) > 1:
             require_apart(env, self.envs[rows[1]])
-        about = env.single_observation_space, env.single_action_space, env.max_episode_steps, env.agents
+        about = (
+            env.single_observation_space,
+            env.single_action_space,
+            env.max_episode_steps,
+            env.agents,
+            env.turn_players,
+        )
         self.description = Hello(self.records.dtype, about, {name: getattr(env, name) for name in POOL_ATTRIBUTES})
 
     def reset(self, seeds: list[int], row: int, stagger: bool, restarted: bool) -> int:

@@ -94,10 +94,10 @@ class WorkerSimulators(Simulators):
 
     def _lose_step(self, worker: Worker, failure: Failure) -> Arrays:
         """The episodes end where they were last seen, so that nothing joins them to the new ones or calls them over."""
-        count, agents, before = len(worker.rows), self.description.agents, self._latest[worker]
+        count, before = len(worker.rows), self._latest[worker]
         fresh = self._recover(worker, failure, draw_seeds(self._random, count, 1), LOST_STEP)
         final = {f"final_{name}": before[name] for name in WITH_FINAL_TWIN if name in before}
         ends = {"terminated": np.zeros(count, dtype=bool), "truncated": np.ones(count, dtype=bool)}
         scores = {name: np.full_like(value, np.nan) for name, value in before.items() if name.startswith("score_")}
-        reward = np.zeros((count, len(agents)) if agents else count, np.float32)
+        reward = np.zeros((count, *self.description.reward_shape), np.float32)
         return {**fresh, **final, **ends, **scores, "reward": reward}

@@ -1,6 +1,8 @@
 """simple_tag: slow adversaries chase fast good agents around obstacles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,6 +77,23 @@ class SimpleTag(SightedEnv):
         others = self.agent_sight.look(position, position)
         offsets, velocities = read(others, position, position), read(self.good_slots(others), velocity)
         return torch.cat([velocity, position, obstacles, offsets, velocities], dim=2)
+
+    def scripted_policies(self) -> dict[str, Callable[[], Any]]:
+        return {"scripted": lambda: self.steer} if self.agent_sight.full else {}
+
+    def steer(self, obs: Tensor) -> Tensor:
+        """Adversaries head for the nearest good agent. Those flee from all of them, and turn back near the edge."""
+        start, chasers = 4 + 2 * self.landmark_sight.slots, self.num_adversaries
+        others = obs[..., start : start + 2 * self.agent_sight.slots].unflatten(2, (-1, 2))
+        targets, threats = others[:, :chasers, chasers - 1 :], others[:, chasers:, :chasers]
+        nearest = targets.square().sum(3, keepdim=True).argmin(2, keepdim=True)
+        chase = targets.gather(2, nearest.expand(-1, -1, -1, 2))[:, :, 0]
+        flight = -(threats / (threats.square().sum(3, keepdim=True) + 1e-6)).sum(2)
+        position = obs[:, chasers:, 2:4]
+        push = torch.cat([chase, flight - 50 * position.sign() * (position.abs() - 0.7).relu()], dim=1)
+        x, y = (push / push.abs().amax(2, keepdim=True).clamp(min=1e-6)).unbind(2)
+        moves = torch.stack([0 * x, -x, x, -y, y], dim=2)
+        return moves.relu() if self.continuous_actions else moves.argmax(2)
 
     def looks(self) -> list[tuple[float, str]]:
         obstacles = [(OBSTACLE_RADIUS, GREY)] * self.num_obstacles

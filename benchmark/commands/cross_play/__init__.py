@@ -1,0 +1,1 @@
+"""`gatherrl cross-play`: every policy against every other, and their ratings."""

@@ -1,0 +1,1 @@
+"""What `--opponent`, `--team` and `--eval-opponent` do to a run."""
