@@ -28,6 +28,7 @@ nav:
       - outside-simulators.md
       - pixels.md
       - many-agents.md
+      - opponents.md
       - robots.md
       - science.md
       - slow-environments.md
@@ -57,4 +58,5 @@ nav:
       - algorithms/maddpg-swarm.md
       - algorithms/mappo.md
       - algorithms/qmix.md
+      - algorithms/selfplay.md
   - About: [topics.md, reference.md, results.md, speed.md, changelog.md, extending.md]

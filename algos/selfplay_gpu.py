@@ -27,6 +27,15 @@ from gpu_buffers.run import Adam, Run, RunArgs, Supports, flag, launch, rules
 from gpu_buffers.run.networks import Categorical, OutputLinear, RunningMoments, clip_gradients, join, soft_update
 
 
+def width_for(task: Any, args: Any = None) -> int:
+    """The power of two that reaches three units for each reading, from 64 to 512."""
+    return min(max(2 ** math.ceil(math.log2(3 * task.observation_size)), 64), 512)
+
+
+def budget_for(task: Any, args: Any) -> int:
+    return {"outside": 10_000, "batched": 250_000, "gpu": 2_000_000}[task.kind] * width_for(task)
+
+
 @dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "tic_tac_toe"
@@ -35,20 +44,20 @@ class Args(RunArgs):
     """arguments for the game"""
     seed: int = 1
     """seed of the weights, the games and the exploration"""
-    total_timesteps: int = rules.by_kind(outside=2_000_000, batched=8_000_000, gpu=200_000_000)
-    """moves, summed over players and games"""
-    num_envs: int = rules.by_kind(outside=32, batched=128, gpu=4096)
+    total_timesteps: int = rules.rule(budget_for)
+    """moves, summed over players and games; by default, more for a larger observation"""
+    num_envs: int = rules.by_kind(outside=32, batched=256, gpu=4096)
     """games played together"""
 
-    learning_rate: flag.NonNegative = 3e-3
+    learning_rate: flag.NonNegative = 2e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
     gamma: flag.Discount = 1.0
     """discount factor for each move, whoever makes it"""
-    gae_lambda: flag.Fraction = 0.9
+    gae_lambda: flag.Fraction = 0.5
     """λ of generalised advantage estimation (GAE), for each of a player's own moves"""
-    num_steps: flag.RolloutSteps = rules.by_kind(outside=128, batched=64, gpu=64)
+    num_steps: flag.RolloutSteps = rules.by_kind(outside=128, batched=32, gpu=32)
     """moves of each game in a rollout"""
     num_minibatches: flag.Minibatches = 8
     """minibatches in each epoch"""
@@ -68,8 +77,8 @@ class Args(RunArgs):
     """weight of the critic's loss"""
     max_grad_norm: flag.NonNegative = 0.5
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
-    hidden_size: flag.Width = 128
-    """width of the two hidden layers of the actor and of the critic"""
+    hidden_size: flag.Width = rules.rule(width_for, usual=512)
+    """width of the two hidden layers of the actor and of the critic; by default from the observation's size"""
     sample: bool | None = None
     """score and export a policy that draws its moves; by default, unless the game says that nothing is hidden"""
     player_ids: bool | None = None
@@ -183,6 +192,7 @@ def main(args: Args) -> dict[str, Any]:
     example = stream.with_outcome(**first, action=action, log_prob=action.sum(1).float(), next_obs=first["obs"])
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["log_prob"])
+    may_truncate = stream.env.max_episode_steps or not isinstance(stream.env, gpu_envs.BatchedEnv)
 
     @torch.no_grad()
     def collect() -> None:
@@ -200,7 +210,8 @@ def main(args: Args) -> dict[str, Any]:
         # Clipping would change the stakes, and so the equilibrium.
         largest_reward.clamp_(min=rollout["reward"].abs().amax())
         with run.autocast():
-            value, next_value = critic(rollout["obs"]), critic(rollout["next_obs"])
+            value = critic(rollout["obs"])
+            next_value = critic(rollout["next_obs"][0 if may_truncate else -1 :]).expand_as(value)
         reward, ends = (
             rollout["reward"] / largest_reward,
             (rollout["terminated"][..., None], rollout["done"][..., None]),
@@ -230,6 +241,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/entropy": entropy.detach(),
             "losses/magnet_kl": magnet_kl.detach(),
             "losses/approx_kl": (ratio - 1 - log_ratio).detach().mean(),
+            "losses/values": value.detach().mean(),
             "losses/grad_norm": norm,
         }
 

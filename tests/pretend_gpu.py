@@ -27,6 +27,8 @@ PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"}
 
 
 def on_gpu(x):
+    while isinstance(x, Tensor) and torch._C._functorch.is_batchedtensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
     with torch._C.DisableTorchFunction():
         return type(x) in (Tensor, torch.nn.Parameter) and not x.is_sparse and hasattr(x.untyped_storage(), "on_gpu")
 

@@ -13,7 +13,7 @@ ACTIONS = {
     "box": spaces.Box(np.float32([2, -7]), np.float32([5, -6])),
     "unbounded": spaces.Box(-np.inf, np.inf, (2,)),
 }
-TEAMS = {"one agent": (), "one team": ("a", "a"), "teams": ("a", "b")}
+TEAMS = {"one agent": (), "one team": ("a", "a"), "teams": ("a", "b"), "players": "turns"}
 
 
 def action_space(actions, teams):
@@ -32,12 +32,13 @@ class Probe(gpu_envs.BatchedEnv):
     """
 
     def __init__(self, num_envs, device, actions="discrete", teams=(), masks=False, images=False, terminates=False):
+        players, teams = ("x", "y") * (teams == "turns"), () if teams == "turns" else teams
         space, count = action_space(actions, teams), len(teams)
         self.shape, self.masks, self.images, self.terminates = (count,) if teams else (), masks, images, terminates
         sizes = (2 if isinstance(space, spaces.Box) else 3,) * count
         agents = gpu_envs.Agents(("x", "y"), tuple(teams), (1, 1), sizes) if teams else None
         seen = spaces.Box(0, 255, (1, 16, 16), "uint8") if images else spaces.Box(0, 1, (*self.shape, 1))
-        super().__init__(num_envs, device, seen, space, 2, agents)
+        super().__init__(num_envs, device, seen, space, 2, agents, players)
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 2)
         self.low, self.high = (torch.tensor(bound, device=self.device) for bound in bounds)
 
@@ -49,6 +50,7 @@ class Probe(gpu_envs.BatchedEnv):
         if self.masks:
             allowed &= action != state["started"].view(-1, *[1] * (action.dim() - 1))
         reward = allowed.reshape(self.num_envs, *self.shape, -1).all(-1).float()
+        reward = reward[:, None].repeat(1, 2) if self.turn_players else reward
         return {"started": torch.ones_like(state["started"])}, reward, (state["started"] > 0) & self.terminates
 
     def observe(self, state):
@@ -57,10 +59,11 @@ class Probe(gpu_envs.BatchedEnv):
         return (255 * seen).byte() if self.images else seen
 
     def info(self, state):
+        turn = {"player": state["started"].long()} if self.turn_players else {}
         if not self.masks:
-            return {}
+            return turn
         shape, mask = self.single_action_space.shape, state["started"][:, None] != torch.arange(3, device=self.device)
-        return {"action_mask": mask.view(-1, *[1] * len(shape), 3).repeat(1, *shape, 1)}
+        return turn | {"action_mask": mask.view(-1, *[1] * len(shape), 3).repeat(1, *shape, 1)}
 
 
 def probe_flags(script, **changes):

@@ -82,6 +82,15 @@ def test_the_notebooks_cell_and_the_head_start():
     assert train("sac_gpu", f"{training.partition('.py ')[2]} data/rule-v0 log.csv")["env_steps"] == 640
 
 
+@pytest.mark.slow
+def test_from_a_game_to_a_rated_policy(capsys):
+    (_, game), (_, commands), *_ = code_in(DOCS / "opponents.md")
+    Path("nim.py").write_text(game)
+    for line in commands.splitlines():
+        run_shortened(line)
+    assert "Elo" in capsys.readouterr().out and Path("report/cross_play_1.png").exists()
+
+
 def test_every_command_of_a_shipped_script_parses():
     lines = {line for page in PAGES for language, code in code_in(page) for line in code.splitlines()}
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"python \w+_gpu\.py", line)]

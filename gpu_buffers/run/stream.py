@@ -14,7 +14,7 @@ from gpu_envs.wrappers.lockstep import LockstepEnv
 
 from ..memory import BufferSizeError
 from ..replay import ReplayBuffer
-from .messages.errors import RunError
+from .messages.errors import RunError, notify
 from .networks import RunningMoments
 from .opponents.loading import POOL
 from .opponents.sides import Evaluate, Sides
@@ -150,7 +150,11 @@ class Stream:
     def players_see_the_same(self) -> bool:
         """Whether two players of a turn-based game get one observation in a little random play."""
         with keeping_random_state(self._device):
-            return players_see_the_same(self._make_on_cpu)
+            if found := players_see_the_same(self._make_on_cpu):
+                notify(
+                    "Two players can get the same observation, so the policy also takes `player`, the mover's index."
+                )
+        return found
 
     def _make(self, count: int) -> gpu_envs.Env:
         return self._sides.wrap(gpu_envs.make(self._env_id, count, self._device, **self._env_kwargs))

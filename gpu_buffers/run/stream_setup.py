@@ -32,6 +32,7 @@ def make_stream(run: "Run", kind: type[S], supports: Supports, defaults: Mapping
     settle_flags(run, stream, supports)
     stream._env_kwargs = with_known(defaults, args.env_id, args.env_kwargs)  # with the discount of any chunks
     stream._device = run.device  # an observer may have chosen another
+    stream._sides.loaded.clear()
     if not (run._product_size or run._members or supports.images or supports.agents != "one agent"):
         run._product_size = hardware.update_size(run._roles)
         hardware.choose_products(run.device, run._product_size)

@@ -16,7 +16,7 @@ FLAGS = {"`--n-step`": "--n-step", "`--her`": "--her", "`--buffer-on-cpu`": "--b
 
 def takes(supports, actions):
     kind = type(ACTIONS[actions])
-    kind = spaces.MultiDiscrete if kind is spaces.Discrete and supports.agents != "one agent" else kind
+    kind = spaces.MultiDiscrete if kind is spaces.Discrete and "team" in supports.agents else kind
     return kind in supports.actions and (actions != "unbounded" or supports.unbounded)
 
 

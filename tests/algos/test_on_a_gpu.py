@@ -78,6 +78,10 @@ def test_its_default_task_trains_and_exports_a_policy_for_the_cpu(script, capsys
         ("ppo_pixels_gpu", "--env-id envpool:Pong-v5 --env-kwargs max_episode_steps=10"),
         ("maddpg_gpu", "--buffer-on-cpu"),
         ("ppo_gpu", "--precision tf32"),
+        ("ppo_gpu", "--env-id leduc_poker --opponent pool"),
+        ("dqn_gpu", "--env-id tic_tac_toe --opponent minimax"),
+        ("mappo_gpu", "--env-id simple_tag --opponent pool"),
+        ("maddpg_gpu", "--env-id simple_tag --opponent scripted --team adversary"),
     ],
 )
 def test_other_set_ups_give_eagers_results(script, flags, without_export, capsys):

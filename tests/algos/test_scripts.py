@@ -34,6 +34,7 @@ import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import Run, RunArgs, RunError
+from gpu_envs.opponents.exploitability import GameTree
 from gpu_envs.player import Player
 
 pytestmark = [pytest.mark.parametrize("script", SCRIPTS), pytest.mark.usefixtures("probe")]
@@ -158,7 +159,10 @@ def test_the_run_folder(script):
     assert config["script_sha256"] == hashlib.sha256(source).hexdigest()
     assert config["versions"]["torch"] == torch.__version__ and config["hardware"]["threads"] >= 1
 
-    assert result["env_steps"] == config["args"]["total_timesteps"] and result["eval_episodes"] == 4
+    assert result["env_steps"] == config["args"]["total_timesteps"] and result["eval_episodes"] in (
+        4,
+        2 * 4,
+    )  # from each seat
     assert 0 < result["startup_seconds"] < result["wall_seconds"]
     assert result["steps_per_second"] > result["env_steps"] / result["wall_seconds"]
     metrics = rows(folder)
@@ -187,7 +191,10 @@ def test_the_exported_policy_is_the_one_that_was_scored(script, variants):
         assert {call.__module__ for call in calls} <= {"torch._ops.aten", "_operator"}
         env_id, kwargs = config["args"]["env_id"], config["env_kwargs"]
         scores = gpu_envs.evaluate(policy, env_id, 4, env_kwargs=kwargs).summary()
-        assert scores["episodic_return"] == pytest.approx(result["eval_return"], rel=1e-5, abs=1e-4)
+        if "eval_exploitability" in result:
+            assert GameTree(gpu_envs.make(env_id)).of_policy(policy) == result["eval_exploitability"]
+        else:
+            assert scores["episodic_return"] == pytest.approx(result["eval_return"], rel=1e-5, abs=1e-4)
         for batch in (1, 33):
             env = gpu_envs.make(env_id, batch, **kwargs)
             obs, info = env.reset()

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("without_export")
 EVERY_SCRIPT = [
     name if name in ("ppo_gpu", "sac_gpu", "maddpg_gpu") else pytest.param(name, marks=pytest.mark.slow)
     for name in SELF_CONTAINED
+    if name != "selfplay_gpu"  # it has a test of its own
 ]
 
 

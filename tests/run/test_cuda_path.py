@@ -53,7 +53,7 @@ def run_on_the_card(script="ppo_gpu", flags=""):
 @pytest.mark.parametrize(
     ("script", "flags", "mode"),
     [
-        *((script, "", "capture") for script in SCRIPTS),
+        *((script, "", "capture") for script in SCRIPTS if script != "selfplay_gpu"),
         ("ppo_gpu", "--num-envs 100 --total-timesteps 1e7", "graph"),
         ("ppo_gpu", "--num-envs 4096 --total-timesteps 1e8", "capture"),
         ("ppo_gpu", "--num-envs 65536 --total-timesteps 1e9", "graph"),

@@ -26,11 +26,12 @@ def slots_of(num_envs: int, sides: int) -> tuple[Tensor, Tensor]:
 
 
 def priorities(returns: Tensor) -> Tensor:
-    """(1 − w)² from the learner's mean return against each snapshot, or NaN for one that it has not met.
+    """w(1 − w) from the learner's mean return against each snapshot. One that it has not met has NaN, and the most.
 
-    A task need not have a winner, so in place of a win rate w is the share of snapshots that it does worse against.
+    A task need not have a winner, so in place of a win rate w is the rank of that return, as a share.
     """
-    return (1 - (returns[:, None] > returns).double().mean(1)).square()
+    rank = ((returns[:, None] > returns).double().sum(1) + 0.5) / len(returns)
+    return torch.where(returns.isnan(), 0.25, rank * (1 - rank))
 
 
 class StackedPolicy:

@@ -47,7 +47,6 @@ class Sides:
         self.args, self.supports, self.make_game = args, supports, make_game
         self.pool: Pool | None = None
         self.loaded: dict[str, Any] = {}
-        self.device: torch.device | None = None
         if args.team and not args.opponent:
             raise RunError("--team names the side that learns against an --opponent: add that flag.")
         if args.opponent and supports.agents == "players":
@@ -116,9 +115,8 @@ class Sides:
             return players_see_the_same(self.make_game)
 
     def load(self, name: str, game: Env, needed: Seats) -> Any:
-        if name not in self.loaded or self.device != game.device:
+        if name not in self.loaded:
             with keeping_random_state(game.device):
-                self.device = game.device
                 self.loaded[name] = load_opponent(name, game, self.args.env_id, needed)
         return self.loaded[name]
 

@@ -1,5 +1,6 @@
 """A uniformly random policy, and what a little of it shows of a task."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class Task(NamedTuple):
     """Some rewards are positive, so it is no task of costs alone."""
     reward_offset: float = 0.0
     """A part of every reward that no action changes, if it outweighs the rest and no episode terminates."""
+    observation_size: int = 1
     true_teams: tuple[str, ...] = ()
     """Each agent's, if the rewards of some that are named as a team always cancel."""
     has_rivals: bool = False
@@ -70,6 +72,7 @@ def examine(env: Any, most_steps: float) -> Task:
     inner = getattr(env, "env", env)  # behind action chunks
     kind = "outside" if hasattr(inner, "simulators") else "gpu" if env.device.type == "cuda" else "batched"
     task = Task(kind, env.max_episode_steps, len(set(env.reward_teams)) > 1 or getattr(env, "opponent_changes", False))
+    task = task._replace(observation_size=math.prod(env.single_observation_space.shape or ()))
     fewest = min(most_steps, STEPS_FOR_TEAMS) if env.agents and task.opposing_teams else FEWEST_STEPS
     if most_steps < FEWEST_STEPS or not env.simulates:
         return task

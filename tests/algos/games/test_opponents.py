@@ -20,6 +20,7 @@ from support import (
 )
 
 import gpu_envs
+from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.capture import identical
 from gpu_buffers.run import RunError
 from gpu_buffers.run.opponents import pool
@@ -124,6 +125,30 @@ def test_a_run_is_an_opponent_in_the_seats_that_it_knows():
         train("ppo_gpu", f"{flags} --team agent --env-kwargs num_obstacles=1")
 
 
+def test_a_resumed_run_meets_its_opponent_as_it_was():
+    flags = "--env-id kuhn_poker --opponent rival --run-dir"
+    train("selfplay_gpu", "--env-id kuhn_poker --run-dir rival")
+    train("ppo_gpu", f"{flags} whole")
+    stop_at("ppo_gpu", 200, f"{flags} resumed")
+    train("selfplay_gpu", "--env-id kuhn_poker --run-dir rival --total-timesteps 1280")
+    train("ppo_gpu", f"{flags} resumed")
+    assert rows("whole", timeless=True) == rows("resumed", timeless=True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "mappo_gpu --env-id simple_tag --opponent pool",
+        slow("ppo_gpu --env-id tic_tac_toe --opponent pool"),
+        slow("dqn_gpu --env-id tic_tac_toe --opponent minimax --learning-starts 100"),
+        slow(f"ppo_gpu --env-id tic_tac_toe --opponent {GAMES}:take_one"),
+    ],
+)
+def test_a_script_with_an_opponent_can_be_checked(words, capsys):
+    gatherrl(["check", *words.split(), "--num-envs", "8"])
+    assert "exactly the eager results" in capsys.readouterr().out
+
+
 def test_a_resumed_run_does_not_meet_another_opponent_unawares():
     Path("rival.py").write_text("def act(obs):\n    return 0 * obs[..., 0]\n")
     flags = "--env-id simple_tag --opponent rival.py:act --team agent --run-dir run"
@@ -134,7 +159,7 @@ def test_a_resumed_run_does_not_meet_another_opponent_unawares():
 
 
 def test_priorities_by_hand():
-    assert pool.priorities(torch.tensor([0.5, -3, torch.nan, 9])).tolist() == [9 / 16, 1, 1, 1 / 4]
+    assert pool.priorities(torch.tensor([0.5, -3, torch.nan, 9])).tolist() == [15 / 64, 7 / 64, 1 / 4, 15 / 64]
 
 
 @pytest.mark.parametrize("script", ["maddpg_gpu", slow("qmix_gpu"), slow("maddpg_swarm_gpu")])
@@ -152,7 +177,7 @@ def test_stacked_weights_act_as_each_policy_does_with_no_loop(script):
     assert len(pool.StackedPolicy(policy, 6, obs).program.graph.nodes) == len(stacked.program.graph.nodes)
 
 
-def test_a_pool_deals_the_snapshots_that_the_learner_loses_to():
+def test_a_pool_deals_the_snapshots_of_middling_strength():
     policy, results = torch.nn.Linear(1, 1), torch.zeros(16, 2, dtype=torch.float64)
     made, dealt = pool.Pool(policy, torch.zeros(16, 1), results, sides=1), []
     for number in range(4):
@@ -167,7 +192,7 @@ def test_a_pool_deals_the_snapshots_that_the_learner_loses_to():
     past, newest = torch.stack(dealt).split([12, 4], dim=1)
     assert (newest == 9).all()
     assert (past.flatten().long().bincount() / past.numel()).tolist() == pytest.approx(
-        [1 / 30, 4 / 30, 9 / 30, 16 / 30], abs=0.04
+        [7 / 44, 15 / 44, 15 / 44, 7 / 44], abs=0.04
     )
 
 

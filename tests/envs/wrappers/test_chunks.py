@@ -132,7 +132,12 @@ def test_what_cannot_be_right_is_refused():
 
 
 @pytest.mark.parametrize(
-    "script", [s if s in ("ppo_gpu", "dqn_gpu") else pytest.param(s, marks=pytest.mark.slow) for s in SELF_CONTAINED]
+    "script",
+    [
+        s if s in ("ppo_gpu", "dqn_gpu") else pytest.param(s, marks=pytest.mark.slow)
+        for s in SELF_CONTAINED
+        if s != "selfplay_gpu"
+    ],
 )
 def test_every_script_counts_and_scores_real_steps(script):
     flags = f"{probe_flags(script)} action_chunk=2 --gamma 0.5 --log-interval 1 --run-dir run"

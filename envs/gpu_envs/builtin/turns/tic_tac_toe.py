@@ -40,8 +40,8 @@ class TicTacToe(BoardGame):
         def values(mover: Tensor, other: Tensor) -> Tensor:
             return -table[other[:, None], mover[:, None] | self.cells.flatten()]
 
-        stones = torch.arange(BOARDS, device=self.device)
-        mover, other = ((stones[:, None] & stones) == 0).nonzero().unbind(1)
+        stones = torch.arange(BOARDS)
+        mover, other = ((stones[:, None] & stones) == 0).nonzero().to(self.device).unbind(1)
         legal = self.free_cells(mover | other) != 0
         for _ in range(10):  # each pass is right for one more empty cell
             best = values(mover, other).masked_fill(~legal, -1).amax(1) * legal.any(1)
