@@ -73,6 +73,8 @@ class Args(RunArgs):
     """weight of the KL divergence from the magnet"""
     magnet_rate: flag.Fraction = 0.005
     """share of the way that the magnet's weights move to the policy's after each rollout"""
+    random_moves: flag.Fraction = 0.1
+    """share of moves made at random, so that odd positions are learned too; only for a policy that does not --sample"""
     vf_coef: flag.NonNegative = 0.5
     """weight of the critic's loss"""
     max_grad_norm: flag.NonNegative = 0.5
@@ -140,7 +142,7 @@ class Policy(nn.Module):
         return self.actions(distribution.sample() if self.samples else distribution.mode)
 
 
-def lambda_returns(
+def returns_by_player(
     reward: Tensor,
     value: Tensor,
     next_value: Tensor,
@@ -189,9 +191,11 @@ def main(args: Args) -> dict[str, Any]:
     ent_coef, largest_reward = torch.zeros((), device=run.device), torch.full((), 1e-30, device=run.device)
 
     action = policy.distribution(first["obs"]).mode
-    example = stream.with_outcome(**first, action=action, log_prob=action.sum(1).float(), next_obs=first["obs"])
+    taken = {"action": action, "log_prob": action.sum(1).float(), "chosen": action.any(1)}
+    example = stream.with_outcome(**first, **taken, next_obs=first["obs"])
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["log_prob"])
+    random_share = 0 if args.sample else args.random_moves  # they would change what a hidden card is likely to be
     may_truncate = stream.env.max_episode_steps or not isinstance(stream.env, gpu_envs.BatchedEnv)
 
     @torch.no_grad()
@@ -200,9 +204,13 @@ def main(args: Args) -> dict[str, Any]:
         seen = see(**stream.now(), learn=True)
         with run.autocast():
             distribution = policy.distribution(seen["obs"], seen.get("action_mask"))
-        action = distribution.sample()
+        action, chosen = distribution.sample(), torch.rand_like(rollout["log_prob"][0]) >= random_share
+        if random_share:
+            noise = policy.actions.logits(torch.rand_like(distribution.logits).flatten(1), seen.get("action_mask"))
+            action = torch.where(chosen[:, None], action, noise.argmax(2))
         log_prob, step = distribution.log_prob(action).sum(1), stream.step(policy.actions(action))
-        rollout.add(**seen, action=action, log_prob=log_prob, next_obs=see(**step.final)["obs"], **step.outcome())
+        taken = {"action": action, "log_prob": log_prob, "chosen": chosen}
+        rollout.add(**seen, **taken, next_obs=see(**step.final)["obs"], **step.outcome())
 
     @torch.no_grad()
     def prepare() -> None:
@@ -216,9 +224,11 @@ def main(args: Args) -> dict[str, Any]:
             rollout["reward"] / largest_reward,
             (rollout["terminated"][..., None], rollout["done"][..., None]),
         )
-        targets.copy_(lambda_returns(reward, value, next_value, rollout["moves"], *ends, args.gamma, args.gae_lambda))
+        targets.copy_(
+            returns_by_player(reward, value, next_value, rollout["moves"], *ends, args.gamma, args.gae_lambda)
+        )
         advantage = ((targets - value) * rollout["moves"]).sum(2)
-        advantages.copy_((advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8))
+        advantages.copy_((advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8) * rollout["chosen"])
         soft_update(magnet, policy, args.magnet_rate)
 
     def update() -> dict[str, Tensor]:

@@ -57,8 +57,6 @@ class LoadedPolicy(nn.Module):
         flat, masks, restore = (self.of_team if is_team else self.of_one)(obs, masks)
         device = next(self.program.parameters()).device
         named |= {} if masks is None else {"action_mask": torch.tensor(masks, device=device)}
-        if "player" in named:
-            named["player"] = torch.as_tensor(named["player"], device=device).expand(len(flat))
         result = self.act(torch.tensor(flat, dtype=self.dtype, device=device), named)
         action = restore((result[0] if "hidden" in named else result).detach().cpu().numpy())
         action = tree_map_only((np.ndarray, int), torch.as_tensor, action) if is_torch else action
@@ -68,7 +66,9 @@ class LoadedPolicy(nn.Module):
         if "action_mask" in self.extra_inputs.keys() - named.keys():
             raise RunError("This policy was trained with masks: call it with action_mask= too.")
         if "player" in self.extra_inputs.keys() - named.keys():
-            raise RunError("This policy must know whose turn it is: call it with player=, an index from 0, too.")
+            raise RunError("This policy must know whose turn it is: call it with player= too.")
+        if "player" in named:
+            named = {**named, "player": self.seat_of(named["player"]).to(obs.device).expand(len(obs))}
         remembers = "hidden" in self.extra_inputs.keys() - named.keys()
         if remembers and self.hidden is None:
             self.hidden = torch.zeros(len(obs), *self.extra_inputs["hidden"].shape, device=obs.device)
@@ -78,6 +78,17 @@ class LoadedPolicy(nn.Module):
         if remembers:
             result, self.hidden = result
         return result
+
+    def seat_of(self, player: Any) -> Tensor:
+        indices = {name: index for index, name in enumerate(self.players)}
+        seat = torch.as_tensor(indices.get(player, -1) if isinstance(player, str) else player)
+        if seat.is_floating_point() or (seat < 0).any() or (seat >= (len(self.players) or torch.inf)).any():
+            raise RunError(f"player must be one of {', '.join(self.players)}, or its index from 0, not {player!r}.")
+        return seat
+
+    @functools.cached_property
+    def players(self) -> tuple[str, ...]:
+        return tuple(self.interface().get("turn_players", ()))
 
     @functools.cached_property
     def agents(self) -> list[tuple[Any, Observations, Any]]:

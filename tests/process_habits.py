@@ -7,7 +7,6 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-import pettingzoo
 import torch
 from gymnasium import spaces, wrappers
 from pettingzoo.utils import BaseParallelWrapper
@@ -180,10 +179,3 @@ class Costly(Slider):
 
     def compute_reward(self, achieved, desired, infos):
         return super().compute_reward(achieved, desired, infos) * (1 + self.told * self.bonus / 2)
-
-
-class Turns(pettingzoo.AECEnv):
-    possible_agents = ("a", "b")
-
-    def __init__(self):
-        self.metadata = {"is_parallelizable": False}

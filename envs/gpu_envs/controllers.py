@@ -31,7 +31,7 @@ def is_controller(name: str) -> bool:
 
 
 class Controller:
-    """A policy for an environment that has been reset. A function gets `action_mask` too, if it has that parameter.
+    """A policy for an environment that has been reset. A function gets `action_mask` or `player` if it names them.
 
     A class is made anew for each round of episodes, so it may keep a state.
     """
@@ -41,9 +41,9 @@ class Controller:
         self.found = None if name == RANDOM else sources.find(name)[0]
         self.has_state = isinstance(self.found, type)
         called = self.found.__call__ if self.found and self.has_state else self.found
-        self.extra_inputs = (
-            mask_inputs(env) if not called or "action_mask" in inspect.signature(called).parameters else {}
-        )
+        offered = mask_inputs(env) | ({"player": torch.tensor(0)} if env.turn_players else {})
+        wanted = inspect.signature(called).parameters if called else ["action_mask"]
+        self.extra_inputs = {name: row for name, row in offered.items() if name in wanted}
         self.parts, own = env.observation_parts, env.own_spaces[0] if env.own_spaces and not env.agents else None
         self.layout: ActionLayout | None = ActionLayout(own.actions) if own else None
         self.seen: spaces.Space[Any] | None = own.observations if own else None

@@ -84,7 +84,10 @@ def test_every_built_in_environment_is_drawn(env_id):
     limits = {name: 7 for name in gpu_envs.default_kwargs(env_id) if name.startswith("max_")}
     video.write_video(Path("out.gif"), lambda obs: torch.tensor(space.sample())[None], env_id, limits, 2, seed=1)
     with Image.open("out.gif") as image:
-        assert 2 < image.n_frames <= 14 and len(image.convert("RGB").getcolors(1000)) > 3
+        assert (
+            2 < image.n_frames <= (84 if env_id == "connect_four" else 14)
+            and len(image.convert("RGB").getcolors(1000)) > 3
+        )
 
 
 @pytest.mark.sampled

@@ -232,7 +232,7 @@ def test_a_lost_steps_scores_are_undefined_and_its_other_arrays_stay():
 
     worker, simulators = mock.Mock(rows=range(1)), WorkerSimulators.__new__(WorkerSimulators)
     worker.reply.side_effect = ["its description", arrays(0)]
-    vars(simulators).update(description=SimpleNamespace(agents=None), _random=np.random.default_rng())
+    vars(simulators).update(description=SimpleNamespace(reward_shape=()), _random=np.random.default_rng())
     simulators._latest = {worker: {**arrays(7), "score_success": np.float32([1])}}
     lost = simulators._lose_step(worker, supervisor.Failure("It died."))
     assert np.isnan(lost["score_success"]).all() and lost["score_success"].dtype == np.float32

@@ -257,7 +257,9 @@ def test_a_controller_with_dicts_is_scored(controller, episodes, capsys):
 @pytest.mark.parametrize("seen", [spaces.Box(-9, 9, (2,)), spaces.Tuple([spaces.Box(-9, 9, (1,))] * 2)])
 def test_a_controller_that_picks_an_entry_by_position_never_gets_a_row(seen, batch):
     Path("rule.py").write_text("def act(obs): return obs[1]")
-    env = SimpleNamespace(single_action_space=(taken := spaces.Box(-9, 9, (1,))), info_shapes={}, agents=None)
+    env = SimpleNamespace(
+        single_action_space=(taken := spaces.Box(-9, 9, (1,))), info_shapes={}, agents=None, turn_players=()
+    )
     env.own_spaces, env.observation_parts = [OwnSpaces(None, seen, taken)], Observations(seen, USUAL).parts
     obs = torch.arange(2.0 * batch).view(batch, 2)
     assert Controller("rule.py:act", env, 0)(obs).equal(obs[:, 1:])

@@ -19,6 +19,7 @@ from gpu_buffers.run.store.settings import with_secrets
 from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED
 from gpu_envs.opponents.seats import Match, all_seats, sides_of
+from gpu_envs.opponents.teams import how_to_state_teams
 
 from ..evaluate.command import carried_kwargs, runs_under
 from ..evaluate.printing import outcomes
@@ -65,7 +66,7 @@ def cross_play(
         where, with_secrets((carried_kwargs(first, where) if first else {}) | parse_env_kwargs(env_kwargs)), episodes
     )
     if len(sides_of(task.game)) < 2:
-        raise RunError(f"{where} has no opposing sides. If its agents are rivals, add --env-kwargs agent_teams=a,b.")
+        raise RunError(f"{where} has no opposing sides. {how_to_state_teams(task.game)}".strip())
     with closing(gpu_envs.make(where, **task.kwargs)) as game:
         game.reset(seed=seed)
         policies = [load_opponent(name, game, where, ()) for name in names]

@@ -5,9 +5,14 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import gpu_envs
 from gpu_buffers.jit import MOST_RECORDINGS
+from gpu_buffers.run.opponents.loading import built_in
 from gpu_buffers.run.store import folder
+from gpu_envs.opponents.seats import Match
 
 from ..trained import load_program
 from .watched import Watcher, watch
@@ -22,6 +27,7 @@ THRESHOLDS = {
     "MountainCar-v0": -180,  # -200; -97
     "Pendulum-v1": -700,  # -1,200 at random; -150
     "simple_spread": -21,  # -24 standing still; -9 to -16
+    "tic_tac_toe": -0.1,  # against minimax: -0.9 at random; 0
 }
 
 
@@ -46,6 +52,16 @@ class Learner(Watcher):
         """The run ends as any other, with its exported policy."""
 
 
+def returns_on_cpu(policy: Any, env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> Tensor:
+    """In a turn-based game, from each seat against the game's own player."""
+    if not (game := gpu_envs.make(env_id, **kwargs)).turn_players:
+        return gpu_envs.evaluate(policy, env_id, episodes, "cpu", kwargs).returns.reshape(episodes, -1).mean(1)
+    matches = (Match(policy, built_in(game.usual_opponent, game), game, (seat,)) for seat in game.turn_players)
+    return torch.cat(
+        [gpu_envs.evaluate(x, env_id, episodes, "cpu", kwargs).returns[:, n] for n, x in enumerate(matches)]
+    )
+
+
 def learn(job: Job, script: str) -> dict[str, Any]:
     learner = watch(Learner(job), script, "", repeatable=True)
     run, best, threshold = learner.run, learner.best, learner.threshold
@@ -55,8 +71,7 @@ def learn(job: Job, script: str) -> dict[str, Any]:
     one = run.folder / config.get("members", [""])[-1]
     on_device, args = folder.read_json(one / folder.RESULT, ())["eval_return"], config["args"]
     policy, episodes = load_program(one).module(), args["eval_episodes"]
-    scores = gpu_envs.evaluate(policy, args["env_id"], episodes, "cpu", config["env_kwargs"])
-    returns = scores.returns.reshape(episodes, -1).mean(1)
+    returns = returns_on_cpu(policy, args["env_id"], episodes, config["env_kwargs"])
     on_cpu, error = float(returns.mean()), float(returns.std(correction=0)) * math.sqrt(2 / episodes)
     # A GPU draws other first states than a CPU does from the same seed.
     if not abs(on_cpu - on_device) <= 4 * error + 0.02 * abs(on_device):

@@ -30,7 +30,9 @@ class Repeats(Recording):
         if self.keeps_steps:
             super().add(playing, action, step)
         if not self.differ:
-            rows = torch.cat([x.reshape(len(x), -1).double() for x in (self.obs, action, *step[1:4])], dim=1)[playing]
+            scores = [x.double().nan_to_num(torch.pi) for name, x in step[4].items() if name.startswith("score_")]
+            columns = self.obs, action, *step[1:4], *scores
+            rows = torch.cat([x.reshape(len(x), -1).double() for x in columns], dim=1)[playing]
             self.differ = bool((rows != rows[:1]).any())
             self.running.append(rows[0].clone())
             self.count = len(rows)

@@ -36,6 +36,8 @@ class Task:
     def __init__(self, env_id: str, kwargs: dict[str, Any], episodes: int) -> None:
         self.env_id, self.kwargs, self.episodes = env_id, (kwargs := for_evaluation(env_id, kwargs)), episodes
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
+            if env.turn_players:
+                env.reset(seed=0)  # which shows whether it has masks
             self.outline, self.interface = env.outline(), env.interface()
         self.spaces = env.single_observation_space, env.single_action_space
         self.agents, self.source_file, self.game = env.agents, env.source_file, env  # closed, so only for its sides

@@ -37,7 +37,8 @@ def environment_traits(record: Record) -> Traits:
         kwargs.pop(name, None)
     version = (record.config["simulator_sha256"] or "")[:8]
     # A score against one opponent, or as one side, says nothing of another.
-    kwargs |= {name: x for name in SIDES if (x := record.config["args"].get(name))}
+    team, opponent = map(record.config["args"].get, SIDES)
+    kwargs |= {"team": f"{team} against {opponent}"} if team else {"eval_opponent": opponent} if opponent else {}
     return {**kwargs, "simulator": version, "reads": record.inputs.get("simulator", "")}
 
 

@@ -15,7 +15,7 @@ from ..interface.env import as_step
 from ..interface.on_host import on_host
 from ..interface.tensor_reader import where_rows
 from ..player import Player
-from .seats import Seats, View, marks
+from .seats import Seats, View, marks, require_legal
 
 Tensors = dict[str, Tensor]
 CURRENT = ("obs", "action_mask", "state", "alive", "player")
@@ -67,6 +67,7 @@ class Opposed(Env):
         if not self.now:
             self.now = {name: value.clone() for name, value in start.items() if name in CURRENT}
             self.meet(self.make_opponent(self.env))
+            del self.make_opponent  # through which a recording would find the learner's weights in a step's reach
         self._carry(start, torch.ones(self.num_envs, dtype=torch.bool, device=self.device))
         self._statistics.reset(count_first_episodes=not self._wants_stagger(options))
         obs = (info := self._first(start)).pop("obs")
@@ -208,6 +209,8 @@ class OneSeat(Opposed):
                 return results
             before = None if self.opponent.hidden is None else self.opponent.hidden.clone()
             action = self.opponent(self.now["obs"], self.now)
+            if not self.capturable and "action_mask" in self.now:
+                require_legal(action[~waiting], self.now["action_mask"][~waiting], self.single_action_space)
             if before is not None and self.opponent.hidden is not None:
                 self.opponent.hidden.copy_(where_rows(waiting, before, self.opponent.hidden))
             new, settled = self._move(action, waiting), waiting | results["terminated"] | results["truncated"]

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from ..controllers import Controller
 from ..errors import EnvError, suggest
 from ..interface import Agents, Env
 from ..interface.spaces.action_map import ActionMap, mask_inputs
@@ -52,6 +53,14 @@ def seats_named(game: Env, team: str, env_id: str) -> Seats:
 
 def marks(game: Env, seats: Seats) -> Tensor:
     return torch.tensor([name in seats for name in all_seats(game)], device=game.device)
+
+
+def require_legal(action: Tensor, mask: Tensor | None, space: Any) -> None:
+    """A forfeit would pass for a win of the other side's. Only a controller can make one."""
+    if mask is not None:
+        choices = action.cpu().long() - torch.tensor(space.start)
+        if not mask.cpu().gather(-1, choices[..., None]).all():
+            raise EnvError("A controller chose an illegal move. Give its function the parameter action_mask.")
 
 
 class View:
@@ -135,6 +144,9 @@ class Match:
         self.inputs, self.in_turns = [extra_inputs(policy), extra_inputs(opponent)], bool(game.turn_players)
         self.sizes = [inputs["hidden"].numel() if "hidden" in inputs else 0 for inputs in self.inputs]
         self.extra_inputs = self.inputs[0] | self.inputs[1]
+        self.checks = self.in_turns and any(isinstance(side, Controller) for side in self.inner_policies)
+        self.extra_inputs |= mask_inputs(game) if self.checks else {}
+        self.actions = game.single_action_space
         self.extra_inputs |= {"player": torch.zeros((), dtype=torch.int64)} if self.in_turns else {}
         self.extra_inputs |= {"hidden": torch.zeros(sum(self.sizes))} if sum(self.sizes) else {}  # both, end to end
 
@@ -154,6 +166,8 @@ class Match:
             waits = plays[:, None] == bool(number)
             memories.append(torch.where(waits, before, after.flatten(1)) if self.in_turns else after.flatten(1))
         action = torch.where(plays.view(*plays.shape, *[1] * (actions[0].dim() - plays.dim())), *actions)
+        if self.checks:
+            require_legal(action, given.get("action_mask"), self.actions)
         return (action, torch.cat(memories, dim=1)) if memories else action
 
     def forget(self) -> None:

@@ -30,3 +30,9 @@ def regroup(env: Env, env_id: str, agent_teams: Any = None, weight_groups: Any =
     if weight_groups is not None:
         env.agents = replace(env.agents, groups=label_each("weight_groups", weight_groups, env.agents.names))
     env._statistics.teams = env.agents.teams
+
+
+def how_to_state_teams(env: Env) -> str:
+    count = len(env.agents or ())
+    example = ",".join(["red", "blue"][2 * agent >= count] for agent in range(count))
+    return f"If its agents are rivals, add --env-kwargs agent_teams={example}, or the like." * (count > 1)

@@ -25,10 +25,11 @@ from gpu_envs.opponents.seats import (
     sides_of,
     sides_to_play,
 )
+from gpu_envs.opponents.teams import how_to_state_teams
 from gpu_envs.player import extra_inputs
 from gpu_envs.wrappers.lockstep import LockstepEnv
 
-from ..messages.errors import RunError
+from ..messages.errors import RunError, notify
 from ..startup.randomness import keeping_random_state
 from ..startup.supports import Supports
 from ..stopping.simulator_faults import close_or_warn
@@ -83,7 +84,9 @@ class Sides:
                     "cannot play there. Train all sides with mappo_gpu --opponent pool, and no --team."
                 )
             return OneSide(game, functools.partial(self.for_training, needed=rest), view)
-        if args.opponent != POOL or self.supports.agents != "teams" or len(sides) < 2:
+        if args.opponent == POOL and self.supports.agents == "teams" and len(sides) < 2:
+            raise RunError(f"A pool needs opposing teams. {how_to_state_teams(game)}")
+        if args.opponent != POOL or self.supports.agents != "teams":
             choices = sides if len(sides) > 1 else all_seats(game)[:8]
             raise RunError(f"Name the side that learns with --team: {', '.join(choices)}.")
         if args.num_envs and args.num_envs < len(sides):
@@ -98,21 +101,12 @@ class Sides:
             raise RunError(f"The players of {args.env_id} take turns: use selfplay_gpu, or ppo_gpu with --opponent.")
         if seats and args.opponent == POOL:
             raise RunError("A pool plays the other seats, so the learner must know them all: leave out --team.")
-        if len(own := seats or players) > 1 and self.confuses_seats:
-            raise RunError(
-                f"The players of {args.env_id} can get the same observation, so this script would not know its seat. "
-                f"Name one, as in --team {players[0]}, or use selfplay_gpu."
-            )
+        own = seats or players
         rows = torch.arange(game.num_envs)  # every slot of a pool meets every seat
         seat = torch.tensor([players.index(name) for name in own])[(rows + rows // MOST_SLOTS) % len(own)]
         needed = others_than(game, own) if len(own) == 1 else players
         opponent = functools.partial(self.for_training, needed=needed)
         return OneSeat(game, opponent, seat.to(game.device), seats)
-
-    @functools.cached_property
-    def confuses_seats(self) -> bool:
-        with keeping_random_state(torch.device("cpu")):
-            return players_see_the_same(self.make_game)
 
     def load(self, name: str, game: Env, needed: Seats) -> Any:
         if name not in self.loaded:
@@ -161,7 +155,14 @@ class Sides:
         if args.eval_opponent is None and (args.opponent or game.turn_players):
             args.eval_opponent = game.usual_opponent if args.opponent in (None, POOL) else args.opponent
         if args.eval_opponent and not env.policy_seats and len(sides_of(game)) < 2 and game.agents:
-            raise RunError("--eval-opponent needs opposing teams, which --env-kwargs agent_teams=a,b,... can state.")
+            raise RunError(f"--eval-opponent needs opposing teams. {how_to_state_teams(game)}")
+        if args.opponent and game.turn_players and len(env.policy_seats) != 1:
+            with keeping_random_state(game.device):
+                if players_see_the_same(self.make_game):
+                    notify(
+                        "Two players can get the same observation, and this policy is not told its seat. If the best "
+                        "move depends on that, use selfplay_gpu, or one --team against a fixed opponent."
+                    )
         if args.eval_opponent and not game.reward_teams:
             raise RunError(f"{args.env_id} has one agent, and so no seat for an opponent.")
 

@@ -55,7 +55,8 @@ class Supports:
             seat = "add --opponent pool" if self.agents == "one agent" else "give a parallel_env if they act at once"
             return f"has players that take turns: use selfplay_gpu, or {seat}."
         if self.agents == "players" and not in_turns:
-            return f"is no turn-based game: use {other}{' --opponent pool' * (teams > 1)}."
+            aec = ", or name its AEC form, as in --env-id MODULE:env" * bool(teams and env.own_spaces)
+            return f"is no turn-based game: use {other}{' --opponent pool' * (teams > 1)}{aec}."
         if bool(teams) != ("team" in self.agents) or (teams > 1 and self.agents == "one team"):
             has = f"{len(env.agents)} agents in {teams} team{'s' * (teams > 1)}" if teams else "one agent"
             side = ", or train one side with --team and --opponent" * (teams > 1)

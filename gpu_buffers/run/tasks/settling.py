@@ -8,7 +8,7 @@ from typing import Any
 from ..messages.redaction import scrubbed
 from ..startup.flag import Role, Roles, open_flags, spell
 from ..stopping.simulator_faults import close_or_warn
-from .random_play import FEWEST_STEPS, examine
+from .random_play import FEWEST_STEPS, STEPS_FOR_TEAMS, examine
 
 COPIES, TEAMS = 8, "agent_teams"
 # Of a budget that the user has set.
@@ -35,11 +35,16 @@ def settled(
         name in wanted and name not in values
         for name in (roles.name(Role.DISCOUNT), "reward_offset", "total_timesteps")
     )
-    if rules.keys() <= values.keys() and not (plays and steps >= FEWEST_STEPS):
+    finds_sides = trains_teams and not (stored or args.opponent)
+    if rules.keys() <= values.keys() and not (finds_sides or (plays and steps >= FEWEST_STEPS)):
         return {"reward_offset": args.reward_offset or 0.0} | values | stops
     env = make(int(count))
     try:
-        task = examine(env, steps if plays else 0)
+        # Who plays whom must not depend on the budget. Our own single teams are known to be one.
+        is_known = type(env).__module__.startswith("gpu_envs.builtin") and len(set(env.reward_teams)) < 2
+        task = examine(
+            env, max(steps if plays else 0, STEPS_FOR_TEAMS * (finds_sides and bool(env.agents) and not is_known))
+        )
     finally:
         close_or_warn(env)
     chosen = {"reward_offset": task.reward_offset} if "reward_offset" in set(wanted) - values.keys() else {}
@@ -51,7 +56,7 @@ def settled(
     for name in sorted(rules.keys() - values.keys(), key=order.index):
         setattr(known, name, chosen.setdefault(name, rules[name](task, known)))
     shown = [f"{spell(name)} {value:_}" for name, value in chosen.items() if value or name != "reward_offset"]
-    if trains_teams and not stored:
+    if finds_sides:
         if task.true_teams and TEAMS not in args.env_kwargs and not args.init_from:
             values["env_kwargs"] = args.env_kwargs | {TEAMS: ",".join(task.true_teams)}
             shown.append(f"--env-kwargs {TEAMS}={','.join(task.true_teams)}")

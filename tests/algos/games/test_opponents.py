@@ -141,7 +141,7 @@ def test_a_resumed_run_meets_its_opponent_as_it_was():
         "mappo_gpu --env-id simple_tag --opponent pool",
         slow("ppo_gpu --env-id tic_tac_toe --opponent pool"),
         slow("dqn_gpu --env-id tic_tac_toe --opponent minimax --learning-starts 100"),
-        slow(f"ppo_gpu --env-id tic_tac_toe --opponent {GAMES}:take_one"),
+        slow(f"ppo_gpu --env-id kuhn_poker --opponent {GAMES}:take_one"),
     ],
 )
 def test_a_script_with_an_opponent_can_be_checked(words, capsys):
@@ -156,6 +156,21 @@ def test_a_resumed_run_does_not_meet_another_opponent_unawares():
     Path("rival.py").write_text("def act(obs):\n    return 0 * obs[..., 0] + 1\n")
     with pytest.raises(RunError, match=r"rival\.py changed"):
         train("ppo_gpu", flags)
+
+
+def test_a_pool_in_an_outside_game_is_compiled_and_like_seats_are_pointed_out(capsys):
+    train("ppo_gpu", f"--env-id {GAMES}:Nim --opponent pool --execution auto")
+    assert "not told its seat" in (said := capsys.readouterr().err) and "slower" not in said
+
+
+def test_a_controller_may_take_the_player_and_must_play_legal_moves():
+    Path("rival.py").write_text("def act(obs, action_mask, player):\n    return action_mask.argmax(1) * player\n")
+    flags = "--env-id tic_tac_toe --opponent rival.py:act"
+    train("ppo_gpu", f"{flags} --team player_1 --run-dir run")
+    with pytest.raises(gpu_envs.EnvError, match="illegal move"):
+        train("ppo_gpu", f"{flags} --team player_2")
+    with pytest.raises(SystemExit, match="illegal move"):
+        gatherrl(["eval", "random", "--env-id", "tic_tac_toe", "--against", "rival.py:act", "--team", "player_2"])
 
 
 def test_priorities_by_hand():
@@ -239,7 +254,7 @@ def test_rivals_are_told_from_teams_that_only_have_other_names(env_id, rivals):
 
 
 def test_players_whose_rewards_cancel_are_no_teammates(capsys):
-    flags = f"{PENNIES} --total-timesteps 5120 --run-dir run"
+    flags = f"{PENNIES} --run-dir run"
     stop_at("mappo_gpu", 200, flags)
     assert "--env-kwargs agent_teams=player_0,player_1 --eval-opponent random" in capsys.readouterr().out
     assert {"eval_return/player_0", "eval_against/player_1"} < train("mappo_gpu", flags).keys()
@@ -269,7 +284,7 @@ def test_teams_are_stated_apart_from_who_shares_weights():
         ("mappo_gpu", "--env-id simple_tag --opponent runs/typo --team agent", "There is no opponent"),
         ("ppo_gpu", "--env-id simple_tag --opponent random --team adversary", "trains one agent"),
         ("ppo_gpu", "--env-id tic_tac_toe --opponent pool --team player_1", "leave out --team"),
-        ("ppo_gpu", f"--env-id {GAMES}:Tug --opponent random", "would not know its seat"),
+        ("mappo_gpu", f"{PENNIES} --opponent pool", "agent_teams=red,blue"),
         ("ppo_population_gpu", "--env-id tic_tac_toe --opponent pool", "name a fixed --opponent"),
         ("impala_gpu", "--env-id tic_tac_toe --opponent pool", "use ppo_gpu"),
     ],

@@ -21,7 +21,7 @@ def test_lambda_returns_by_hand():
     next_value = column([99.0, 99], [99, 99], [99, 99], [6, -6], [8, -8])
     moves = column([1, 0], [1, 0], [0, 1], [1, 0], [1, 0]).bool()
     terminated, done = column([0], [0], [1], [0], [0]).bool(), column([0], [0], [1], [1], [0]).bool()
-    returns = selfplay.lambda_returns(reward, value, next_value, moves, terminated, done, gamma=0.5, gae_lambda=0.25)
+    returns = selfplay.returns_by_player(reward, value, next_value, moves, terminated, done, gamma=0.5, gae_lambda=0.25)
     second = 0.5 * (0.75 * 30 + 0.25 * 4)
     first = [1 + 0.5 * (0.75 * 20 + 0.25 * -2), -1 + 0.5 * second]
     assert returns[:, 0].tolist() == [first, [-2, second], [-4, 4], [3, -3], [6, -6]]
@@ -76,7 +76,10 @@ def test_players_who_see_the_same_are_told_whose_turn_it_is():
     flags = f"--env-id {GAMES}:Tug --total-timesteps 100000 --no-sample --run-dir run"
     assert train("selfplay_gpu", flags, quick=False)["eval_win_rate"] > 0.5
     policy = gpu_benchmark.loading.load_policy("run")
-    assert [policy(np.float32([1]), player=seat) for seat in (0, 1)] == [1, 0]
+    assert [policy(np.float32([1]), player=seat) for seat in (0, 1, "left", "right")] == [1, 0, 1, 0]
+    for seat in (2, -1, "middle"):
+        with pytest.raises(RunError, match="one of left, right"):
+            policy(np.float32([1]), player=seat)
     with pytest.raises(RunError, match="whose turn"):
         policy(np.float32([1]))
 

@@ -102,7 +102,7 @@ def test_rewards_that_cancel_are_refused_before_any_work(task):
 )
 def test_the_remedy_for_rivals_trains_each_on_its_own_reward(script, flags, advice, then):
     with pytest.raises(RunError, match=advice):
-        train(script, f"{lamps('rivals')} {flags}")
+        train(script, f"{lamps('rivals', 'agent_teams=team,team')} {flags}")
     parts = set_up(then[0], f"{lamps('rivals')} {then[1]}")
     parts["collect"]()
     assert closed_over(parts["collect"].__wrapped__)["rollout"]["reward"].abs().max() == 1
@@ -124,8 +124,9 @@ def test_a_common_goal_is_accepted(task):
     ],
 )
 def test_agents_are_told_their_index_if_they_need_it(task, wanted):
-    assert (set_up("mappo_gpu", lamps(task))["policy"].ids is not None) == wanted
-    assert (len(set_up("maddpg_swarm_gpu", lamps(task))["policy"].actor[0].bias) > 1) == wanted
+    flags = lamps(task, "agent_teams=team,team" * (task == "rivals"))  # or each would be a team
+    assert (set_up("mappo_gpu", flags)["policy"].ids is not None) == wanted
+    assert (len(set_up("maddpg_swarm_gpu", flags)["policy"].actor[0].bias) > 1) == wanted
 
 
 @pytest.mark.slow

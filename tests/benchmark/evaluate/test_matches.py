@@ -10,10 +10,10 @@ from support import train
 
 import gpu_envs
 from gpu_benchmark.commands.evaluate.command import evaluate
-from gpu_benchmark.commands.evaluate.matches import Match
 from gpu_benchmark.commands.evaluate.tasks import Policies, Task
 from gpu_benchmark.commands.trained import load_program
 from gpu_buffers.run import RunError
+from gpu_envs.opponents.seats import Match
 
 
 class Duel(gpu_envs.BatchedEnv):
@@ -65,7 +65,7 @@ def test_each_team_is_played_by_its_own_side(capsys):
         ({"team": "red"}, "add that flag"),
         ({"against": "b", "video": Path("x.gif")}, "as one --team"),
     ]:
-        with pytest.raises(RunError, match=cause):
+        with pytest.raises((RunError, gpu_envs.EnvError), match=cause):
             evaluate("a", **kwargs)
     with pytest.raises(RunError, match="needs opposing teams, and simple_spread has one team"):
         evaluate("random", env_id="simple_spread", against="random")
@@ -79,7 +79,7 @@ def test_each_side_keeps_its_own_memory():
         def __call__(self, obs, hidden):
             return hidden[..., :1] + self.stride, hidden + self.stride
 
-    match = Match(Counter(1, 2), Counter(3, 5), ("red", "blue", "red"), "blue")
+    match = Match(Counter(1, 2), Counter(3, 5), game := gpu_envs.make(DUEL), game.agents.names[1:2])
     assert gpu_envs.evaluate(match, DUEL, 2).returns.tolist() == [[9, 3, 9]] * 2
 
 

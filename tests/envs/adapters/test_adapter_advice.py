@@ -120,13 +120,10 @@ def test_following_the_advice_succeeds(refused, kwargs, remedy, mended, new_kwar
     assert len(played(mended, **new_kwargs)) == 13
 
 
-def test_aec_to_parallel_is_advised_only_where_it_works():
+def test_an_aec_environment_takes_turns_until_it_is_converted():
     spread = pytest.importorskip("mpe2.simple_spread_v4")
-    with pytest.raises(EnvError, match=r"aec_to_parallel\(env\)"):
-        played(lambda: spread.env())
-    assert played(lambda: pettingzoo.utils.aec_to_parallel(spread.env()))[-1]["reward"].shape == (2, 3)
-    with pytest.raises(EnvError, match=r"after each agent's turn are not supported\.$"):
-        played(f"{ROOT}/tests/process_habits.py:Turns")
+    assert played(lambda: spread.env())[-1]["obs"].shape == (2, 18)
+    assert played(lambda: pettingzoo.utils.aec_to_parallel(spread.env()))[-1]["obs"].shape == (2, 3, 18)
 
 
 def test_from_gym_is_advised_only_where_it_works():

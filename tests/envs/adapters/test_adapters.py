@@ -244,7 +244,6 @@ def test_dict_observations_of_a_vector_environment():
         ("missing.py:Sim", {}, "no file"),
         ("missing.sim:make", {}, "no module 'missing'"),
         ("collections:OrderedDict", {}, "derives from none of"),
-        ("mpe2.simple_tag_v4:env", {}, "aec_to_parallel"),
         ("gym:Cartpole-v1", {}, "Did you mean: `CartPole`"),
         ("gym:Pendulum-v1", {"gg": 1}, "Did you mean g"),
         ("envpool:HalfCheeta-v5", {}, "Did you mean HalfCheetah-v5"),
@@ -254,7 +253,7 @@ def test_dict_observations_of_a_vector_environment():
         ("vmas:navigation", {"seed": 2}, "the adapter sets it"),
         ("vmas:navigaton", {}, "Did you mean navigation"),
         ("vmas:navigation", {"n_agent": 2}, "n_agent"),
-        ("pettingzoo:json", {}, "no parallel_env"),
+        ("pettingzoo:json", {}, "no function parallel_env"),
         ("pettingzoo:mpe2.simple_tag_v4", {"num_goods": 2}, "Did you mean num_good"),
     ],
 )

@@ -8,6 +8,7 @@ import pyspiel
 import pytest
 import torch
 from games import Tug
+from gymnasium import spaces
 from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability as spiel
 
@@ -101,6 +102,26 @@ def test_a_best_response_remembers_what_an_observation_leaves_out():
         [env.private(state)[1] & (state["turn"] < 2)[:, None], state["betting"]], dim=1
     )
     assert GameTree(env).exploitability(lambda seen: seen["action_mask"] / 2) == pytest.approx(11 / 24)
+
+
+def test_a_best_response_knows_its_own_mask():
+    """One move, which pays 1, 2 or 3, and the deal forbids the last or none. Always the first could gain 1.5."""
+
+    class Choice(Tug):
+        def all_deals(self):
+            return {"number": torch.arange(2), "player": torch.zeros(2, dtype=torch.int64)}
+
+        def transition(self, state, action):
+            return state, torch.stack([1.0 + action, -1.0 - action], dim=1), action >= 0
+
+        def observe(self, state):
+            return torch.zeros(len(state["number"]), 1)
+
+        def info(self, state):
+            return super().info(state) | {"action_mask": torch.arange(3) < 2 + state["number"][:, None]}
+
+    (game := Choice(1, "cpu")).single_action_space = spaces.Discrete(3)
+    assert GameTree(game).exploitability(lambda seen: seen["action_mask"].cumsum(1) == 1) == 1.5 / 2
 
 
 def test_a_tree_with_chance_after_the_deal_is_refused():

@@ -103,7 +103,9 @@ def sampled_action(env):
 def test_seed_and_state_dict_repeat_a_run(env_id):
     env, copy = gpu_envs.make(env_id, 4), gpu_envs.make(env_id, 4)
     action = sampled_action(env)
-    assert torch.equal(env.reset(seed=2)[0], env.reset(seed=1)[0]) == (env_id in ("two_step", "reaction_path"))
+    assert torch.equal(env.reset(seed=2)[0], env.reset(seed=1)[0]) == (
+        env_id in ("two_step", "reaction_path", "tic_tac_toe", "connect_four")
+    )
     assert torch.equal(env.reset(seed=1)[0], env.reset(seed=1)[0])
     env.step(action)
     copy.load_state_dict(env.state_dict())

@@ -142,7 +142,7 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("env_id", BUILT_IN)
 def test_an_environment_is_counted_at_no_more_than_it_takes(env_id):
-    larger = {name: 16 for name in size_arguments(env_id) if not name.endswith(("neighbors", "step", "delay"))}
+    larger = {name: 16 for name in size_arguments(env_id) if not name.endswith(("neighbors", "step", "delay", "moves"))}
     pixels = {"pixels": True} if "pixels" in factory_of(env_id).parameters else {}
     nearest = {name: 1 for name in size_arguments(env_id) if name.endswith("neighbors")}
     for kwargs in ({}, larger | pixels, larger | nearest):
