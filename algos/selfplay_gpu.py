@@ -5,8 +5,8 @@ large entropy bonus, PPO nears an equilibrium of two-player zero-sum games. The 
 Unified Approach to Reinforcement Learning, Quantal Response Equilibria, and Two-Player Zero-Sum Games" (2023),
 arXiv:2206.05825. It is an earlier policy, which damps the cycles of self-play.
 
-Beyond the papers: the magnet is a moving average of the weights, and the entropy bonus falls during the run. Games with
-more players or other payoffs train too, but nothing says that they converge.
+Beyond the papers: the magnet is a moving average of the weights, the entropy bonus falls during the run, and where
+nothing is hidden some moves are random. Games with more players or other payoffs train too, but may not converge.
 
     python selfplay_gpu.py --env-id my_game.py:MyGame
 """
@@ -195,7 +195,7 @@ def main(args: Args) -> dict[str, Any]:
     example = stream.with_outcome(**first, **taken, next_obs=first["obs"])
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     targets, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["log_prob"])
-    random_share = 0 if args.sample else args.random_moves  # they would change what a hidden card is likely to be
+    random_share = 0 if args.sample else args.random_moves  # they would change what a move says of hidden cards
     may_truncate = stream.env.max_episode_steps or not isinstance(stream.env, gpu_envs.BatchedEnv)
 
     @torch.no_grad()

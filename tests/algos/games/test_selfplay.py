@@ -38,6 +38,21 @@ def test_the_magnet_follows_the_policy_and_pulls_it_back():
     assert policy[4].item() == pytest.approx(3.99, abs=1e-4)
 
 
+@pytest.mark.parametrize(("flags", "share"), [("", 0.5), ("--sample", 0)])
+def test_random_moves_are_legal_and_have_no_advantage(flags, share):
+    found = set_up("selfplay_gpu", f"--random-moves 0.5 --num-envs 200 {flags}")
+    found["policy"].actor[-1].bias.data.copy_(50 * torch.arange(9))
+    rollout, advantages = map(closed_over(found["update"]).get, ("rollout", "advantages"))
+    for _ in range(rollout.num_steps):
+        found["collect"]()
+    found["prepare"]()
+    chosen, mask = rollout["chosen"], rollout["action_mask"]
+    assert (~chosen).float().mean().item() == pytest.approx(share, abs=0.05) and mask.gather(2, rollout["action"]).all()
+    is_likeliest = rollout["action"][..., 0] == (mask * torch.arange(9)).argmax(2)
+    assert is_likeliest[chosen].all() and is_likeliest[~chosen].sum() <= (~chosen).sum() / 3
+    assert advantages[chosen].all() and not advantages[~chosen].any()
+
+
 def test_it_learns_to_bluff_in_kuhn_poker_and_ships_the_distribution(capsys):
     result = train("selfplay_gpu", "--env-id kuhn_poker --total-timesteps 1500000 --run-dir run", quick=False)
     assert result["eval_exploitability"] < 0.06 and result["eval_return"] > 0
