@@ -56,8 +56,8 @@ def speed(
 
     Args:
         device: cpu, cuda or cuda:N. A CUDA run has no peers and ends within 8 minutes.
-        only: Suites to run, of training, ppo, updates, sampling, stepping, population, priorities, ippo, swarm,
-            scaling, compat, solving, ranks, asynchrony, atari, cores and defaults. By default, all.
+        only: Suites to run, of training, pendulum, ppo, updates, sampling, stepping, population, priorities, ippo,
+            swarm, scaling, compat, solving, ranks, asynchrony, atari, cores and defaults. By default, all.
         agents: Agent counts, in place of each suite's own.
         repeats: Timings of each contender at each size.
         threads: Cores that every contender is pinned to. By default 1 on the CPU, and all with CUDA.

@@ -44,6 +44,8 @@ SB3_ATARI = Peer(
     ("stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless==5.1.0.95"),
     needs_torch=True,
 )
+RLTOOLS = Peer("rltools", ("rltools==2.2.1", "scipy-openblas32==0.3.34.481.8", "numpy"))
+SBX = Peer("sbx", ("sbx-rl==0.28.0", "jax==0.10.2"), needs_torch=True)
 VMAS = Peer("vmas", ("vmas==1.5.2",), needs_torch=True)
 # BenchMARL requires torchvision and av only to save videos, and torchvision does not import beside every torch build.
 BENCHMARL = Peer(

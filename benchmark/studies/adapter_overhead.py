@@ -1,4 +1,4 @@
-"""What the adapters add to a batched simulator's own step, and the quadrotor's speed."""
+"""What the adapters add to a simulator's own step, and the quadrotor's speed."""
 
 import functools
 import statistics
@@ -23,7 +23,9 @@ def through_adapter(env: gpu_envs.Env) -> Work:
     env.reset(seed=0)
     space = env.single_action_space
     action = torch.zeros(env.num_envs, *(space.shape or ()), dtype=torch.int64 if hasattr(space, "n") else None)
-    return Run(Args(device="cpu"), __file__).accelerate(lambda: env.step(action)[1], capturable=env.capturable)
+    return Run(Args(device="cpu", preset="short"), __file__).accelerate(
+        lambda: env.step(action)[1], capturable=env.capturable
+    )
 
 
 def in_a_loop(step: Callable[[Any], Any], carry: Any) -> Work:
@@ -38,12 +40,12 @@ def in_a_loop(step: Callable[[Any], Any], carry: Any) -> Work:
     return work
 
 
-def own_gymnax(name: str) -> Work:
+def own_gymnax(name: str, copies: int) -> Work:
     import gymnax
     import jax
 
     env, params = gymnax.make(name)
-    keys = jax.random.split(jax.random.PRNGKey(0), COPIES)
+    keys = jax.random.split(jax.random.PRNGKey(0), copies)
 
     def step(carry: Any) -> Any:
         following, key = jax.random.split(carry[0])
@@ -53,22 +55,36 @@ def own_gymnax(name: str) -> Work:
     return in_a_loop(jax.vmap(step), jax.vmap(step)((keys, jax.vmap(lambda key: env.reset(key, params)[1])(keys))))
 
 
-def own_playground(name: str) -> Work:
+def own_gymnasium(env: Any) -> Work:
+    env.reset(seed=0)
+    simulators = [copy.env for copy in env.simulators.copies]
+
+    def work() -> None:
+        for simulator in simulators:
+            if any(simulator.step(0)[2:4]):
+                simulator.reset()
+
+    return work
+
+
+def own_playground(name: str, copies: int) -> Work:
     import jax
     from mujoco_playground import registry, wrapper
 
     env = wrapper.wrap_for_brax_training(registry.load(name, config_overrides={"impl": "jax"}))
-    first = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), COPIES))
-    return in_a_loop(lambda state: env.step(state, jax.numpy.zeros((COPIES, env.action_size))), first)
+    first = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), copies))
+    return in_a_loop(lambda state: env.step(state, jax.numpy.zeros((copies, env.action_size))), first)
 
 
 def main(
     env_ids: tuple[str, ...] = (
+        "gym:MountainCar-v0",
         "gymnax:Breakout-MinAtar",
         "playground:CartpoleBalance",
         "mjlab:Mjlab-Cartpole-Balance",
     ),
     /,
+    copies: int = COPIES,
 ) -> None:
     """Print the medians of seven repeats, taken in turn. It needs the simulators' extras."""
     quadrotor = repeated(through_adapter(gpu_envs.make("quadrotor", 1024)))
@@ -77,15 +93,20 @@ def main(
         kind, _, name = env_id.partition(":")
         # mjlab's own step does not reset here, so no episode may end.
         endless: dict[str, Any] = {"episode_length_s": 1e4} if kind == "mjlab" else {}
-        env: Any = gpu_envs.make(env_id, COPIES, **endless)
-        if kind == "mjlab":
-            own: Work = functools.partial(env.simulator.step, torch.zeros(COPIES, *env.single_action_space.shape))
+        env: Any = gpu_envs.make(env_id, copies, **endless)
+        if kind == "gym":
+            own: Work = own_gymnasium(gpu_envs.make(env_id, copies))
+        elif kind == "mjlab":
+            own = functools.partial(env.simulator.step, torch.zeros(copies, *env.single_action_space.shape))
         else:
-            own = own_gymnax(name) if kind == "gymnax" else own_playground(name)
+            own = (own_gymnax if kind == "gymnax" else own_playground)(name, copies)
         trials = repeated(through_adapter(env)), repeated(own)
         pairs = [[trial.repeat() for trial in trials] for _ in range(7)]
         ours, theirs = (statistics.median(seconds) for seconds in zip(*pairs, strict=True))
-        print(f"{env_id}: {1e6 * theirs:,.0f} µs its own, {1e6 * ours:,.0f} µs adapted, {ours / theirs - 1:+.0%}")
+        print(
+            f"{env_id}: {1e6 * theirs:,.0f} µs its own, {1e6 * ours:,.0f} µs adapted, {ours / theirs - 1:+.0%}", end=""
+        )
+        print(f", {1e6 * (ours - theirs) / copies:.2f} µs a copy")
 
 
 if __name__ == "__main__":

@@ -80,6 +80,23 @@ def store_answer(op: Operation, place: Any, value: Any) -> None:
     raise RuntimeError(str(Problem(f"{cause}. {remedy}", op.line)))
 
 
+def answer_storer(op: Operation, places: Any) -> Callable[[Any], None]:
+    """As `store_answer`, but quicker for the usual dict of tensors that are just as they were."""
+    if type(places) is not dict or not all(isinstance(x, Tensor) for x in places.values()):
+        return functools.partial(store_answer, op, places)
+    names, own = [*places], [*places.values()]
+    form = [(x.shape, x.dtype, False) for x in own]
+
+    def store_quickly(answer: Any) -> None:
+        values = [*answer.values()] if type(answer) is dict and [*answer] == names else []
+        if [(x.shape, x.dtype, x.requires_grad) for x in values if type(x) is Tensor] != form:
+            return store_answer(op, places, answer)
+        for place, value in zip(own, values, strict=True):
+            place.copy_(value)
+
+    return store_quickly
+
+
 def in_words(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"

@@ -17,7 +17,8 @@ from .c.fusion import fuse
 from .c.operations import lower
 from .c.source import Kernel, Writer, loaded, translation_unit
 from .c.statements import Statement
-from .calls import bind, filler, is_plain_draw, store_answer, with_grad_mode
+from .calls import answer_storer, bind, filler, is_plain_draw, with_grad_mode
+from .gathered import Gathered, Layout
 from .heap import return_freed_memory
 from .trace import CPU, Answer, Buffer, Operation, Problem, Trace, View, leaves, replace
 
@@ -25,6 +26,7 @@ ALIGNMENTS = {"cpu": 64, "cuda": 512}  # those of torch's allocators, by which l
 # A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
 KEPT_BYTES = 2**24
 DRAWS_BYTES = 2**20
+MOST_GATHERED = 2**11
 Step = Operation | list[Kernel | Foreign]
 
 
@@ -90,16 +92,16 @@ class Program(Replayer):
             self.release()
 
     def output_copier(self) -> Callable[[], Any]:
-        """The usual outputs, a dict of losses, are copied in one gather."""
+        """The usual outputs, a dict of losses or readings, are copied in one gather."""
         outputs = self.trace.outputs
         views = list(outputs.values()) if type(outputs) is dict else []
-        if views and all(
-            isinstance(x, View) and (x.dtype, x.shape) == (torch.float32, ()) and self.in_arena(x) for x in views
-        ):
+        are_floats = all(isinstance(x, View) and x.dtype == torch.float32 and self.in_arena(x) for x in views)
+        if views and are_floats and all(x.size for x in views) and sum(x.size for x in views) <= MOST_GATHERED:
             floats = torch.empty(0, dtype=torch.float32, device=self.device)
             floats.set_(self.arena, 0, (self.nbytes // 4,), (1,))
-            places = torch.tensor([self.starts[x.buffer] // 4 + x.offset for x in views], device=self.device)
-            return lambda: dict(zip(outputs, floats.index_select(0, places).unbind(), strict=True))
+            each = [self.starts[x.buffer] // 4 + x.offset + offsets_in(x) for x in views]
+            index, layout = torch.from_numpy(np.concatenate(each)).to(self.device), Layout.of(outputs)
+            return lambda: Gathered.cut(floats.index_select(0, index), layout)
         places = replace(View, self.tensor, outputs)
         if views and all(isinstance(x, View) for x in views):
             return lambda: {name: place.clone() for name, place in places.items()}
@@ -247,7 +249,8 @@ class Program(Replayer):
         return bind(op, self.tensor)
 
     def host_step(self, op: Operation) -> Callable[[], object]:
-        given, places = replace(View, self.tensor, (op.args, op.kwargs)), replace(View, self.tensor, op.results)
+        given = replace(View, self.tensor, (op.args, op.kwargs))
+        store = answer_storer(op, replace(View, self.tensor, op.results))
 
         def step() -> None:
             if self.answers:
@@ -256,9 +259,14 @@ class Program(Replayer):
             else:
                 args, kwargs = replace(Tensor, Tensor.clone, given)
                 answer = with_grad_mode(op.grad_enabled, lambda: op.function(*args, **kwargs))
-            store_answer(op, places, answer)
+            store(answer)
 
         return step
+
+
+def offsets_in(view: View) -> np.ndarray:
+    """Of its elements, in their order."""
+    return np.array(view.strides, np.int64) @ np.indices(view.shape).reshape(len(view.shape), view.size)
 
 
 def with_foreign_kernels(plan: Sequence[Any], threads: int) -> list[Step]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .gathered import Gathered
+
 CPU = torch.device("cpu")
 Line = tuple[tuple[str, int], ...]
 """File and number of the closure's own line, after those of the line that it called, if that is in another file."""
@@ -148,7 +150,7 @@ def replace(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     if type(value) in (list, tuple):
         return type(value)([replace(kind, function, item) for item in value])
-    if type(value) is dict:
+    if type(value) in (dict, Gathered):
         return {name: replace(kind, function, item) for name, item in value.items()}
     if isinstance(value, list | tuple | dict):
         return tree_map_only(kind, function, value, is_leaf=lambda item: isinstance(item, kind))

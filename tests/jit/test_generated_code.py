@@ -21,6 +21,8 @@ from gpu_buffers.jit.c.compiler import HERE
 from gpu_buffers.jit.check import Changes
 from gpu_buffers.jit.program import Program
 from gpu_buffers.jit.recorder import Recorder
+from gpu_buffers.run.logs.metrics import PendingMetrics
+from gpu_buffers.run.messages.errors import Diverged
 from gpu_buffers.run.startup.hardware import cpu_info
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -273,3 +275,90 @@ def test_the_c_is_portable_and_vectorises(command, instruction, launcher, tmp_pa
     if launcher is not None:
         subprocess.run([*flags, "-pthread", "-lm", "-o", tmp_path / "portable"], check=True)
         assert shell([*launcher, tmp_path / "portable"]).stdout == "0 wrong\n"
+
+
+def replays_as_eager(function, compiler, **tolerance):
+    expected = function()
+    torch.testing.assert_close(built(function, compiler).run(), expected, equal_nan=True, **tolerance)
+
+
+@pytest.mark.skipif("amx" in cpu_info(), reason="torch then makes the larger products")
+@hypothesis.settings(max_examples=15)
+@hypothesis.given(st.sampled_from([1, 2]), SIDES, SIDES, SIDES, LAYOUTS, LAYOUTS, st.sampled_from([0, 1]))
+def test_products_of_bfloat16(compiler, batch, rows, depth, columns, left, right, offset):
+    """Of small whole numbers, whose sums are exact in any order. An odd offset splits every pair."""
+
+    def whole(shape, layout):
+        x = factor(shape, layout)
+        memory = torch.randint(-3, 4, (x.untyped_storage().nbytes() // 4 + 1,)).bfloat16()
+        return memory.as_strided(x.shape, x.stride(), x.storage_offset() + offset)
+
+    x, y, bias = whole((batch, rows, depth), left), whole((batch, depth, columns), right), torch.ones(1).bfloat16()
+    expected = (x.float() @ y.float() + 1).relu().bfloat16()
+    assert torch.equal(built(lambda: torch.baddbmm(bias, x, y).relu(), compiler).run(), expected)
+
+
+def test_rounding_to_bfloat16_is_torchs(compiler):
+    x = torch.cat([torch.randn(999), torch.tensor([*random_programs.SPECIAL, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38])])
+    x = torch.cat([x, torch.tensor([0x7F800001, -1], dtype=torch.int32).view(torch.float32)])
+    kept = x.bfloat16()
+    replays_as_eager(lambda: (x.bfloat16(), kept.float(), kept[:1].expand(3, 5) * kept[:5]), compiler, rtol=0, atol=0)
+
+
+def test_a_network_under_autocast_is_all_in_c(compiler):
+    layers = (
+        torch.nn.Linear(5, 32),
+        torch.nn.LayerNorm(32),
+        torch.nn.ReLU(True),
+        torch.nn.Linear(32, 32),
+        torch.nn.Tanh(),
+    )
+    network, x = torch.nn.Sequential(*layers), torch.randn(48, 5)
+
+    def gradients():
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            loss = (network(x).float() - x[:, :1]).square().mean()
+        return torch.autograd.grad(loss, list(network.parameters()))
+
+    for found, expected in zip(built(gradients, compiler).run(), gradients(), strict=True):
+        assert (found - expected).norm() < 0.1 * expected.norm()  # a ReLU near 0 may flip
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "leaky_relu"])
+def test_activations_and_their_gradients(name, compiler):
+    x, function = torch.linspace(-9, 9, 1001, requires_grad=True), getattr(torch.nn.functional, name)
+    replays_as_eager(
+        lambda: (function(x).detach(), torch.autograd.grad(function(x).sum(), x)), compiler, atol=2e-6, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("limit", ["none", "causal", "mask", "scale"])
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(1, 3, 3), (4, 12, 17)])
+def test_attention_and_its_gradients(heads, queries, keys, limit, compiler):
+    inputs = [torch.randn(5, length, heads, 8, requires_grad=True) for length in (queries, keys, keys)]
+    mask, weights = torch.rand(5, 1, queries, keys) > 0.3, torch.randn(5, heads, queries, 8)
+    mask[0, 0, 1] = False
+    options = {"none": {}, "causal": {"is_causal": True}, "mask": {"attn_mask": mask}, "scale": {"scale": 2.0}}[limit]
+
+    def attend():
+        output = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), **options)
+        return output.detach(), torch.autograd.grad((output * weights).sum(), inputs)
+
+    replays_as_eager(attend, compiler, atol=3e-5, rtol=1e-4)
+
+
+def test_gathered_outputs_are_logged_as_any_others(compiler):
+    x = torch.arange(6.0)
+    program = built(lambda: {"one": x.sum(), "many": (x * 2).view(2, 3).T}, compiler)
+    pending, outputs = PendingMetrics(torch.device("cpu")), program.run()
+    assert outputs["many"].tolist() == [[0, 6], [2, 8], [4, 10]] and outputs.is_as_cut()
+    pending.add(outputs, 1, logged=True)
+    outputs["one"].zero_()
+    assert pending.pop_means() == {"one": 15, "many": 5}
+    outputs["many"] = outputs["many"] + 1
+    pending.add(outputs, 2, logged=True)
+    assert pending.pop_means() == {"one": 0, "many": 6}
+    x[:2] = torch.tensor([torch.inf, -torch.inf])
+    pending.add(program.run(), 3, logged=False)
+    with pytest.raises(Diverged, match="one"):
+        pending.read()

@@ -7,12 +7,13 @@ from . import components, training
 from .description import Plan, Suite
 
 # These measure a CPU, whatever the device.
-CPU_ONLY = ("compat", "ranks", "asynchrony", "cores")
+CPU_ONLY = ("pendulum", "compat", "ranks", "asynchrony", "cores")
 # Suites run in this order, so under a time limit the last are the ones left out.
 SUITES: dict[str, Callable[[Plan], Suite]] = {
     suite.__name__: suite
     for suite in (
         training.training,
+        training.pendulum,
         training.ppo,
         training.updates,
         components.sampling,

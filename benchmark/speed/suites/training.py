@@ -49,6 +49,27 @@ def training(plan: Plan) -> Suite:
     )
 
 
+def pendulum(plan: Plan) -> Suite:
+    """SAC, TD3 and PPO on Pendulum, beside the fastest peers on a CPU."""
+    ours = execution_modes(plan, ".pendulum:ours")[-1]
+    rounded = replace(ours, name=f"{ours.name} bf16", arguments=ours.arguments | {"precision": "bf16"})
+    cases = [
+        Case("SAC, 64 wide", {"algorithm": "sac", "width": 64, "batch_size": 128, "steps": 3000}),
+        Case("TD3, 64 wide", {"algorithm": "td3", "width": 64, "batch_size": 128, "steps": 3000}),
+        Case("SAC, 256 wide", {"algorithm": "sac", "width": 256, "batch_size": 256, "steps": 200}),
+        Case("PPO, 4 × 128", {"algorithm": "ppo", "num_envs": 4, "num_steps": 128, "steps": 204_800}),
+        Case("PPO, 256 × 32", {"algorithm": "ppo", "num_envs": 256, "num_steps": 32, "steps": 204_800}),
+    ]
+    labels = [case.label for case in cases]
+    theirs = [
+        Contender("RLtools", ".pendulum:rltools", peer=peers.RLTOOLS),
+        Contender("SBX", ".pendulum:sbx", peer=peers.SBX),
+    ]
+    comparisons = against([ours], "RLtools", dict(zip(labels, (1.2, 1.2, 1.24, 1.0, 1.3), strict=True)))
+    comparisons += against([rounded], "RLtools", dict.fromkeys(labels, 1.6)) + against([ours], "SBX", {})
+    return Suite("1,000 steps on Pendulum, updates included", cases, [ours, rounded, *theirs], comparisons)
+
+
 def ppo(plan: Plan) -> Suite:
     """PPO on CartPole."""
     ours = execution_modes(plan, ".ppo:ours")

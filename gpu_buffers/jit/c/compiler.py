@@ -1,5 +1,6 @@
 """From C source to a loaded library, through a cache that many processes and machines may share."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -41,7 +42,7 @@ class Compiler:
     """
 
     def __init__(self, on_failure: Callable[[str], None]) -> None:
-        self.command = tuple(shlex.split(os.environ.get("CC") or "cc"))
+        self.command = compiler_command()
         self.on_failure, self.failed = on_failure, False
         self.cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.runtime = ThreadPoolExecutor(1).submit(self.load, (HERE / "runtime.c").read_text(), RUNTIME_FLAGS)
@@ -79,6 +80,17 @@ class Compiler:
         except OSError as error:
             reason = error.strerror or error
             raise CompilerError(f"Cannot use the cache {folder} ({reason}; XDG_CACHE_HOME moves it)") from None
+
+
+def compiler_command() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CC") or "cc"))
+
+
+def multiplies_pairs() -> bool:
+    """Whether the runtime has the instruction that multiplies two bfloat16 in the time of one float32."""
+    with contextlib.suppress(CompilerError):
+        return b"__AVX512BF16__" in macros(compiler_command())
+    return False
 
 
 def is_whole(path: Path) -> bool:

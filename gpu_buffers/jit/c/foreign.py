@@ -23,4 +23,4 @@ def foreign(op: Operation, threads: int) -> Foreign | None:
     address, views, grain = op.args
     rows = views[0].shape[0]
     step = share(rows, max(1, min(rows // grain, 4 * threads)) if threads > 1 else 1)
-    return Foreign(address, views, [1, share(rows, step), rows, step, 1, 1, *[0] * 8], op)
+    return Foreign(address, views, [1, share(rows, step), rows, step, 1, 1, *[0] * 9], op)

@@ -62,6 +62,15 @@ INLINE f32 log1p_f32(f32 x) {
     f32 u = 1 + x, lost = (x - (u - 1)) / u;
     return log_f32(u) + (lost == lost ? lost : 0.0f);
 }
+// Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+INLINE f32 normal_cdf_f32(f32 x) {
+    f32 t = 1 / FMA(0.231641888f, __builtin_fabsf(x), 1.0f);
+    f32 series = FMA(FMA(FMA(FMA(1.061405429f, t, -1.453152027f), t, 1.421413741f), t, -0.284496736f), t, 0.254829592f);
+    f32 tail = 0.5f * series * t * exp_f32(-0.5f * x * x);
+    return x < 0 ? tail : 1 - tail;
+}
+INLINE f32 from_bf16(i16 x) { return from_bits(x * 65536); }
+INLINE i16 to_bf16(f32 x) { return (x != x ? 0x7fc00000 : bits(x) + 0x7fff + (bits(x) >> 16 & 1)) >> 16; }
 INLINE f64 sigmoid_f64(f64 x) { return 1 / (1 + __builtin_exp(-x)); }
 #define exp_f64 __builtin_exp
 #define expm1_f64 __builtin_expm1

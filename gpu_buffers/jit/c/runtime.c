@@ -46,10 +46,11 @@ typedef struct {
     char **pointers;
     long shared, tasks, rows, row_step, columns, column_step, depth, tile_width;
     Strides left, right;
+    long in_pairs;  // each float of the factors stands for two bfloat16
 } Call;
 
 // Each size of block is a function of its own, which leaves every register to its loop. Returns the rows that it made.
-#define BLOCKS(name, height, vectors) \
+#define BLOCKS(name, height, vectors, ADD_PRODUCT) \
     __attribute__((noinline)) static long name( \
         float *c, long c_row, const float *a, long a_row, long a_column, const float *b, long b_row, long rows, \
         long depth, int first) { \
@@ -58,19 +59,31 @@ typedef struct {
             const float *x = a, *y = b; \
             EACH(height, vectors) sums[r][v] = (vector){0}; \
             _Pragma("GCC unroll 4") for (long k = depth; k; k--, x += a_column, y += b_row) \
-                EACH(height, vectors) sums[r][v] += x[r * a_row] * *(const vector *)(y + v * LANES); \
+                EACH(height, vectors) ADD_PRODUCT(sums[r][v], x + r * a_row, *(const vector *)(y + v * LANES)); \
             if (!first) EACH(height, vectors) sums[r][v] += *(vector *)(c + r * c_row + v * LANES); \
             EACH(height, vectors) *(vector *)(c + r * c_row + v * LANES) = sums[r][v]; \
         } \
         return rows - rows % height; \
     }
 #define EACH(height, vectors) UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++)
-BLOCKS(blocks_1_wide, ROWS, 1)
-BLOCKS(blocks_2_wide, ROWS, 2)
-BLOCKS(full_blocks, ROWS, VECTORS)
-BLOCKS(blocks_of_4, 4, VECTORS)
-BLOCKS(blocks_of_2, 2, VECTORS)
-BLOCKS(blocks_of_1, 1, VECTORS)
+#define ALL_BLOCKS(kind, ADD_PRODUCT) \
+    BLOCKS(kind##_1_wide, ROWS, 1, ADD_PRODUCT) \
+    BLOCKS(kind##_2_wide, ROWS, 2, ADD_PRODUCT) \
+    BLOCKS(kind##_full, ROWS, VECTORS, ADD_PRODUCT) \
+    BLOCKS(kind##_of_4, 4, VECTORS, ADD_PRODUCT) \
+    BLOCKS(kind##_of_2, 2, VECTORS, ADD_PRODUCT) \
+    BLOCKS(kind##_of_1, 1, VECTORS, ADD_PRODUCT)
+#define OF_FLOATS(sum, x, y) sum += *(x) * (y)
+ALL_BLOCKS(blocks, OF_FLOATS)
+#ifdef __AVX512BF16__
+// As an instruction, since the header of its intrinsic takes longer to compile than this file.
+#define OF_PAIRS(sum, x, y) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((pairs){0} + *(const int *)(x)), "v"(y))
+typedef int pairs __attribute__((vector_size(4 * LANES)));
+ALL_BLOCKS(pair_blocks, OF_PAIRS)
+#define BLOCKS_FOR(call, size) (call->in_pairs ? pair_blocks_##size : blocks_##size)
+#else
+#define BLOCKS_FOR(call, size) blocks_##size
+#endif
 
 // Copies depth x width of the right factor into rows of WIDTH, with zeros after them.
 static void pack(float *panel, const float *b, long b_row, long b_column, long depth, long width) {
@@ -126,7 +139,7 @@ static void product(float *tile, const Call *call, const float *a, const float *
     float panel[DEPTH * WIDTH] __attribute__((aligned(64)));
     const long a_row = call->left.row, a_column = call->left.column, c_row = call->tile_width;
     int in_lanes = call->depth % LANES == 0 && call->columns % LANES == 0 && a_column == 1 && call->right.row == 1;
-    if (in_lanes && call->rows <= FEW_ROWS && call->depth <= LANES * DEPTH) {
+    if (in_lanes && !call->in_pairs && call->rows <= FEW_ROWS && call->depth <= LANES * DEPTH) {
         for (long i = 0; i < rows; i++) dots(tile + i * c_row, a + i * a_row, b, call->right.column, columns, call->depth);
         return;
     }
@@ -138,15 +151,16 @@ static void product(float *tile, const Call *call, const float *a, const float *
                 pack(panel, from, b_row, call->right.column, depth, width);
                 from = panel, b_row = WIDTH;
             }
-#define MAKE(blocks, count) \
-    i += blocks(tile + i * c_row + j, c_row, a + i * a_row + k * a_column, a_row, a_column, from, b_row, count, depth, !k)
+#define MAKE(size, count) \
+    i += BLOCKS_FOR(call, size)( \
+        tile + i * c_row + j, c_row, a + i * a_row + k * a_column, a_row, a_column, from, b_row, count, depth, !k)
             long i = 0;
-            if (width <= LANES) MAKE(blocks_1_wide, rows);
-            else if (VECTORS > 2 && width <= 2 * LANES) MAKE(blocks_2_wide, rows);
-            if (rows - i >= ROWS) MAKE(full_blocks, rows % ROWS == 2 ? rows - 8 : rows);  // 4 + 4 is faster than 6 + 2
-            if (rows - i >= 4) MAKE(blocks_of_4, rows - i);
-            if (rows - i >= 2) MAKE(blocks_of_2, rows - i);
-            if (rows - i) MAKE(blocks_of_1, 1);
+            if (width <= LANES) MAKE(1_wide, rows);
+            else if (VECTORS > 2 && width <= 2 * LANES) MAKE(2_wide, rows);
+            if (rows - i >= ROWS) MAKE(full, rows % ROWS == 2 ? rows - 8 : rows);  // 4 + 4 is faster than 6 + 2
+            if (rows - i >= 4) MAKE(of_4, rows - i);
+            if (rows - i >= 2) MAKE(of_2, rows - i);
+            if (rows - i) MAKE(of_1, 1);
         }
 }
 

@@ -8,7 +8,7 @@ import torch
 
 from ..trace import Buffer, View
 from .fusion import COSTLY, Loop
-from .statements import POSITION, TYPES, Statement, permuted
+from .statements import FROM_BF16, POSITION, TO_BF16, TYPES, Statement, permuted
 
 PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, long column, long column_end"
 SHORT_AXIS = 8
@@ -69,6 +69,7 @@ class Writer:
         self.loop, self.wanted, self.threads = loop, wanted, threads
         self.pointers: list[View] = []
         self.values: dict[View, str] = {}
+        self.unrounded: dict[str, str] = {}  # for a variable of bfloat16, that of float32 which it was made from
         # Lines before, in and after the innermost.
         self.before: list[str] = []
         self.inside: list[str] = []
@@ -127,10 +128,10 @@ class Writer:
         tasks = min(work // SHARED_LOOP, 4 * self.threads, shape[0]) if self.threads > 1 else 1
         # Tasks may not add to one sum. Nor may cutting an axis change the order of a sum along it.
         if tasks < 2 or loop.has("scatter", "scan") or any(not each.target.strides[0] for each in loop.statements):
-            return bounds, [0, 1, 1, 1, 1, 1, *[0] * 8]
+            return bounds, [0, 1, 1, 1, 1, 1, *[0] * 9]
         bounds[0], multiple = ("row", "row_end"), 32 if self.order[-1] == 0 else 1
         step = share(shape[0], tasks, multiple)
-        return bounds, [1, share(shape[0], step), shape[0], step, 1, 1, *[0] * 8]
+        return bounds, [1, share(shape[0], step), shape[0], step, 1, 1, *[0] * 9]
 
     def plan_product(self, product: Statement) -> tuple[list[tuple[object, object]], list[int]]:
         left, right = product.sources
@@ -150,6 +151,7 @@ class Writer:
         self.values[product.target] = self.stores[product.target] = "t"
         alone = batch * rows * columns * (depth + 8) < 2 * SHARED_PRODUCT
         numbers = [tasks, rows, row_step, columns, column_step, depth, column_step, *left.strides, *right.strides]
+        numbers.append(int(left.dtype == torch.int32))
         return [bounds[axis] for axis in range(3)], [int(not alone), *numbers]
 
     def pointer(self, view: View) -> str:
@@ -166,8 +168,11 @@ class Writer:
     def moves(self, view: View) -> bool:
         return bool(view.strides and view.strides[self.inner])
 
+    def next_name(self) -> str:
+        return f"v{len(self.before) + len(self.inside)}"
+
     def variable(self, lines: list[str], dtype: torch.dtype, code: str) -> str:
-        name = f"v{len(self.before) + len(self.inside)}"
+        name = self.next_name()
         lines.append(f"{'i32' if dtype == torch.bool else TYPES[dtype]} {name} = {code};")
         return name
 
@@ -188,6 +193,11 @@ class Writer:
         if statement.failure:
             self.inside.append(f"failed |= {statement.failure.condition.format(*words)};")
             self.clauses.append("reduction(|: failed)")
+        if statement.code == TO_BF16:
+            self.unrounded[self.next_name()] = words[0]
+        if statement.code == FROM_BF16 and words[0] in self.unrounded:
+            self.values[target] = self.stores[target] = self.unrounded[words[0]]
+            return
         if kind in ("map", "gather"):
             self.values[target] = self.stores[target] = self.variable(
                 self.inside, target.dtype, statement.code.format(*words)

@@ -21,6 +21,7 @@ TYPES = {
 }
 POSITION = Buffer(0)
 """A view of this is worth its own address, so it counts along its axes and takes no memory."""
+TO_BF16, FROM_BF16 = "to_bf16({0})", "from_bf16({0})"
 # Sums of more float32 terms than this are kept in float64.
 SHORT_SUM = 32
 LARGE_SUM, PARTIAL_SUM = 4096, 16
@@ -45,7 +46,7 @@ class Statement:
     scan     the same along the last axis, storing each value so far
     gather   the first source is read as many elements further on as the second says
     scatter  the target is written, and read as `{own}`, as many elements further on as the second source says
-    product  of [batch, rows, depth] by [batch, depth, columns]
+    product  of [batch, rows, depth] by [batch, depth, columns]; an int32 there is two bfloat16 along the depth
     """
 
     kind: str
@@ -215,10 +216,12 @@ class Builder:
         axis = max(axes, key=x.shape.__getitem__, default=None)
         if axis is None or x.shape[axis] % PARTIAL_SUM or x.shape[axis] < 8 * PARTIAL_SUM:
             return x
-        rest, stride = x.shape[axis] // PARTIAL_SUM, x.strides[axis]
+        terms, rest, stride = PARTIAL_SUM, x.shape[axis] // PARTIAL_SUM, x.strides[axis]
         # The innermost axis stays whole and is not summed, so that it vectorises.
         innermost = axis == order[-1]
-        sizes = (PARTIAL_SUM, rest) if innermost else (rest, PARTIAL_SUM)
+        if innermost and rest < PARTIAL_SUM:  # it would fill only part of a register
+            terms, rest = rest, PARTIAL_SUM
+        sizes = (terms, rest) if innermost else (rest, terms)
         strides = (*x.strides[:axis], sizes[1] * stride, stride, *x.strides[axis + 1 :])
         split = spliced(x, axis, 1, sizes)._replace(strides=strides)
         sums = self.new(

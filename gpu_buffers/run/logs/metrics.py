@@ -1,7 +1,6 @@
 """Numbers on their way from the device to metrics.jsonl."""
 
 import functools
-import itertools
 import json
 import math
 import os
@@ -10,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ...jit import is_recording
+from ...jit import Gathered, is_recording
 from ..messages.errors import Diverged, RunError
 from ..store.folder import replacing
 
@@ -28,6 +28,8 @@ class PendingValues(NamedTuple):
     logged: bool
     numbers: Tensor | list[float]
     """One for each name, step after step."""
+    starts: np.ndarray | None = None
+    """If there is one step and a name has several numbers: where each name's begin, and how many they are."""
 
 
 class CallHistory:
@@ -73,6 +75,10 @@ class PendingMetrics:
         self.totals: dict[str, tuple[float, int]] = {}
 
     def add(self, values: Mapping[str, Tensor | float], step: int, logged: bool) -> None:
+        if isinstance(values, Gathered) and values.is_as_cut():
+            return self._wait(
+                PendingValues(values.layout.names, [step], logged, values.whole.clone(), values.layout.starts)
+            )
         # A sum keeps any NaN or infinity. Stacking copies, which the outputs of a graph replay need.
         reduce = torch.mean if logged else torch.sum
         tensors = {
@@ -103,12 +109,16 @@ class PendingMetrics:
         if len(self.waiting) >= MAX_WAITING:
             self.read()
 
+    @np.errstate(invalid="ignore")  # infinities of both signs make a NaN
     def read(self) -> None:
         waiting, self.waiting = self.waiting, []
         tensors = [entry.numbers.to(self.device) for entry in waiting if isinstance(entry.numbers, Tensor)]
-        arrived = iter(torch.cat(tensors).tolist() if tensors else [])
-        for names, steps, logged, given in waiting:
-            numbers = list(itertools.islice(arrived, len(names) * len(steps))) if isinstance(given, Tensor) else given
+        arrived, place = torch.cat(tensors).cpu().double().numpy() if tensors else np.zeros(0), 0
+        for names, steps, logged, given, starts in waiting:
+            numbers: Any = given
+            if isinstance(given, Tensor):
+                numbers = arrived[place : (place := place + given.shape[0])]
+                numbers = (numbers if starts is None else means_of(numbers, starts)).tolist()
             if not all(map(math.isfinite, numbers)):
                 first = [*map(math.isfinite, numbers)].index(False)
                 raise Diverged(names[first % len(names)], steps[first // len(names)], numbers[first])
@@ -120,6 +130,10 @@ class PendingMetrics:
         self.read()
         totals, self.totals = self.totals, {}
         return {name: total / count for name, (total, count) in totals.items()}
+
+
+def means_of(numbers: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(numbers, starts[0]) / starts[1]
 
 
 def mean_of(summaries: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -26,6 +27,11 @@ def import_beside_jax(module: str, extra: str, purpose: str) -> Any:
     """Left alone, JAX takes three quarters of a GPU's memory as it starts."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return import_extra(module, extra, purpose)
+
+
+def shared(array: Any) -> Tensor:
+    """On a CPU. JAX's own DLPack takes longer than a small simulator's step, and NumPy's does not."""
+    return torch.from_dlpack(np.asarray(array))
 
 
 class Simulator(ABC):
@@ -136,11 +142,14 @@ class JaxEnv(OnDeviceEnv):
         if self._carry is None:  # here, since a recording of `step` would be guarded against a change to it
             raise EnvError(NOT_RESET)
         own = action.to(torch.float32 if isinstance(self.single_action_space, spaces.Box) else torch.int32, copy=True)
-        self._carry, arrays = self.simulator.compiled[1](self._carry, self._jax.dlpack.from_dlpack(own.contiguous()))
+        given = own.numpy() if own.is_cpu else self._jax.dlpack.from_dlpack(own.contiguous())
+        self._carry, arrays = self.simulator.compiled[1](self._carry, given)
         return self._tensors(arrays)
 
     def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {name: torch.from_dlpack(x) for name, x in arrays.items() if name not in self._hidden}
+        if self.device.type != "cpu":
+            return {name: torch.from_dlpack(x) for name, x in arrays.items() if name not in self._hidden}
+        return {name: shared(x) for name, x in arrays.items() if name not in self._hidden}
 
     def _each(self, verb: str, name: str, *given: Any) -> list[Any]:
         raise EnvError(f"A JAX simulator is compiled with its attributes, so {name} must be given in --env-kwargs.")

@@ -1,6 +1,6 @@
 """torch's operations as statements. Importing a module adds its rows to the table."""
 
-from . import copies, indexing, pointwise, reductions
+from . import attention, copies, indexing, pointwise, reductions
 from .table import ROWS, lower
 
-__all__ = ["ROWS", "copies", "indexing", "lower", "pointwise", "reductions"]
+__all__ = ["ROWS", "attention", "copies", "indexing", "lower", "pointwise", "reductions"]

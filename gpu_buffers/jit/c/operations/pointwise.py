@@ -170,6 +170,26 @@ def elu_backward(
     b.map(code, out, g=grad_output, x=self_or_result, a=alpha * scale, s=scale, i=input_scale)
 
 
+@row("gelu", code="{x} * {cdf}")
+@row("gelu_backward", code="{g} * ({cdf} + {x} * 0.3989422804014327f * exp_f32(-0.5f * {x} * {x}))")
+def gelu(b: Builder, out: View, self: View, code: str, grad_output: Any = 0) -> None:
+    if self.dtype != torch.float32:
+        raise Unsupported
+    b.map(code, out, x=self, cdf=b.map("normal_cdf_f32({x})", x=self), g=grad_output)
+
+
+@row("silu_backward")
+def silu_backward(b: Builder, out: View, grad_output: View, self: View) -> None:
+    b.map("{g} * {s} * (1 + {x} * (1 - {s}))", out, g=grad_output, s=b.map("sigmoid_{T}({x})", x=self), x=self)
+
+
+@row("leaky_relu_backward")
+def leaky_backward(
+    b: Builder, out: View, grad_output: View, self: View, negative_slope: Any, self_is_result: bool
+) -> None:
+    b.map("{x} > 0 ? {g} : {g} * {slope}", out, g=grad_output, x=self, slope=negative_slope)
+
+
 @row("_assert_async")
 def require(b: Builder, out: None, self: View, assert_msg: str = "A tensor was asserted to be true") -> None:
     b.map("{x}", failure=Failure("{x} == 0", RuntimeError, assert_msg.rstrip(".")), x=self)

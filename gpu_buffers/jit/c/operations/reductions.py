@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...trace import View
+from ..compiler import multiplies_pairs
 from ..statements import (
     Builder,
     Unsupported,
@@ -14,10 +15,12 @@ from ..statements import (
     reshaped,
     spliced,
 )
+from .bfloat16 import as_bits, widened
 from .table import ROWS, row
 
 # Multiplications in the largest float32 product that our own kernel makes, and in the largest of another dtype.
 LARGEST_PRODUCT, LARGEST_PLAIN_PRODUCT = 2**30, 2**14
+SMALLEST_IN_PAIRS = 16
 
 
 def axes_of(x: View, dim: Any) -> list[int]:
@@ -142,10 +145,35 @@ def layer_norm_backward(
         total(b, grad_out, outer, out=out[2])
 
 
+def paired(b: Builder, x: View, axis: int) -> View:
+    """Each two bfloat16 along that axis as one int32."""
+    shape = tuple(size // 2 if number == axis else size for number, size in enumerate(x.shape))
+    others = [stride for number, stride in enumerate(x.strides) if number != axis and x.shape[number] > 1]
+    if x.strides[axis] == 1 and not any(each % 2 for each in (x.offset, *others)):
+        strides = tuple(1 if number == axis else stride // 2 for number, stride in enumerate(x.strides))
+        return View(x.buffer, torch.int32, x.offset // 2, shape, strides)
+    even = as_bits(x)._replace(shape=shape, strides=tuple(s * (1 + (n == axis)) for n, s in enumerate(x.strides)))
+    odd = even._replace(offset=x.offset + x.strides[axis])
+    return b.map("({low} & 0xffff) | {high} * 65536", within=torch.int32, low=even, high=odd)
+
+
 def multiply(b: Builder, left: View, right: View) -> View:
     """[batch, rows, depth] by [batch, depth, columns]. Either may lack its batch."""
     left, right = (spliced(x, 0, 0, [1] * (3 - len(x.shape))) for x in (left, right))
     (batch, rows, depth), columns = left.shape, right.shape[2]
+    if left.dtype == torch.bfloat16:
+        if torch.cpu._is_amx_tile_supported() and rows * depth * columns >= 2**18:  # torch's kernel then beats ours
+            raise Unsupported
+        if (
+            multiplies_pairs()
+            and depth % 2 == 0
+            and min(rows, depth, columns) >= SMALLEST_IN_PAIRS
+            and left.size * columns <= batch * LARGEST_PRODUCT
+        ):
+            return b.add(
+                "product", b.new((batch, rows, columns), torch.float32), "", paired(b, left, 2), paired(b, right, 1)
+            )
+        left, right = widened(b, left), widened(b, right)
     if depth == 1:
         return b.map("{x} * {y}", b.new((batch, rows, columns), left.dtype), x=left, y=right)
     if left.dtype == torch.float32 and rows * depth * columns <= LARGEST_PRODUCT:

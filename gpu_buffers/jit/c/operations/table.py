@@ -15,6 +15,7 @@ from ..statements import (
     Statement,
     Unsupported,
 )
+from .bfloat16 import in_float32, needs_conversion
 
 # The results' views already say all that these do.
 DESCRIBE_RESULTS = set("out dtype layout device pin_memory memory_format non_blocking keepdim size".split())
@@ -35,9 +36,12 @@ def lower(op: Operation) -> list[Statement] | None:
     used = parameters(ROWS[name])
     if any(key not in used | DESCRIBE_RESULTS and value != defaults.get(key, ...) for key, value in given.items()):
         return None
-    builder = Builder(op.line)
+    builder, arguments = Builder(op.line), {key: value for key, value in arguments.items() if key in used}
     try:
-        ROWS[name](builder, op.results, **{key: value for key, value in arguments.items() if key in used})
+        if needs_conversion(name, op):
+            in_float32(builder, name, ROWS[name], op, arguments)
+        else:
+            ROWS[name](builder, op.results, **arguments)
     except Unsupported:
         return None
     return builder.statements
