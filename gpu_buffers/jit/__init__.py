@@ -6,8 +6,7 @@ follows its Python, whose reads become `guards`. A `program` replays the trace, 
 
 from .c.compiler import Compiler
 from .closure import MOST_RECORDINGS, RecordedClosure
-from .gathered import Gathered
 from .recorder import is_recording, on_host
 from .trace import Problem
 
-__all__ = ["MOST_RECORDINGS", "Compiler", "Gathered", "Problem", "RecordedClosure", "is_recording", "on_host"]
+__all__ = ["MOST_RECORDINGS", "Compiler", "Problem", "RecordedClosure", "is_recording", "on_host"]

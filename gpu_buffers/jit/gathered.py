@@ -1,5 +1,6 @@
 """A replay's outputs as parts of one tensor, so that whoever logs them can take them all at once."""
 
+import functools
 from collections.abc import Mapping
 from operator import is_
 from typing import Any, NamedTuple
@@ -9,21 +10,27 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+MOST_GATHERED = 2**11
+
+
+@functools.lru_cache(256)
+def starts_of(sizes: tuple[int, ...]) -> np.ndarray:
+    """Two rows: where each part starts, and its size."""
+    return np.array([np.cumsum([0, *sizes[:-1]]), sizes])
+
 
 class Layout(NamedTuple):
     names: tuple[str, ...]
     starts: np.ndarray
-    """Two rows: where each part starts, and its size."""
     places: list[tuple[Any, ...]]
     """The arguments of `as_strided` for each."""
 
     @classmethod
     def of(cls, outputs: Mapping[str, Any]) -> "Layout":
-        sizes = [each.size for each in outputs.values()]
-        starts = np.cumsum([0, *sizes[:-1]]).tolist()
+        starts = starts_of(tuple(each.size for each in outputs.values()))
         like = [torch.empty(each.shape, device="meta") for each in outputs.values()]
-        places = [(tuple(x.shape), x.stride(), start) for x, start in zip(like, starts, strict=True)]
-        return cls(tuple(outputs), np.array([starts, sizes]), places)
+        places = [(tuple(x.shape), x.stride(), start) for x, start in zip(like, starts[0].tolist(), strict=True)]
+        return cls(tuple(outputs), starts, places)
 
 
 class Gathered(dict[str, Tensor]):

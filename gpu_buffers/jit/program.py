@@ -18,7 +18,7 @@ from .c.operations import lower
 from .c.source import Kernel, Writer, loaded, translation_unit
 from .c.statements import Statement
 from .calls import answer_storer, bind, filler, is_plain_draw, with_grad_mode
-from .gathered import Gathered, Layout
+from .gathered import MOST_GATHERED, Gathered, Layout
 from .heap import return_freed_memory
 from .trace import CPU, Answer, Buffer, Operation, Problem, Trace, View, leaves, replace
 
@@ -26,7 +26,6 @@ ALIGNMENTS = {"cpu": 64, "cuda": 512}  # those of torch's allocators, by which l
 # A larger arena is handed back after each call, so that closures and recordings take turns at the same memory.
 KEPT_BYTES = 2**24
 DRAWS_BYTES = 2**20
-MOST_GATHERED = 2**11
 Step = Operation | list[Kernel | Foreign]
 
 

@@ -269,7 +269,7 @@ def test_the_c_is_portable_and_vectorises(command, instruction, launcher, tmp_pa
     flags = [*command.split(), "-O2", "-fopenmp-simd", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"]
     flags += [f"-I{HERE}", ROOT / "tests" / "portable.c"]
     assembly = shell([*flags, "-S", "-o", "-"]).stdout
-    for function in ("full_blocks", "activate"):
+    for function in ("blocks_full", "activate"):
         body = assembly.partition(f"\n{function}")[2].partition(".size")[0]
         assert re.search(instruction.replace("231", r"\d+"), body), function
     if launcher is not None:

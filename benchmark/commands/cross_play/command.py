@@ -105,7 +105,7 @@ def play_all(policies: Sequence[Any], seats: Sequence[set[str]], task: Task, see
             if not (set(own) <= seats[one] and set(others_than(task.game, own)) <= seats[other]):
                 continue
             match, repeats = Match(policies[one], policies[other], task.game, own), Repeats()
-            scores = gpu_envs.evaluate(match, task.env_id, task.episodes, "cpu", task.kwargs, seed, recording=repeats)
+            scores = task.play(match, seed, repeats)
             if not scores.returns.isfinite().all():
                 raise RunError(f"A return in {task.env_id} is not finite. `gatherrl check-env` looks for the fault.")
             rows = [(team, own, one, other), *([(*sides[1], other, one)] if len(sides) == 2 else [])]

@@ -138,7 +138,7 @@ def evaluate(
         if dataset and task.agents:
             raise RunError("A Minari dataset has one agent, so a team's episodes cannot be kept.")
         recording = Repeats(keeps_steps=bool(dataset))
-        scores = gpu_envs.evaluate(policy, task.env_id, task.episodes, "cpu", task.kwargs, seed, recording=recording)
+        scores = task.play(policy, seed, recording)
         about = about | ({"one_episode": True} if recording.are_one_episode else {})
         note(scores, task.record, task.kwargs, about, place, own)
         if dataset:

@@ -1,7 +1,6 @@
 """An evaluation, as `gatherrl eval` prints it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import gpu_envs
 from gpu_buffers.run.messages.numbers import digits
@@ -33,8 +32,8 @@ def print_scores(scores: gpu_envs.Evaluation, env_id: str, repeated: bool, own: 
     for team in dict.fromkeys(teams) if len(set(teams)) > 1 else ():
         print(f"return of {team}: {mean(returns[:, [name == team for name in teams]].mean(1).tolist())}")
     if own and (counts := outcomes(scores, own)):
-        share = partial(mean, is_share=True)
-        print("\n".join(f"{name}: {share([1.0] * n + [0.0] * (episodes - n))}" for name, n in counts.items()))
+        for name, count in counts.items():
+            print(f"{name}: {mean([1.0] * count + [0.0] * (episodes - count), is_share=True)}")
 
 
 def outcomes(scores: gpu_envs.Evaluation, own: Sequence[bool]) -> dict[str, int]:

@@ -34,6 +34,7 @@ class Repeats(Recording):
             columns = self.obs, action, *step[1:4], *scores
             rows = torch.cat([x.reshape(len(x), -1).double() for x in columns], dim=1)[playing]
             self.differ = bool((rows != rows[:1]).any())
+            self.has_enough = self.differ and not self.keeps_steps
             self.running.append(rows[0].clone())
             self.count = len(rows)
 

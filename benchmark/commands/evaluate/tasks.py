@@ -1,13 +1,16 @@
 """What `gatherrl eval` plays in, and the policy of a run or a controller that fits there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import gpu_envs
 from gpu_algos.stored.policy import stored_policy
+from gpu_buffers.jit import Compiler, RecordedClosure
+from gpu_buffers.jit.heap import keep_freed_memory
 from gpu_buffers.run import RunError
+from gpu_buffers.run.execution import notify_capture_fallback
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.opponents.loading import run_and_checkpoint, seated
@@ -19,6 +22,7 @@ from gpu_buffers.run.store.kept_policies import find_checkpoint
 from gpu_buffers.run.store.team_size import is_resized
 from gpu_envs.controllers import Controller, is_controller
 from gpu_envs.errors import closing
+from gpu_envs.evaluation.recording import Recording
 from gpu_envs.interface.reading import READING_OPTIONS
 from gpu_envs.opponents.exploitability import GameTree, has_tree
 from gpu_envs.player import extra_inputs
@@ -28,6 +32,14 @@ from ..hub import local_run
 from ..trained import load_program, rebuild
 from .reordered import matched_by_name
 from .stored_scores import task_record
+
+USUAL_LENGTH, STEPS_THAT_REPAY_COMPILING = 20, 2_000_000
+
+
+def compiled(step: Callable[[], None]) -> Callable[[], None]:
+    """One that cannot be replayed, as a controller's cannot, is called as it is."""
+    keep_freed_memory()
+    return RecordedClosure(step, 1, Compiler(notify_capture_fallback), lambda problem: None)
 
 
 class Task:
@@ -44,6 +56,19 @@ class Task:
         # What only says how a simulator is read makes no other task.
         used = {name: x for name, x in sorted(env.kwargs.items()) if name not in ("worker_processes", *READING_OPTIONS)}
         self.record = task_record(env_id, used, env.source_file, episodes)
+
+    def play(self, policy: Any, seed: int, recording: Recording) -> gpu_envs.Evaluation:
+        is_long = self.episodes * (self.game.max_episode_steps or USUAL_LENGTH) >= STEPS_THAT_REPAY_COMPILING
+        return gpu_envs.evaluate(
+            policy,
+            self.env_id,
+            self.episodes,
+            "cpu",
+            self.kwargs,
+            seed,
+            recording=recording,
+            accelerate=compiled if is_long else lambda step: step,
+        )
 
 
 class Policies:

@@ -184,7 +184,9 @@ class Episodes:
                     stacklevel=5,
                 )
                 break
-            self.advance()
+            if self.recording and self.recording.has_enough:
+                self.recording = None
+            self.step() if self.recording else self.advance()
             if time.monotonic() >= progress.due:
                 progress.report(steps)
         if self.recording:

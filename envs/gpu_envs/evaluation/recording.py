@@ -12,6 +12,9 @@ SEEN = ("obs", "action_mask", "state")
 
 
 class Recording:
+    has_enough = False
+    """Once it is true, the evaluation goes on without it."""
+
     def __init__(self) -> None:
         self.episodes: list[dict[str, np.ndarray]] = []
         """Each has `action`, `reward`, `terminated` and `truncated`, and one row more of whatever is `SEEN`."""

@@ -19,6 +19,7 @@ from .scenarios import moves_on
 from .sizing import copies_for, require_room, try_copies_early
 
 EVALUATION_SEED = 2**31 - 1
+Accelerate = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 def evaluate(
@@ -30,17 +31,18 @@ def evaluate(
     seed: int = EVALUATION_SEED,
     make: Callable[..., Env] = registry.make,
     recording: Recording | None = None,
+    accelerate: Accelerate = lambda step: step,
 ) -> Evaluation:
     """Play `episodes` episodes in new environments, each to its end, so that short episodes count no more often.
 
     `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
-    been lost `max_failures` times. A `recording` keeps their steps.
+    been lost `max_failures` times. A `recording` keeps their steps, and `accelerate` wraps a batched environment's.
     """
     kwargs = registry.for_evaluation(env_id := id_of(env_id), env_kwargs or {})
     count = copies_for(env_id, episodes, kwargs)
     with separate_randomness():
         make_some = lambda count: make(env_id, num_envs=count, device=device, **kwargs)  # noqa: E731
-        return play_once(policy, make_some(count), make_some, env_id, seed, episodes, recording)
+        return play_once(policy, make_some(count), make_some, env_id, seed, episodes, recording, accelerate)
 
 
 def play_once(
@@ -51,11 +53,13 @@ def play_once(
     seed: int,
     episodes: int,
     recording: Recording | None = None,
+    accelerate: Accelerate = lambda step: step,
 ) -> Evaluation:
     """Closes the environment. A simulator that goes through scenarios plays them in their order, in one new copy."""
     with closing(env):
         if episodes == 1 or not moves_on(env, seed):
-            return Episodes(policy, env, env_id, seed, recording=recording).play(episodes)
+            speed_up = accelerate if env.capturable else lambda step: step
+            return Episodes(policy, env, env_id, seed, speed_up, recording).play(episodes)
     with closing(make(1)) as one:
         return Episodes(policy, one, env_id, seed, recording=recording).play(episodes, in_a_row=True)
 
@@ -77,7 +81,7 @@ def evaluator(
     episodes: int,
     device: torch.device | str,
     env_kwargs: Mapping[str, Any] | None,
-    accelerate: Callable[[Callable[[], None]], Callable[[], None]],
+    accelerate: Accelerate,
 ) -> Callable[[], Evaluation]:
     """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
     kept: list[Episodes] = []

@@ -165,7 +165,7 @@ class Match:
             # A player remembers its own turns alone.
             waits = plays[:, None] == bool(number)
             memories.append(torch.where(waits, before, after.flatten(1)) if self.in_turns else after.flatten(1))
-        action = torch.where(plays.view(*plays.shape, *[1] * (actions[0].dim() - plays.dim())), *actions)
+        action = torch.where(plays.view(*plays.shape, *[1] * (actions[0].dim() - plays.dim())), actions[0], actions[1])
         if self.checks:
             require_legal(action, given.get("action_mask"), self.actions)
         return (action, torch.cat(memories, dim=1)) if memories else action

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...jit import Gathered, is_recording
+from ...jit import is_recording
+from ...jit.gathered import MOST_GATHERED, Gathered, starts_of
 from ..messages.errors import Diverged, RunError
 from ..store.folder import replacing
 
@@ -79,18 +80,14 @@ class PendingMetrics:
             return self._wait(
                 PendingValues(values.layout.names, [step], logged, values.whole.clone(), values.layout.starts)
             )
-        # A sum keeps any NaN or infinity. Stacking copies, which the outputs of a graph replay need.
-        reduce = torch.mean if logged else torch.sum
-        tensors = {
-            name: reduce(value, dtype=torch.float32) if value.dim() else value
-            for name, value in values.items()
-            if isinstance(value, Tensor)
-        }
-        if tensors:
-            numbers = torch.stack([*tensors.values()])
-            self._wait(
-                PendingValues(tuple(tensors), [step], logged, numbers.detach() if numbers.requires_grad else numbers)
-            )
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        sizes = tuple(value.numel() for value in tensors.values())
+        if sum(sizes) > MOST_GATHERED or not all(sizes):  # a sum keeps any NaN or infinity
+            reduce, sizes = torch.mean if logged else torch.sum, (1,) * len(sizes)
+            tensors = {name: reduce(x, dtype=torch.float32) if x.dim() else x for name, x in tensors.items()}
+        if tensors:  # as a replay gathers them, so that every mode logs the same bits
+            numbers = torch.cat([x.reshape(-1) for x in tensors.values()]).detach()
+            self._wait(PendingValues(tuple(tensors), [step], logged, numbers, starts_of(sizes)))
         if len(tensors) < len(values):
             floats = {name: float(value) for name, value in values.items() if name not in tensors}
             self._wait(PendingValues(tuple(floats), [step], logged, list(floats.values())))

@@ -9,7 +9,9 @@ from gymnasium import spaces
 from support import train
 
 import gpu_envs
+from gpu_benchmark.commands.evaluate import tasks
 from gpu_benchmark.commands.evaluate.command import evaluate
+from gpu_benchmark.commands.evaluate.repeats import Repeats
 from gpu_benchmark.commands.evaluate.tasks import Policies, Task
 from gpu_benchmark.commands.trained import load_program
 from gpu_buffers.run import RunError
@@ -124,3 +126,15 @@ def test_agents_with_weights_of_their_own_take_no_other_size(script):
         evaluate("run", env_kwargs=("N=5",))
     with pytest.raises(RunError, match="takes another team size"):
         train(script, f"{sight} N=5 --init-from run")
+
+
+@pytest.mark.parametrize("against", ["b", "random"])
+def test_a_long_evaluation_is_compiled_and_scores_the_same(against, monkeypatch, capsys):
+    for name in ("a", "b"):
+        train("maddpg_gpu", f"--env-id {DUEL} --seed {ord(name)} --total-timesteps 16 --run-dir {name}")
+    (eager,), closures, compiled = scores(capsys, "a", against=against, team="red"), [], tasks.compiled
+    monkeypatch.setattr(tasks, "STEPS_THAT_REPAY_COMPILING", 0)
+    monkeypatch.setattr(tasks, "compiled", lambda step: closures.append(compiled(step)) or closures[-1])
+    monkeypatch.setattr(Repeats, "has_enough", property(lambda self: True, lambda self, value: None))
+    (fast,) = scores(capsys, "a", against=against, team="red")
+    assert fast["scores"] == pytest.approx(eager["scores"], abs=1e-5) and bool(closures[0].guards) == (against == "b")

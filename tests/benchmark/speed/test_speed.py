@@ -242,7 +242,7 @@ def test_the_docs_have_a_place_for_every_suite(device):
         ({"device": "gpu"}, "no device 'gpu'"),
         ({"device": "cuda", "only": ("ranks",)}, "ranks measures only a CPU"),
         ({"device": "cuda:99"}, "GPU"),
-        ({"only": ("trainig",)}, "training ppo updates sampling"),
+        ({"only": ("trainig",)}, "training pendulum ppo updates"),
         ({"agents": (3, 0)}, "--agents has 0"),
         ({"repeats": 0}, "--repeats is 0"),
         ({"threads": 10_000}, "--threads is 10000"),

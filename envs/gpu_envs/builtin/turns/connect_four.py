@@ -48,7 +48,7 @@ class ConnectFour(BoardGame):
         return state
 
     def scripted_policies(self) -> dict[str, Callable[[], Any]]:
-        searches = {f"depth{depth}": partial(self.search, depth=depth) for depth in (2, 4)}
+        searches: dict[str, Any] = {f"depth{depth}": partial(self.search, depth=depth) for depth in (2, 4)}
         return {name: partial(self.controller, x) for name, x in {"win_or_block": self.threats, **searches}.items()}
 
     def threats(self, mover: Tensor, other: Tensor) -> Tensor:
