@@ -26,6 +26,7 @@ MOVES = set(
 
 class Region(NamedTuple):
     read: Callable[[], Tensor]
+    """It may give the live tensor, since a large copy takes longer than the work on it."""
     write: Callable[[Tensor], object]
     before: Tensor
     address: int
@@ -42,7 +43,7 @@ class Changes:
     def note_tensor(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()).nbytes() <= WHOLE_BYTES:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-            self.keep(whole, whole.clone, whole.copy_)
+            self.keep(whole, whole.detach, whole.copy_)
 
     def note_operation(self, func: Any, args: Any, kwargs: dict[str, Any], written: Sequence[View]) -> None:
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -64,11 +65,11 @@ class Changes:
                 indices = replace(Tensor, torch.clone, args[1])
                 self.keep(x, bind(torch.ops.aten.index, x, indices), bind(torch.ops.aten.index_put_, x, indices))
             elif not self.only_indexed:
-                self.keep(x, x.clone, x.copy_)
+                self.keep(x, x.detach, x.copy_)
 
     def keep(self, tensor: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> None:
         with _disable_current_modes():  # or whatever watches the closure takes this read for one of its own
-            self.regions.append(Region(read, write, read(), tensor.untyped_storage().data_ptr()))
+            self.regions.append(Region(read, write, read().clone(), tensor.untyped_storage().data_ptr()))
 
     def read(self) -> Iterator[Tensor]:
         yield from (region.read() for region in self.regions)
@@ -76,7 +77,8 @@ class Changes:
 
     def write(self, values: Sequence[Tensor]) -> None:
         for region, value in reversed(list(zip(self.regions, values, strict=False))):
-            if not torch.equal(as_bytes(region.read()), as_bytes(value)):  # what was only read may be read-only
+            # A small one may have been only read, and may be read-only.
+            if value.nbytes > WHOLE_BYTES or not torch.equal(as_bytes(region.read()), as_bytes(value)):
                 region.write(value)
         for generator, state in zip(self.generators, values[len(self.regions) :], strict=False):
             generator.set_state(state)
@@ -160,8 +162,8 @@ def check(program: Replayer, trace: Trace, changes: Changes, outputs: Any) -> tu
     for buffer in survivors:
         assert buffer.tensor is not None
         whole = buffer.tensor.view(dtypes.get(buffer, torch.uint8))
-        changes.regions.append(Region(whole.clone, whole.copy_, torch.zeros_like(whole), whole.data_ptr()))
-    before, recorded, random_state = changes.before(), list(changes.read()), RandomState()
+        changes.regions.append(Region(whole.detach, whole.copy_, torch.zeros_like(whole), whole.data_ptr()))
+    before, recorded, random_state = changes.before(), [x.clone() for x in changes.read()], RandomState()
     wanted = [*recorded, *leaves(Tensor, outputs)]
 
     program.trim()
@@ -178,7 +180,7 @@ def check(program: Replayer, trace: Trace, changes: Changes, outputs: Any) -> tu
         program.warm_up(trace.answers)
         results, errors = attempt(program)
         if any(errors):
-            state, jittered = list(changes.read()), Jittered(trace)
+            jittered = Jittered(trace)
 
             def distances(is_still: bool) -> list[float]:
                 jittered.is_still, jittered.changes = is_still, Changes(only_indexed=True)
@@ -193,7 +195,8 @@ def check(program: Replayer, trace: Trace, changes: Changes, outputs: Any) -> tu
                 errors = [error if error == error else 0.0 for error in errors]  # inf * False
                 if not any(errors):
                     break
-            changes.write(state)
+            changes.write(before)
+            results = program.run(answers=trace.answers)  # again, which saves keeping a third copy of its state
         problem = blame(trace, changes, errors) if any(errors) else None
     except Exception as error:  # the call itself has just succeeded
         problem = Problem(f"fails when it is replayed ({str(error).strip().partition(chr(10))[0]})")
