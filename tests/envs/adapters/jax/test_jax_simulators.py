@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 def test_gymnax_agrees_with_its_own_step(name):
     env = gpu_envs.make(f"gymnax:{name}", 16, max_steps_in_episode=12)
     env.reset(seed=0)
+    env.single_action_space.seed(0)
     import jax
 
     own, ends = env.simulator, np.zeros(2)
