@@ -78,8 +78,10 @@ class Args(RunArgs):
 
     log_interval: int = 200
     """environment steps between rows of metrics.jsonl"""
-    eval_interval: int = 10_000
+    eval_interval: int = rules.evaluation_interval()
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
         super().__post_init__()

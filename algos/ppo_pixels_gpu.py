@@ -89,7 +89,7 @@ class Args(RunArgs):
     encoder: flag.Part = "nature"
     """the network for images: nature, impala, drq or my_file.py:MyPart"""
 
-    eval_episodes: int = 50
+    eval_episodes: int = rules.evaluation_episodes(50)
     """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
@@ -226,6 +226,9 @@ def main(args: Args) -> dict[str, Any]:
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
     advantages = torch.zeros_like(rollout["reward"])
 
+    # Only a time limit needs a final value. Looking for one is free only on a CPU, beside an outside simulator.
+    branches = not stream.env.capturable and run.device.type == "cpu"
+
     @torch.no_grad()
     def collect() -> None:
         seen = see(**stream.now(), learn=True)
@@ -235,9 +238,8 @@ def main(args: Args) -> dict[str, Any]:
         step = stream.step(policy.actions(action))
         reward = step.reward.sign().where(step.reward.isfinite(), step.reward) if args.clip_reward else step.reward
         terminated = step.terminated | step.info["life_lost"] if args.life_ends_episode else step.terminated
-        # Only a time limit needs this value. Looking for one is free only on a CPU, beside an outside simulator.
         final_value, done = torch.zeros_like(value), terminated | step.truncated
-        if stream.env.capturable or done.is_cuda or step.truncated.any():
+        if not branches or step.truncated.any():
             final_value = distribution_and_value(see(**step.final))[1]
         rollout.add(**choice, reward=reward, final_value=final_value, terminated=terminated, done=done)
         return_moments.update(returns.mul_(args.gamma).add_(reward))
@@ -285,7 +287,7 @@ def main(args: Args) -> dict[str, Any]:
     normalisers = {"return_moments": return_moments, "state_moments": state_moments}
     run.restore(stream, episode={"returns": returns}, policy=policy, critic=critic, optimizer=optimizer, **normalisers)
 
-    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps)
+    collect_fast = run.accelerate(collect, capturable=stream.env.capturable, calls=args.num_steps, eager=branches)
     prepare_fast, epoch_fast = run.accelerate(prepare), run.accelerate_and_log(update, calls=args.num_minibatches)
 
     with run:

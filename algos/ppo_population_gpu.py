@@ -77,6 +77,8 @@ class Args(RunArgs):
 
     log_interval: int = 4_000
     """environment steps between rows of metrics.jsonl"""
+    eval_episodes: int = rules.evaluation_episodes()
+    """episodes in each evaluation"""
 
     def __post_init__(self) -> None:
         super().__post_init__()

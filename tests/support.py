@@ -172,7 +172,7 @@ def set_up(script, flags=""):
             found.update({name: part for name, part in parts.items() if part is not None})
             found.update(stream=stream, env=stream.env, obs=info.pop("obs"), info=info, args=self.args)
 
-        def accelerate(self, function, capturable=True, calls=1):
+        def accelerate(self, function, capturable=True, calls=1, eager=False):
             found[function.__name__] = function
 
         def accelerate_and_log(self, function, calls):

@@ -96,6 +96,8 @@ class Accelerator:
         self.group.notify(setback)
 
     def wrap(self, function: Callable[[], T], execution: str, capturable: bool, calls: int) -> Callable[[], T]:
+        if execution == "eager" and not self.evaluating:
+            next(self.numbers)  # a checkpoint knows the others by their place among all
         if execution == "eager" or (execution == "compile" and (self.evaluating or not capturable)):
             return repeated(function, calls)
         if execution in RECORDED and self.device.type == "cpu":

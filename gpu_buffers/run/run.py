@@ -258,14 +258,17 @@ class Run:
         if self._sides and self.device.type != "meta":
             self._sides.start_pool()
 
-    def accelerate(self, function: Callable[[], T], capturable: bool = True, calls: int = 1) -> Callable[[], T]:
+    def accelerate(
+        self, function: Callable[[], T], capturable: bool = True, calls: int = 1, eager: bool = False
+    ) -> Callable[[], T]:
         """`calls` calls of the closure in this run's mode. One that steps an outside simulator is not `capturable`.
 
-        The work around that simulator is still recorded.
+        The work around that simulator is still recorded. `eager` is for a closure that branches on a tensor on purpose.
         """
+        execution = "eager" if eager else self.execution
         if self._accelerator.evaluating:
-            return self._accelerator.wrap(function, self.execution, capturable, calls)
-        return self._observer.accelerate(self._for_training, function, capturable, calls)
+            return self._accelerator.wrap(function, execution, capturable, calls)
+        return self._observer.accelerate(functools.partial(self._for_training, execution), function, capturable, calls)
 
     def accelerate_and_log(
         self, function: Callable[[], Mapping[str, Tensor | float]], calls: int
@@ -376,11 +379,11 @@ class Run:
         self._group.close_at_exit()
         return self._result
 
-    def _for_training(self, function: Callable[[], T], capturable: bool, calls: int) -> Callable[[], T]:
-        repeat = functools.partial(self._accelerator.wrap, function, self.execution, capturable)
+    def _for_training(self, execution: str, function: Callable[[], T], capturable: bool, calls: int) -> Callable[[], T]:
+        repeat = functools.partial(self._accelerator.wrap, function, execution, capturable)
         fast = repeat(calls) if capturable else without_lost_steps(self._env, repeat, calls)
         # Watching would keep torch's compiler from the first call, and may round it otherwise than a later one.
-        compiled = uses_inductor(self.execution, self.device)
+        compiled = uses_inductor(execution, self.device)
         goes_on = self._checkpointer.saved_step is not None and not self._args.allow_changed_code
         return fast if compiled or goes_on or self.device.type == "meta" else self._unsaved.wrap(function, fast)
 

@@ -362,3 +362,21 @@ def test_gathered_outputs_are_logged_as_any_others(compiler):
     pending.add(program.run(), 3, logged=False)
     with pytest.raises(Diverged, match="one"):
         pending.read()
+
+
+@pytest.mark.parametrize("shape", [(7, 16), (5, 128), (3, 512), (2, 528), (3, 2, 48), (40, 256), (64,)])
+def test_reductions_along_rows_that_fill_the_lanes(shape, compiler):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    holed = x.clone()
+    holed.view(-1)[21] = torch.nan
+
+    def work():
+        outer = (0, -1) if x.dim() > 1 else -1
+        return x.square().mean(-1), x.sum(outer), x.double().sum(-1), holed.amax(-1), holed.amin(outer), x.softmax(-1)
+
+    torch.testing.assert_close(built(work, compiler).run(), work(), equal_nan=True)
+
+
+def test_an_empty_tensor_does_not_interrupt_the_c(compiler):
+    x = torch.ones(3, 2)
+    assert built(lambda: torch.cat([x, torch.arange(0).float().expand(3, 0)], 1) + 1, compiler).run().sum() == 12

@@ -143,3 +143,8 @@ def test_a_run_learns_from_no_made_up_step(script, simulator, sampler, monkeypat
     monkeypatch.setattr(*sampler, noting)
     train(script, f"--env-id {SIM}:{simulator} --env-kwargs worker_processes=2 max_failures=99")
     assert set(least) == {1}
+
+
+def test_the_branch_for_final_values_is_no_setback_in_any_mode(capsys, without_export):
+    train("ppo_pixels_gpu", f"--env-id {SIM}:Ticker --env-kwargs frames=True --execution capture --total-timesteps 64")
+    assert "slower" not in capsys.readouterr().err

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from gymnasium import spaces
-from support import read_json, set_up, stop_at, train
+from support import module_of, read_json, set_up, stop_at, train
 
 import gpu_envs
 from gpu_benchmark.loading import load_runs
-from gpu_buffers.run import rules
+from gpu_buffers.run import Run, parse_args, rules
 from gpu_buffers.run.networks import RewardScale
 from gpu_buffers.run.startup.flag import RULE
 from gpu_buffers.run.tasks.random_play import Task, examine
@@ -108,3 +108,12 @@ def test_runs_whose_rules_gave_other_values_are_one_method():
     assert {each["gamma"] for each in settings} == {0.975, 0.99} and {each["method"] for each in settings} == {
         "ppo_gpu"
     }
+
+
+@pytest.mark.parametrize("script", ["sac_gpu", "mbpo_gpu", "ppo_population_gpu"])
+def test_long_episodes_of_an_outside_simulator_are_evaluated_sparingly(script):
+    module = module_of(script)
+    flags = "--env-id gym:Pendulum-v1 --env-kwargs max_episode_steps=1000 --num-envs 2 --total-timesteps 24000"
+    run = Run(parse_args(module.Args, module.PRESETS, flags.split()), module.__file__)
+    run.open(module.SUPPORTS)
+    assert run.args.eval_episodes == 20 and run.args.eval_interval >= 200_000

@@ -8,7 +8,7 @@ import torch
 
 from ..trace import Buffer, View
 from .fusion import COSTLY, Loop
-from .statements import FROM_BF16, POSITION, TO_BF16, TYPES, Statement, permuted
+from .statements import FROM_BF16, LANES, POSITION, TO_BF16, TYPES, Statement, permuted
 
 PARAMETERS = "char **p, const f32 *tile, long batch, long row, long row_end, long column, long column_end"
 SHORT_AXIS = 8
@@ -79,6 +79,7 @@ class Writer:
         self.shape = loop.shape or (1,)
         self.order = list(range(len(self.shape)))
         self.vectorises = not loop.is_scalar
+        self.in_lanes = False
 
     def kernel(self) -> Kernel:
         bounds, numbers = self.plan_product(self.loop.product) if self.loop.product else self.plan_loop()
@@ -92,15 +93,17 @@ class Writer:
         for view, value in self.stores.items():
             if view.buffer in self.wanted:
                 self.inside.append(f"{self.element(view)} = {value};")
+        innermost = [self.pragma(), loops[-1], *self.inside, "}"]
+        if self.in_lanes:
+            stretches = f"for (long first = 0; first < {self.shape[self.inner]}; first += {LANES}) {{"
+            index = f"long i{self.inner} = first + lane;"
+            innermost = [stretches, self.pragma(), over_lanes(LANES), index, *self.inside, "}}"]
         lines = [
             *(f"{TYPES[view.dtype]} *p{number} = (void *)p[{number}];" for number, view in enumerate(self.pointers)),
             "int failed = 0;",
             *loops[:-1],
             *self.before,
-            self.pragma(),
-            loops[-1],
-            *self.inside,
-            "}",
+            *innermost,
             *self.after,
             "}" * len(loops[:-1]),
             "return failed;",
@@ -234,6 +237,8 @@ class Writer:
         if self.moves(target):
             self.before.append(f"if ({first}) {self.loops[-1]} {element} = {statement.initial}; }}")
             return element
+        if target.dtype.is_floating_point and self.shape[self.inner] % LANES == 0:
+            return self.lanes(statement, f"{first} ? {statement.initial} : {element}")
         own = self.variable(self.before, target.dtype, f"{first} ? {statement.initial} : {element}")
         self.after.append(f"{element} = {own};")
         if statement.initial == "0" and "+" in statement.code:
@@ -243,6 +248,25 @@ class Writer:
         else:
             self.clauses.append(f"reduction({statement.code[:3].lower()}: {own})")
         return own
+
+    def lanes(self, statement: Statement, so_far: str) -> str:
+        """Each lane has a result of its own, and those are joined in pairs. OpenMP would join them one by one."""
+        self.in_lanes, name, simd = True, self.next_name(), "#pragma omp simd\n"
+        own, dtype = f"{name}[lane]", statement.target.dtype
+        self.before.append(
+            f"{TYPES[dtype]} {name}[{LANES}];\n{simd}{over_lanes(LANES)} {own} = {statement.initial}; }}"
+        )
+        for half in (LANES >> shift for shift in range(1, LANES.bit_length())):
+            joined = statement.code.format(f"{name}[lane + {half}]", own=own)
+            self.after.append(f"{simd}{over_lanes(half)} {own} = {joined}; }}")
+        self.after.append(
+            f"{self.element(statement.target)} = {statement.code.format(f'{name}[0]', own=f'({so_far})')};"
+        )
+        return own
+
+
+def over_lanes(count: int) -> str:
+    return f"for (long lane = 0; lane < {count}; lane++) {{"
 
 
 def translation_unit(header: str, bodies: Sequence[tuple[str, str]]) -> str:

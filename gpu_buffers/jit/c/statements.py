@@ -22,8 +22,8 @@ TYPES = {
 POSITION = Buffer(0)
 """A view of this is worth its own address, so it counts along its axes and takes no memory."""
 TO_BF16, FROM_BF16 = "to_bf16({0})", "from_bf16({0})"
-# Sums of more float32 terms than this are kept in float64.
-SHORT_SUM = 32
+# Sums of more float32 terms than this are kept in float64. Along the innermost axis, it is that many in each lane.
+SHORT_SUM, LANES = 32, 16
 LARGE_SUM, PARTIAL_SUM = 4096, 16
 
 
@@ -102,6 +102,12 @@ def position(shape: Sequence[int], axis: int | None) -> View:
     """The index along that axis, or into the flattened whole."""
     strides = dense_strides(shape) if axis is None else tuple(int(each == axis) for each in range(len(shape)))
     return View(POSITION, torch.int32 if math.prod(shape) < 2**31 else torch.int64, 0, tuple(shape), strides)
+
+
+def is_short_in_lanes(x: View, axes: Sequence[int]) -> bool:
+    order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
+    terms = math.prod(x.shape[axis] for axis in order if axis in axes)
+    return bool(order) and order[-1] in axes and x.shape[order[-1]] % LANES == 0 and terms <= LANES * SHORT_SUM
 
 
 def c_type(dtype: torch.dtype) -> str:
@@ -196,9 +202,10 @@ class Builder:
     def reduce(self, how: str, x: View, axes: Sequence[int]) -> View:
         """A sum, MAX or MIN that keeps its axes. A long sum of float32 is float64."""
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        if how == "sum" and x.dtype == torch.float32 and x.size >= LARGE_SUM:
+        rounds = how == "sum" and x.dtype == torch.float32 and not is_short_in_lanes(x, axes)
+        if rounds and x.size >= LARGE_SUM:
             x = self.partial_sums(x, axes)
-        wide = how == "sum" and x.dtype == torch.float32 and x.size > SHORT_SUM * math.prod(shape)
+        wide = rounds and x.size > SHORT_SUM * math.prod(shape)
         result = self.new(shape, torch.float64 if wide else x.dtype, x)
         if how == "sum":
             code, initial = "{own} + {0}", "0"

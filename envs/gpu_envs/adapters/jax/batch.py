@@ -1,9 +1,11 @@
 """Many copies of a simulator that is a pair of pure JAX functions, behind one compiled step."""
 
 import functools
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,20 @@ Arrays = dict[str, Any]
 def import_beside_jax(module: str, extra: str, purpose: str) -> Any:
     """Left alone, JAX takes three quarters of a GPU's memory as it starts."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return import_extra(module, extra, purpose)
+    imported = import_extra(module, extra, purpose)
+    keep_compiled_steps()
+    return imported
+
+
+def keep_compiled_steps() -> None:
+    """A run compiles for several numbers of copies, seconds each. Unlike processors may share one home folder."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        features = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+        processor = hashlib.sha256(repr(features).encode()).hexdigest()[:16]
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gatherrl", "jax", processor)
+        jax.config.update("jax_compilation_cache_dir", str(cache.absolute()))
 
 
 def shared(array: Any) -> Tensor:
@@ -110,6 +125,8 @@ def jax_factory(
 class JaxEnv(OnDeviceEnv):
     """JAX runs its own kernels, so a step cannot be captured. Its state can be saved."""
 
+    takes_groups = True
+
     def __init__(self, simulator: Simulator, num_envs: int, device: torch.device | str) -> None:
         import jax
 
@@ -127,7 +144,13 @@ class JaxEnv(OnDeviceEnv):
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Start:
         stagger, jax = self._wants_stagger(options), self._jax
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        keys = torch.randint(2**32, (self.num_envs, 2), generator=generator).numpy().astype("uint32")
+        size = self._group_size(options)
+        keys = (
+            torch.randint(2**32, (self.num_envs // size, 2), generator=generator)
+            .numpy()
+            .astype("uint32")
+            .repeat(size, 0)
+        )
         left = torch.randint(self.max_episode_steps or 1, (self.num_envs,), generator=generator).add(1).int() * stagger
         self._carry, arrays = self.simulator.compiled[0](*jax.device_put((keys, left.numpy()), self._place))
         self._statistics.reset(count_first_episodes=not stagger)

@@ -24,7 +24,11 @@ ROWS: dict[str, Callable[..., object]] = {}
 
 def lower(op: Operation) -> list[Statement] | None:
     """None if the operation is left to torch."""
-    if op.on_host or op.function.namespace != "aten" or not is_regular(op):
+    if op.on_host or op.function.namespace != "aten":
+        return None
+    if not (op.written or op.draws) and isinstance(op.results, View) and not op.results.size:
+        return []
+    if not is_regular(op):
         return None
     name = op.function._opname
     name = name if name.endswith("__") else name.removesuffix("_")

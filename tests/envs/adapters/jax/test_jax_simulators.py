@@ -1,6 +1,8 @@
 """The `gymnax:` and `playground:` adapters, beside those packages' own steps."""
 
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +44,18 @@ def test_gymnax_passes_the_checker_and_learns(capsys, without_export):
     assert "Found no fault" in capsys.readouterr().out
     assert train("ppo_gpu", "--env-id gymnax:CartPole-v1", quick=False)["eval_return"] > 400
     assert "slower" not in capsys.readouterr().err
+
+
+def test_the_copies_of_a_group_start_alike():
+    obs, _ = gpu_envs.make("gymnax:CartPole-v1", 6).reset(seed=0, options={"group_size": 3})
+    assert torch.equal(obs, obs[::3].repeat_interleave(3, 0)) and not torch.equal(obs[0], obs[3])
+
+
+def test_compiled_steps_are_kept_beside_our_kernels():
+    gpu_envs.make("gymnax:CartPole-v1", 2)
+    import jax
+
+    assert Path(jax.config.jax_compilation_cache_dir).parent == Path(os.environ["XDG_CACHE_HOME"], "gatherrl", "jax")
 
 
 def test_playground_agrees_with_its_own_steps_and_starts_afresh():
