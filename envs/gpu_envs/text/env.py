@@ -69,6 +69,10 @@ class TextEnv(ABC):
         self.episodes = [[turn] for turn in turns]
         return self.episodes
 
+    def solutions(self) -> list[Sequence[Any]]:
+        """For each episode of the last reset, the replies that solve it. None are known by default."""
+        return [() for _ in self.episodes]
+
     @property
     def playing(self) -> list[list[Turn]]:
         """The episodes that have not ended."""
