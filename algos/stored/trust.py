@@ -24,7 +24,7 @@ from gpu_buffers.run.sources.file_watch import is_installed
 from gpu_buffers.run.sources.inputs import texts_in
 from gpu_buffers.run.store import folder, upgrade
 from gpu_envs import registry
-from gpu_envs.adapters.web.tasks import TASKS
+from gpu_envs.adapters.web.tasks import TASKS, code_files
 
 SHIPPED = Path(__file__).parents[1]
 ARRIVAL_SECONDS = 2.0
@@ -83,7 +83,7 @@ class Opening:
             yield f"the code of the model {args.get('model')}", model
         for env_id, kwargs in tasks_in(args["env_id"], self.config["env_kwargs"]) if simulator else ():
             imports |= env_id.partition(":")[0] not in registry.PREFIXES or env_id.startswith("pettingzoo:")
-            imports |= env_id.count(":") > 1
+            imports |= env_id.count(":") > 1 or (env_id.startswith("web:") and bool(kwargs.get("origins")))
             yield from self.of_simulator(env_id, kwargs, task)
         # Python then looks in the working folder for whatever it cannot import, also for a library's optional extras.
         has_travelled = not trusted_code.is_known(trusted_code.run_at(self.run, self.config))
@@ -103,6 +103,12 @@ class Opening:
         module = {"gym": rest.rpartition(":")[0], "pettingzoo": rest}.get(prefix, "")
         if is_web:
             files += [Path(str(kwargs.get("tasks") or Path(rest, TASKS))).expanduser(), Path(rest, TASKS).expanduser()]
+            # Only a task on a listed origin has commands and functions, and `copies` goes into their words.
+            if kwargs.get("origins"):
+                if not trusted_code.is_known(task):
+                    yield f"the tasks of {env_id}, which may reach {kwargs['origins']} and run commands", task
+                named, beside = code_files(rest, kwargs.get("tasks"))
+                files += [*named, *filter(self.came_with_run, beside)]
         elif prefix in registry.PREFIXES and prefix != "web":
             files += [part_files.file_of(rest), *module_files(module)]
         elif not place.endswith(".py"):

@@ -18,6 +18,7 @@ from gpu_envs.sources import execute_file
 
 from .part_source import PARTS, part_source
 
+APPS = {"web": "contacts", "web-app": "stockroom"}
 TEMPLATES = {
     name: Path(__file__).with_name("templates") / file
     for name, file in {"env": "my_sim.py", "compiled": "my_compiled_sim.py"}.items()
@@ -40,18 +41,18 @@ def copy(name: str, /, to: Path = Path()) -> None:
     """Write one of GatherRL's scripts or parts into a folder of yours, to run or edit.
 
     Args:
-        name: a script such as ppo_gpu, a part such as rnd, env or compiled for a simulator, or web for an app
+        name: a script such as ppo_gpu, a part such as rnd, env or compiled for a simulator, web or web-app for an app
         to: a folder, or a file name that ends in .py
     """
-    if name == "web":
-        return copy_app(to / "contacts" if to.is_dir() else to)
+    if name in APPS:
+        return copy_app(SHIPPED / APPS[name], to / APPS[name] if to.is_dir() else to)
     sources, name = {**shipped_scripts(), **TEMPLATES}, name.removesuffix(".py")
     if name in sources:
         file_name, source = sources[name].name, standalone(sources[name])
     elif name in PARTS:
         file_name, source = f"my_{name.replace('-', '_')}.py", part_source(name).encode()
     else:
-        raise RunError(f"There is no script {name!r}, and no such part. {suggest(name, [*sources, *PARTS])}")
+        raise RunError(f"There is no script {name!r}, and no such part. {suggest(name, [*sources, *PARTS, *APPS])}")
     target = to if to.suffix == ".py" else to / file_name
     if target.is_file() and target.read_bytes() == source:
         print(f"{target} is here already")
@@ -70,12 +71,15 @@ def copy(name: str, /, to: Path = Path()) -> None:
         print(f"Use it with --{flag} {shlex.quote(f'{target}:{kind.__name__}')}")
 
 
-def copy_app(target: Path) -> None:
+def copy_app(source: Path, target: Path) -> None:
     try:
-        shutil.copytree(SHIPPED / "contacts", target, copy_function=shutil.copyfile)
+        shutil.copytree(source, target, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("__pycache__"))
     except OSError as error:
         raise RunError(f"Cannot write {target}: {error.strerror}. Choose another folder with --to.") from None
-    print(f"Wrote {target}. Use it with --env-id {shlex.quote(f'web:{target}')}")
+    flags = f"--env-id {shlex.quote(f'web:{target}')}"
+    if (app := target / "app.py").exists():
+        flags += f" --env-kwargs origins=http://127.0.0.1:8000, while `python {shlex.quote(str(app))}` serves it"
+    print(f"Wrote {target}. Use it with {flags}")
 
 
 def find_script(name: str) -> Path:

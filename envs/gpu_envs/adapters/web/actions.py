@@ -7,15 +7,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 VERBS = ("click", "type", "select", "scroll", "answer")
+"""Those of admissible actions."""
 FORMS = 'click ELEMENT, type ELEMENT "text", select ELEMENT "option", scroll down, scroll up or answer "text"'
+ALL_FORMS = FORMS.replace(" or answer", ', click X,Y, press "key", back or answer')
+KEY = (
+    r"((Control|Shift|Alt|Meta)\+){0,3}"
+    r"(Enter|Tab|Escape|Space|Backspace|Delete|Home|End|Page(Up|Down)|Arrow(Up|Down|Left|Right)|F[1-9]|[A-Za-z0-9])"
+)
 QUOTED = r'"(?:[^"\\]|\\.)*"'
 TARGET = rf"\[?[0-9]{{1,9}}\]?(?!\S)|{QUOTED}"
 PATTERNS = {
-    "click": rf"(?P<target>{TARGET})",
+    "click": rf"(?P<target>{TARGET})|(?P<text>[0-9]{{1,4}}, ?[0-9]{{1,4}})",
     "type": rf"(?P<target>{TARGET})\s+(?P<text>.+)",
     "select": rf"(?P<target>{TARGET})\s+(?P<text>.+)",
     "scroll": rf"((?P<target>{TARGET})\s+)?(?P<text>up|down)",
     "answer": r"(?P<text>.+)",
+    "press": rf'(?P<text>(?-i:"{KEY}"|{KEY}))',
+    "back": "",
 }
 Page = Mapping[str, Any]
 
@@ -28,7 +36,7 @@ class Action(NamedTuple):
 
     def __str__(self) -> str:
         target = quote(self.target) if isinstance(self.target, str) else self.target
-        text = self.text if self.verb == "scroll" or self.text is None else quote(self.text)
+        text = self.text if self.verb in ("scroll", "click") or self.text is None else quote(self.text)
         return " ".join(str(word) for word in (self.verb, target, text) if word is not None)
 
 
@@ -47,7 +55,7 @@ def unquote(text: str) -> str:
 def parse(reply: str) -> Action | None:
     """From a reply's first line."""
     verb, _, rest = reply.strip().partition("\n")[0].strip().partition(" ")
-    if (verb := verb.lower()) not in VERBS or not (found := re.fullmatch(PATTERNS[verb], rest.strip(), re.IGNORECASE)):
+    if (verb := verb.lower()) not in PATTERNS or not (found := re.fullmatch(PATTERNS[verb], rest.strip(), re.I)):
         return None
     target, text = found.groupdict().get("target"), found.groupdict().get("text")
     element = target and (unquote(target) if target.startswith('"') else int(target.strip("[]")))

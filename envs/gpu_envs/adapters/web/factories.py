@@ -1,6 +1,6 @@
 """The ids `web:` and `miniwob:`, and their arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,8 @@ from ..factory import Factory, factory_from
 from ..host.env import Simulators
 from .page_features import require_rows
 from .rows import ActionRows, ClickRows, most_actions
-from .tasks import TASKS, find_folder, miniwob_page, read_tasks
-from .worlds import open_world, tasks_file
+from .tasks import TASKS, find_folder, miniwob_page, read_tasks, tasks_file
+from .worlds import open_world
 
 
 class WebFactory(Factory):
@@ -53,10 +53,15 @@ def web_factory(env_id: str, name: str) -> Factory:
         width: int = 480,
         height: int = 360,
         settle_ms: float = 10,
+        all_forms: bool = False,
+        origins: str | Sequence[str] | None = None,
+        copies: str | Sequence[str | int] | None = None,
+        timeout: float = 30,
     ) -> Simulators:
         settings: dict[str, Any] = {"tasks": tasks, "split": split, "observation": observation, "settle_ms": settle_ms}
         settings |= {"max_elements": max_elements, "max_episode_steps": max_episode_steps}
-        settings |= {"width": width, "height": height}
+        settings |= {"width": width, "height": height, "all_forms": all_forms}
+        settings |= {"origins": origins, "copies": copies, "timeout": timeout}
         simulators = ActionRows(open_world(env_id, num_envs, settings))
         try:
             if split != "test":  # now, and not when an episode or the last evaluation comes to a crowded page

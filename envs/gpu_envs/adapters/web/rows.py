@@ -17,7 +17,7 @@ from .worlds import Outcome, World
 
 WIDTH = FEATURES + len(VERBS) + 8 + WORD_BUCKETS
 WORDS_BEFORE = 2
-TASKS_TRIED, AT_ONCE = 64, 16
+TASKS_TRIED = 64
 
 
 def encode_actions(page: Page, actions: Sequence[Action], size: tuple[int, int], rows: int) -> np.ndarray:
@@ -48,8 +48,8 @@ def most_actions(world: World) -> int:
     """On the start pages of some of its tasks, as many different ones as can be, and along their solutions."""
     on_own_pages = {task.url: task for task in world.shuffled}.values()
     tasks, most = list(dict.fromkeys([*on_own_pages, *world.shuffled]))[:TASKS_TRIED], 0
-    for first in range(0, len(tasks), AT_ONCE):
-        batch = dict(enumerate(tasks[first : first + AT_ONCE]))
+    for first in range(0, len(tasks), world.at_once):
+        batch = dict(enumerate(tasks[first : first + world.at_once]))
         rows, outcomes = list(batch), world.begin_tasks({row: (task, task.line) for row, task in batch.items()})
         for step in range(world.settings["max_episode_steps"]):
             pages = {row: x.page for row, x in zip(rows, outcomes, strict=True) if not x.ended}
@@ -81,7 +81,7 @@ class WebRows(Simulators):
 
     @abstractmethod
     def start(self) -> Arrays:
-        """New episodes in every frame."""
+        """New episodes in every copy."""
 
     def reset(self, seeds: Sequence[int] | None) -> Arrays:
         self.randoms = [np.random.default_rng(seed) for seed in seeds] if seeds else self.randoms
@@ -92,7 +92,7 @@ class WebRows(Simulators):
         return [self]
 
     def render(self) -> np.ndarray:
-        return self.world.screenshot(0)
+        return self.world.screenshots([0])[0]
 
     def close(self) -> None:
         self.world.close()
@@ -136,12 +136,9 @@ class ActionRows(WebRows):
         self.actions |= {row: admissible(page) for row, page in pages.items()}
         counts = [len(self.actions[row]) for row in rows]
         require_rows(max(n * (not x.ended) for n, x in zip(counts, outcomes, strict=True)), self.rows, "actions")
-        obs = [
-            encode_actions(page, self.actions[row], self.world.size, self.rows)
-            if self.as_rows
-            else self.world.screenshot(row)
-            for row, page in pages.items()
-        ]
+        if not self.as_rows:
+            return self.masked(self.world.screenshots(rows), counts)
+        obs = [encode_actions(page, self.actions[row], self.world.size, self.rows) for row, page in pages.items()]
         return self.masked(obs, counts)
 
 
@@ -172,7 +169,7 @@ class ClickRows(WebRows):
             {"ref": ref, "last": is_last, "seed": str(random.integers(2**63))}
             for ref, is_last, random in zip(refs, last.tolist(), self.randoms, strict=True)
         ]
-        outcomes = self.world.send("click", orders, self.world.tasks[0].url)
+        outcomes = self.world.click_all(orders)
         self.pages: list[Page] = [outcome.get("next") or outcome["final"] for outcome in outcomes]
         require_rows(max(len(page["elements"]) for page in self.pages), self.rows, "elements")
         return outcomes

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ...errors import EnvError
 from ...text.env import TextEnv, Turn
-from .actions import FORMS, admissible, describe
+from .actions import admissible, describe
 from .worlds import Outcome, World
 
 
@@ -18,16 +20,23 @@ class WebText(TextEnv):
         self.as_text = kind == "text"
 
     def _begin(self, seeds: Sequence[int]) -> list[Turn]:
-        return [self._turn(row, outcome) for row, outcome in enumerate(self.world.begin(dict(enumerate(seeds))))]
+        return self._turns(range(len(seeds)), self.world.begin(dict(enumerate(seeds))))
 
     def _act(self, actions: Mapping[int, str]) -> list[Turn]:
-        return [self._turn(row, outcome) for row, outcome in zip(actions, self.world.act(actions), strict=True)]
+        return self._turns(list(actions), self.world.act(actions))
 
-    def _turn(self, row: int, outcome: Outcome) -> Turn:
+    def solutions(self) -> list[Sequence[str]]:
+        return [self.world.episodes[row].task.solution for row in range(len(self.episodes))]
+
+    def _turns(self, rows: Sequence[int], outcomes: Sequence[Outcome]) -> list[Turn]:
+        shown = [row for row, outcome in zip(rows, outcomes, strict=True) if not (self.as_text or outcome.ended)]
+        images = {row: (image,) for row, image in zip(shown, self.world.screenshots(shown), strict=True)}
+        return [self._turn(outcome, images.get(row, ())) for row, outcome in zip(rows, outcomes, strict=True)]
+
+    def _turn(self, outcome: Outcome, images: tuple[np.ndarray, ...]) -> Turn:
         """The forms of an action come first, since every prompt then shares them."""
-        text = f"Reply with one action: {FORMS}.\n{describe(outcome.page, self.as_text)}"
+        text = f"Reply with one action: {self.world.forms}.\n{describe(outcome.page, self.as_text)}"
         text += f"\n{outcome.problem}" if outcome.problem else ""
-        images = () if self.as_text or outcome.ended else (self.world.screenshot(row),)
         actions = tuple(dict.fromkeys(map(str, admissible(outcome.page)))) or ("scroll down",)
         return Turn(text, images, actions, None, outcome.reward, outcome.ended, success=float(outcome.score >= 1))
 

@@ -1,20 +1,19 @@
 import os
-import shutil
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from web_support import has_browser
 
 import gpu_envs
 from gpu_algos.gigpo_gpu import Args, Policy
 from gpu_envs import EnvError
-from gpu_envs.adapters.web import browser
+from gpu_envs.adapters.web.browser import process
 from gpu_envs.adapters.web.page_features import KINDS, mentions
 
 EXACT_MENTION = len(KINDS) + 14
-has_browser = "GATHERRL_CHROMIUM" in os.environ or (shutil.which("chromium") and shutil.which("chromedriver"))
 
 
 def test_mentions_are_of_whole_words():
@@ -26,10 +25,10 @@ def test_mentions_are_of_whole_words():
 
 
 def test_the_sandbox_is_off_only_for_root(monkeypatch):
+    monkeypatch.setenv("GATHERRL_CHROMIUM", "sh")
     for user in (0, 1000):
         monkeypatch.setattr(os, "geteuid", lambda user=user: user)
-        assert ("--no-sandbox" in browser.switches()) == (user == 0)
-        assert "--disable-background-networking" in browser.switches()
+        assert process.launch_options()["chromium_sandbox"] == (user != 0)
 
 
 def test_what_is_missing_is_named(monkeypatch):
@@ -45,11 +44,11 @@ def test_what_is_missing_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not has_browser, reason="needs Chromium and its driver")
+@pytest.mark.skipif(not has_browser, reason="needs Chromium")
 def test_a_real_browser():
     env = gpu_envs.make("miniwob:click-checkboxes", 4, max_episode_steps=8)
     opened = env.simulators.world.browser
-    family = psutil.Process(opened.process.pid).children(recursive=True)
+    family = psutil.Process(opened.driver.get_pid()).children(recursive=True)
     try:
         obs, info = env.reset(seed=1, options={"group_size": 2})
         assert not torch.equal(obs[0], obs[2]) and torch.equal(info["action_mask"], obs.any(2))
@@ -63,8 +62,7 @@ def test_a_real_browser():
             _, reward, terminated, truncated, info = env.step(torch.full((4,), 23))
             assert not reward.any() and not terminated.any() and truncated.tolist() == [step == 7] * 4
         assert torch.equal(info["final_obs"], obs)
-        frame = f"gatherrl.sets['{env.simulators.world.name}'].frames[0]"
-        limit = opened.run(f"return {frame}.contentWindow.core.EPISODE_MAX_TIME")
+        limit = opened.run(env.simulators.world.tabs[0].page.evaluate("frames[0].core.EPISODE_MAX_TIME"))
         assert 1e9 < limit < 2**31
 
         def scripted(obs):
@@ -80,7 +78,7 @@ def test_a_real_browser():
     finally:
         env.close()
     due = time.monotonic() + 30
-    while any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in family):
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family):
         assert time.monotonic() < due
         time.sleep(0.05)
     assert family and not Path(opened.folder).exists()

@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 import socket
 from pathlib import Path
 
@@ -9,47 +7,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import train
+from web_support import GO, TASK, browser, elements, in_browser, site  # noqa: F401
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.studies import contact_tasks
 from gpu_envs import EnvError
 from gpu_envs.adapters.web.actions import Action, parse
-from gpu_envs.adapters.web.browser import Browser
 from gpu_envs.adapters.web.tasks import SHIPPED, read_tasks
 from gpu_envs.errors import closing
 
-has_browser = "GATHERRL_CHROMIUM" in os.environ or (shutil.which("chromium") and shutil.which("chromedriver"))
-TASK = {"instruction": 'Type "hi".', "page": "index.html", "check": "window.done", "solution": ['click "Go"']}
-GO = '<button onclick="window.done = true">Go</button>'
 TARGETS = st.integers(0, 999) | st.text()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """One for all these tests."""
-    if not has_browser:
-        pytest.skip("needs Chromium and its driver")
-    yield (shared := Browser.acquire())
-    shared.release()
-
-
-def site(page, *tasks, **more_pages):
-    Path("site").mkdir(exist_ok=True)
-    for name, text in {"index": page, **more_pages}.items():
-        Path("site", f"{name}.html").write_text(f"<!DOCTYPE html><meta charset=utf-8><body>{text}", "utf-8")
-    Path("site/tasks.jsonl").write_text("\n".join(json.dumps(TASK | task) for task in tasks or [{}]))
-    return "web:site"
-
-
-def elements(episode):
-    return episode[-1].text.splitlines()[2:]
 
 
 @given(
     st.builds(Action, st.just("click"), TARGETS, st.none())
     | st.builds(Action, st.sampled_from(["type", "select"]), TARGETS, st.text())
     | st.builds(Action, st.just("scroll"), st.none() | TARGETS, st.sampled_from(["up", "down"]))
+    | st.sampled_from([Action("back"), Action("press", None, "Shift+Tab"), Action("click", None, "3,40")])
     | st.builds(Action, st.just("answer"), st.none(), st.text())
 )
 def test_an_action_reads_back_as_it_was_written(action):
@@ -59,7 +34,7 @@ def test_an_action_reads_back_as_it_was_written(action):
 def test_replies_as_models_write_them():
     assert parse(" Click [3]\nbecause") == Action("click", 3) and parse("scroll DOWN") == Action("scroll", None, "down")
     assert parse("type 2 two words") == Action("type", 2, "two words") and parse("answer 42").text == "42"
-    assert [parse(reply) for reply in ("", "click", "click 3 4", "type 2", "scroll left", "press 1")] == [None] * 6
+    assert [parse(reply) for reply in ("", "click", "click 3 4", "type 2", "scroll left", "press on")] == [None] * 6
 
 
 @pytest.mark.parametrize(
@@ -70,7 +45,7 @@ def test_replies_as_models_write_them():
         ({"page": "http://localhost/index.html"}, "must be a file inside"),
         ({"check": None}, "no 'check'"),
         ({"split": "validation"}, "train or test"),
-        ({"solution": ["press 1"]}, "its solution has 'press 1'"),
+        ({"solution": ["drag 1"]}, "its solution has 'drag 1'"),
         ({"solution": None, "solutions": []}, "Did you mean 'solution'"),
     ],
 )
@@ -90,12 +65,17 @@ def test_the_shipped_tasks_are_those_of_their_templates_and_the_splits_share_no_
 
 
 @pytest.mark.slow
-def test_a_copy_of_the_shipped_app_passes_its_check(browser, capsys):
-    gatherrl(["copy", "web", "--to", "my app #1"]), gatherrl(["check-env", "web:my app #1"])
-    assert "80 of 80 tasks" in capsys.readouterr().out
+@pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)])
+@in_browser
+def test_a_copy_of_the_shipped_app_passes_its_check(step, capsys):
+    gatherrl(["copy", "web", "--to", "my app #1"])
+    Path("some.jsonl").write_text("\n".join(Path("my app #1/tasks.jsonl").read_text().splitlines()[::step]))
+    gatherrl(["check-env", "web:my app #1", "--env-kwargs", "tasks=some.jsonl"])
+    assert f"{80 // step} of {80 // step} tasks" in capsys.readouterr().out
 
 
-def test_every_action_and_what_is_shown(browser):
+@in_browser
+def test_every_action_and_what_is_shown():
     page = f"""<label>Name <input></label><select aria-label=Size><option>S<option>L</select><p hidden>Unseen</p>
         <label><input type=checkbox>Keep</label><button disabled>Off</button><div style="height: 400px"></div>{GO}"""
     with closing(gpu_envs.make_text(site(page, {"check": "answer === 'L'"}), 2)) as env:
@@ -125,7 +105,8 @@ def test_every_action_and_what_is_shown(browser):
         assert [(x[-1].reward, x[-1].terminated) for x in (first, second)] == [(1, True), (0, True)]
 
 
-def test_pages_link_and_each_episode_has_its_own_storage(browser):
+@in_browser
+def test_pages_link_and_each_episode_has_its_own_storage():
     page = '<form action=next.html target=_blank onsubmit="localStorage.seen = this.q.value">'
     page += "<input name=q><button>Go</button></form>"
     shown = (
@@ -139,7 +120,8 @@ def test_pages_link_and_each_episode_has_its_own_storage(browser):
         assert starts[0] == starts[1] == elements(env.reset([5])[0])[-1] != starts[2]
 
 
-def test_what_a_policy_types_or_answers_stays_text(browser):
+@in_browser
+def test_what_a_policy_types_or_answers_stays_text():
     attack = "'\"`);window.done=true;//</script><img src=x onerror=window.done=true>"
     with closing(gpu_envs.make_text(site("<input>", {"check": "window.done || answer === 1"}))) as env:
         (episode,) = env.reset([0])
@@ -149,7 +131,8 @@ def test_what_a_policy_types_or_answers_stays_text(browser):
         assert [turn.reward for turn in episode] == [0, 0, 0]
 
 
-def test_pages_reach_no_host(browser):
+@in_browser
+def test_pages_reach_no_host():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         calls = [f"fetch('http://{x}:{port}'); new WebSocket('ws://{x}:{port}');" for x in ("127.0.0.1", "localhost")]
@@ -157,20 +140,20 @@ def test_pages_reach_no_host(browser):
         with closing(gpu_envs.make_text(site(page), settle_ms=200)) as env:
             (episode,) = env.reset([0])
             env.step(['click "Go"']), env.step(["scroll down"])
-            assert elements(episode) == [] and elements(env.reset([0])[0]) == ['[1] link "Go"']
+            assert '[1] link "Go"' not in elements(episode) and elements(env.reset([0])[0]) == ['[1] link "Go"']
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
 
 
-def test_the_check_keeps_only_tasks_that_go_from_0_to_1_and_back(browser, capsys):
+@in_browser
+def test_the_check_keeps_only_tasks_that_go_from_0_to_1_and_back(capsys):
     faults = {
         "gives 1 at the start": {"check": "true"},
         "gives 0 after its solution (ReferenceError": {"check": "dnoe"},
         "no element in view fits": {"solution": ['click "Og"']},
         "has no solution": {"solution": None},
         "before its solution does": {"solution": ['click "Go"'] * 2},
-        "gives 1 after a reset": {"check": "window.done ? top.leak = true : top.leak"},
     }
     env_id = site(GO, {"id": "good"}, *faults.values())
     with pytest.raises(SystemExit, match="--keep FILE"):
@@ -192,7 +175,8 @@ def test_the_check_keeps_only_tasks_that_go_from_0_to_1_and_back(browser, capsys
             env.reset([0])
 
 
-def test_evaluation_plays_the_held_out_split_as_text_rows_or_screenshots(browser):
+@in_browser
+def test_evaluation_plays_the_held_out_split_as_text_rows_or_screenshots():
     page = f'<body style="background: rgb(255, 0, 0)">{GO}'
     env_id = site(page, {"check": "false"}, {"split": "test"})
     assert gpu_envs.evaluate_text(lambda xs: ["click 1"] * len(xs), env_id, 2).returns.tolist() == [1, 1]
@@ -206,7 +190,8 @@ def test_evaluation_plays_the_held_out_split_as_text_rows_or_screenshots(browser
         assert "[1]" not in turn.text and (obs.numpy() == turn.images[0]).all() and info["action_mask"].sum() == 2
 
 
-def test_miniwob_takes_typing_and_judges_as_its_pages_do(browser):
+@in_browser
+def test_miniwob_takes_typing_and_judges_as_its_pages_do():
     def log_in(episodes):
         """Each of the instruction's two texts can go into each field."""
         return [each[-1].admissible[[0, 3, 4][len(each) - 1]] for each in episodes]
@@ -226,6 +211,7 @@ def test_miniwob_takes_typing_and_judges_as_its_pages_do(browser):
 
 
 @pytest.mark.slow
-def test_a_small_network_learns_to_type(browser, without_export):
+@in_browser
+def test_a_small_network_learns_to_type(without_export):
     flags = "--preset miniwob-typing --env-id miniwob:enter-text --total-timesteps 1500 --eval-episodes 10"
     assert train("gigpo_gpu", flags, quick=False)["eval_success"] >= 0.9

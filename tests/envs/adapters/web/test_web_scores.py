@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_web import GO, browser, site  # noqa: F401
+from web_support import GO, browser, in_browser, site  # noqa: F401
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
@@ -15,7 +15,6 @@ from gpu_envs.errors import closing
 from gpu_envs.registry import for_evaluation
 
 COUNTER = '<script>var n = 0</script><button onclick="n++">Go</button>'
-in_browser = pytest.mark.usefixtures("browser")
 
 
 def clicked(check, steps):
