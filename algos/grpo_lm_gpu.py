@@ -7,11 +7,12 @@ arXiv:2603.03955) in place of the clip.
 Each turn is a sample of its own: the conversation so far, and the reply, whose tokens alone are in the loss. Unlike
 the paper, the loss is the mean over all of a rollout's tokens, and not over each reply's and then over replies.
 
-    python grpo_lm_gpu.py --preset miniwob --env-id miniwob:enter-text
+    python grpo_lm_gpu.py --env-id questions.jsonl --reward my_rewards.py:correct
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,16 +21,23 @@ from torch import Tensor
 
 import gpu_envs
 from gpu_algos import task_presets
-from gpu_buffers.run import Adam, LanguageModel, Lookahead, Run, RunArgs, RunError, flag, launch
+from gpu_buffers.run import Adam, EpisodeLog, LanguageModel, Lookahead, Run, RunArgs, RunError, flag, launch
 from gpu_buffers.run.networks import clip_gradients
 
 Episode = list[gpu_envs.Turn]
+FIGURES = 5
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
     env_id: str = "tool_choice"
-    """tool_choice, web:FOLDER, miniwob:TASK, or a Gymnasium environment with Text spaces"""
+    """a .jsonl file of prompts, web:FOLDER, miniwob:TASK, tool_choice, or a Gymnasium environment with Text spaces"""
+    reward: tuple[str, ...] = ()
+    """for a file of prompts: functions whose sum is the reward, each as my_file.py:name"""
+    tools: tuple[str, ...] = ()
+    """for a file of prompts: functions that the model may call, each as my_file.py:name"""
+    system_prompt: str = ""
+    """a system message at the start of every episode"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the environment"""
     seed: int = 1
@@ -45,10 +53,10 @@ class Args(RunArgs):
     """run the code that comes with the model, if it has any"""
     lora_rank: flag.Count = 8
     """rank of the adapter on each linear layer of the decoder"""
-    score_actions: bool = True
-    """in a turn that lists admissible actions, choose among those by their likelihood, and generate nothing"""
-    max_new_tokens: flag.Count = 16
-    """longest generated reply; charts/cut_replies has the share that is cut there"""
+    score_actions: bool = False
+    """multiple choice: in a turn that lists admissible actions, pick one by its likelihood, and generate nothing"""
+    max_new_tokens: flag.Count | None = None
+    """longest generated reply; by default 256 for a file of prompts, and else 32"""
     temperature: flag.Positive = 1.0
     """sampling temperature in training; evaluation takes the likeliest token or action"""
     history: flag.Whole | None = None
@@ -80,6 +88,8 @@ class Args(RunArgs):
     """weight of the penalty for leaving the pretrained model"""
     max_grad_norm: flag.NonNegative = 1.0
     """gradient clipping: the largest norm of the whole gradient; 0 turns clipping off"""
+    warm_start_rollouts: flag.Whole = 0
+    """first rollouts that imitate the tasks' solutions, with an update for each --group-size episodes"""
     max_staleness: flag.Whole = 0
     """rollouts that a thread generates ahead of the learner, with weights that much older; 0 has no overlap"""
 
@@ -89,6 +99,8 @@ class Args(RunArgs):
     """environment steps between rows of metrics.jsonl"""
     eval_interval: int = 10_000
     """environment steps between evaluations; 0 evaluates only at the end"""
+    eval_episodes: int | None = None  # type: ignore[assignment]
+    """episodes in each evaluation; by default each held-out prompt of a file, and else 100"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,7 +118,7 @@ class Step(NamedTuple):
     taken: int | None
     """Which of the admissible ones. None for a generated reply."""
     log_prob: Tensor
-    """Under the policy that acted: one for each token, or one for the choice."""
+    """Under the policy that acted: one for each token, or one for the choice. A solution's are 0."""
 
 
 class Policy(LanguageModel):
@@ -116,11 +128,7 @@ class Policy(LanguageModel):
         self.args = args
 
     def prompt_for(self, episode: Episode) -> Any:
-        first, *later = episode if self.args.history is None else episode[-1 - self.args.history :]
-        messages = [("user", first.text, first.images)]
-        for turn in later:
-            messages += [("assistant", str(turn.action), ()), ("user", turn.text, turn.images)]
-        return self.prompt(messages)
+        return self.prompt(gpu_envs.conversation(episode, self.args.history), episode[0].tools)
 
     def choice(self, replies: list[Tensor]) -> Tensor:
         """Each reply's log-probability, from its tokens' mean. By their sum, the shortest would always be chosen."""
@@ -135,9 +143,9 @@ class Policy(LanguageModel):
         ]
 
     @torch.no_grad()
-    def act(self, episodes: list[Episode], generator: torch.Generator | None) -> list[tuple[str, Step]]:
+    def act(self, episodes: list[Episode], generator: torch.Generator | None) -> list[tuple[Any, Step]]:
         """With no generator, the likeliest action."""
-        prompts, acted = [self.prompt_for(episode) for episode in episodes], {}
+        prompts, acted = [self.prompt_for(episode) for episode in episodes], dict[int, tuple[Any, Step]]()
         listed = {row: each[-1].admissible for row, each in enumerate(episodes) if each[-1].admissible}
         replies = {row: [*map(self.encode, actions)] for row, actions in listed.items() if self.args.score_actions}
         for row, scored in zip(
@@ -147,14 +155,19 @@ class Policy(LanguageModel):
             taken = int(torch.multinomial(choice.exp().cpu(), 1, generator=generator) if generator else choice.argmax())
             acted[row] = listed[row][taken], Step(prompts[row], replies[row], taken, choice[taken, None])
         free = [row for row in range(len(episodes)) if row not in replies]
-        written = self.generate(
-            [prompts[row] for row in free], self.args.max_new_tokens, self.args.temperature, generator
-        )
+        longest = self.args.max_new_tokens or gpu_envs.TextEnv.reply_tokens
+        written = self.generate([prompts[row] for row in free], longest, self.args.temperature, generator)
         for row, (reply, log_prob) in zip(free, written, strict=True):
-            acted[row] = self.decode(reply), Step(prompts[row], [reply], None, log_prob)
+            action = self.read_calls(reply) if episodes[row][0].tools else self.decode(reply)
+            acted[row] = action, Step(prompts[row], [reply], None, log_prob)
         return [acted[row] for row in range(len(episodes))]
 
-    def forward(self, episodes: list[Episode]) -> list[str]:
+    def copy(self, episode: Episode, action: Any) -> tuple[Any, Step]:
+        """As if it had written that action."""
+        reply = self.encode(action)
+        return action, Step(self.prompt_for(episode), [reply], None, torch.zeros(len(reply), device=self.device))
+
+    def forward(self, episodes: list[Episode]) -> list[Any]:
         """The likeliest reply in each episode, for evaluation."""
         return [action for action, _ in self.act(episodes, None)]
 
@@ -202,65 +215,89 @@ def kl_penalty(log_prob: Tensor, base_log_prob: Tensor) -> Tensor:
 
 
 def main(args: Args) -> dict[str, Any]:
-    run = Run(args, __file__)
-    args = run.args
-    env = gpu_envs.make_text(args.env_id, args.num_envs, **args.env_kwargs)
+    run = Run(args, __file__, distributed=True)
+    args, ranks = run.args, run.ranks
+    copies, groups = ranks.share("num_envs"), ranks.share("num_envs", in_groups_of=args.group_size)
+    task = {name: value for name in ("reward", "tools", "system_prompt") if (value := getattr(args, name))}
+    env = gpu_envs.make_text(args.env_id, copies, **args.env_kwargs | task)
+    held_out = gpu_envs.without_training_defaults(args.env_id, args.env_kwargs | task)
+    run.settle("max_new_tokens", lambda: env.reply_tokens)
     policy = Policy(env, args, run.device, run.precision)
     behaviour = policy.twin() if args.max_staleness else policy
     optimizer, rollouts = Adam(policy.parameters(), args.learning_rate), torch.zeros((), dtype=torch.int64)
 
-    def collect(number: int) -> tuple[list[Episode], list[Step]]:
-        sampling, *tasks = np.random.default_rng([args.seed, number]).integers(2**31 - 1, size=1 + args.num_envs)
-        generator = torch.Generator().manual_seed(int(sampling))
-        episodes = env.reset([int(tasks[row // args.group_size]) for row in range(args.num_envs)])
+    def collect(number: int) -> tuple[list[Episode], list[list[Step]]]:
+        """A rollout's episodes, and the steps of each. In the warm start every episode has a task of its own."""
+        imitates = number < args.warm_start_rollouts
+        count, turn = (copies, number) if imitates else (groups, number - args.warm_start_rollouts)
+        tasks = env.draw_tasks(args.seed + imitates * 2**31, turn, count * ranks.count)[ranks.rank :: ranks.count]
+        episodes = env.reset([seed for seed in tasks for _ in range(copies // count)])
+        generator = torch.Generator().manual_seed(int(np.random.default_rng([ranks.seed, number]).integers(2**31 - 1)))
         steps: dict[int, list[Step]] = {id(episode): [] for episode in episodes}
         while playing := env.playing:
             with run.autocast():
-                acted = behaviour.act(playing, generator)
+                acted = [*map(policy.copy, playing, env.solving())] if imitates else behaviour.act(playing, generator)
             env.step([action for action, _ in acted])
             for episode, (_, step) in zip(playing, acted, strict=True):
                 steps[id(episode)].append(step)
-        return episodes, [step for own in steps.values() for step in own]
+        return episodes, [*steps.values()]
 
-    def update(steps: list[Step], advantages: Tensor, base_log_probs: list[Tensor]) -> dict[str, Tensor]:
-        """One step of the optimiser, on a gradient that is summed over as many passes as memory needs."""
-        tokens, sums = sum(len(step.log_prob) for step in steps), torch.zeros(5, device=run.device)
-        gradients = [torch.zeros_like(weights) for weights in optimizer.parameters]
+    def descend(steps: list[Step], tokens: int, losses: Callable[[list[int], Tensor], Tensor]) -> Tensor:
+        """One step of the optimiser, in as many passes as memory needs. `losses` gives a row for the loss, and more
+        for the log, with a column for each token. Returns their means over all ranks' tokens, and the gradient's norm.
+        """
+        gradients, sums = [torch.zeros_like(x) for x in optimizer.parameters], torch.zeros(FIGURES, device=run.device)
         for rows in policy.passes([step.prompt for step in steps], [step.replies for step in steps]):
             with run.autocast():
                 log_prob = torch.cat(policy.log_probs_of([steps[row] for row in rows]))
+            figures = losses(rows, log_prob).sum(1)
+            torch._foreach_add_(gradients, optimizer.gradients(figures[0]))
+            sums[: len(figures)] += figures.detach()
+        *gradients, sums, mean_tokens = ranks.average([*gradients, sums, sums.new_tensor(tokens)])
+        gradients, norm = clip_gradients([x / mean_tokens for x in gradients], args.max_grad_norm)
+        optimizer.step(gradients)
+        return torch.cat([sums / mean_tokens, norm[None]])
+
+    def imitate(steps: list[Step]) -> dict[str, Tensor]:
+        tokens = sum(len(step.log_prob) for step in steps)
+        return {"losses/imitation_loss": descend(steps, tokens, lambda _, log_prob: -log_prob[None])[0]}
+
+    def update(steps: list[Step], advantages: Tensor, base_log_probs: list[Tensor], tokens: int) -> dict[str, Tensor]:
+        def losses(rows: list[int], log_prob: Tensor) -> Tensor:
             log_ratio = log_prob - torch.cat([steps[row].log_prob for row in rows])
             advantage = torch.cat([advantages[row].expand(len(steps[row].log_prob)) for row in rows])
-            ratio, kl = log_ratio.exp(), kl_penalty(log_prob, torch.cat([base_log_probs[row] for row in rows]))
+            ratio, kl = log_ratio.exp(), torch.zeros_like(log_prob)
+            if args.kl_coef:
+                kl = kl_penalty(log_prob, torch.cat([base_log_probs[row] for row in rows]))
             if args.trust_sigma:
                 objective = trust_weight(log_ratio, args.trust_sigma) * ratio * advantage
             else:
                 objective = clipped_objective(ratio, advantage, args.clip_coef)
-            for total, part in zip(gradients, optimizer.gradients((args.kl_coef * kl - objective).sum()), strict=True):
-                total.add_(part, alpha=1 / tokens)
-            figures = -objective, kl, -log_prob, ratio - 1 - log_ratio, (ratio - 1).abs() > args.clip_coef
-            sums += torch.stack([each.detach().sum() for each in figures])
-        gradients, norm = clip_gradients(gradients, args.max_grad_norm)
-        optimizer.step(gradients)
-        names = ("policy_loss", "base_kl", "entropy", "approx_kl", "clipfrac", "grad_norm")
-        return {f"losses/{name}": value for name, value in zip(names, (*sums / tokens, norm), strict=True)}
+            clipped = (ratio - 1).abs() > args.clip_coef
+            return torch.stack([args.kl_coef * kl - objective, -objective, ratio - 1 - log_ratio, clipped, kl])
 
-    def charts(episodes: list[Episode], steps: list[Step]) -> dict[str, float]:
-        successes = [episode[-1].success for episode in episodes if not math.isnan(episode[-1].success)]
-        figures: dict[str, list[float]] = {
-            "episodic_return": [sum(turn.reward for turn in episode) for episode in episodes],
-            "episodic_length": [len(episode) - 1 for episode in episodes],
-            "success": successes,
-            "cut_replies": [not policy.has_ended(step.replies[0]) for step in steps if step.taken is None],
-        }
-        return {f"charts/{name}": sum(values) / len(values) for name, values in figures.items() if values}
+        names = "policy_loss", "approx_kl", "clipfrac", "base_kl", "grad_norm"
+        means = dict(zip(names, descend(steps, tokens, losses)[1:], strict=True))
+        return {f"losses/{name}": x for name, x in means.items() if args.kl_coef or name != "base_kl"}
+
+    def reinforce(episodes: list[Episode], steps: list[Step]) -> None:
+        episode_log.add(episodes, [not policy.has_ended(step.replies[0]) for step in steps if step.taken is None])
+        advantages, sampled = advantages_of_turns(episodes, args), torch.cat([step.log_prob for step in steps])
+        run.log({"losses/entropy": -sampled.mean()})
+        if not args.kl_coef:  # a reply with no advantage then has no gradient
+            steps, advantages = [x for x, y in zip(steps, advantages, strict=True) if y], advantages[advantages != 0]
+        with policy.base(), run.autocast():
+            base_log_probs = policy.log_probs_of(steps) if args.kl_coef else []
+        for _ in range(args.update_epochs):
+            run.log(update(steps, advantages.to(run.device), base_log_probs, len(sampled)))
 
     ahead = Lookahead(collect, policy, behaviour, args.max_staleness)
+    episode_log = EpisodeLog(run, args.group_size, args.score_actions)
 
     def evaluate() -> gpu_envs.Evaluation:
-        kwargs = gpu_envs.without_training_defaults(args.env_id, args.env_kwargs)
         with ahead.paused():
-            return gpu_envs.evaluate_text(policy, args.env_id, args.eval_episodes, kwargs)
+            choice = args.score_actions
+            return gpu_envs.evaluate_text(policy, args.env_id, args.eval_episodes, held_out, multiple_choice=choice)
 
     run.restore(env, policy=policy, optimizer=optimizer, rollouts=rollouts)
 
@@ -270,14 +307,14 @@ def main(args: Args) -> dict[str, Any]:
                 if args.anneal_lr:
                     optimizer.learning_rate.fill_(args.learning_rate * run.annealing)
                 (episodes, steps), lag = ahead.take(int(rollouts))
+                run.step += int(ranks.join(torch.tensor([sum(map(len, steps))])).sum())
+                run.log({"charts/policy_lag": lag})
+                if rollouts < args.warm_start_rollouts:
+                    for first in range(0, copies, args.group_size):
+                        run.log(imitate([*chain(*steps[first : first + args.group_size])]))
+                else:
+                    reinforce(episodes, [*chain(*steps)])
                 rollouts += 1
-                run.step += len(steps)
-                run.log({**charts(episodes, steps), "charts/policy_lag": lag})
-                advantages = advantages_of_turns(episodes, args).to(run.device)
-                with policy.base(), run.autocast():
-                    base_log_probs = policy.log_probs_of(steps)
-                for _ in range(args.update_epochs):
-                    run.log(update(steps, advantages, base_log_probs))
                 run.end_iteration(evaluate)
         return run.finish(evaluate)
 

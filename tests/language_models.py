@@ -12,16 +12,17 @@ from gymnasium import spaces
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 LETTERS = "abcdABCD.? \n"
+PRINTABLE = "".join(map(chr, range(32, 127))).replace("#", "") + "\n"
 
 
 @functools.cache
-def tiny_model(kind="llama", template=TEMPLATE, **changes):
+def tiny_model(kind="llama", template=TEMPLATE, letters=LETTERS, **changes):
     """The folder of one. Each of a few characters is a token, and all others are one token."""
     import tokenizers
     import transformers
 
     marks = ["<|end|>", "<|user|>", "<|assistant|>"]
-    vocabulary = {word: number for number, word in enumerate([*marks, "#", *LETTERS])}
+    vocabulary = {word: number for number, word in enumerate([*marks, "#", *letters])}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="#"))
     inner.add_special_tokens(marks)
     inner.decoder = tokenizers.decoders.Fuse()

@@ -111,7 +111,7 @@ class Opening:
                 files += [*named, *filter(self.came_with_run, beside)]
         elif prefix in registry.PREFIXES and prefix != "web":
             files += [part_files.file_of(rest), *module_files(module)]
-        elif not place.endswith(".py"):
+        elif not (place.endswith(".py") or registry.is_prompt_file(env_id)):
             files += (own := module_files(place))
             if not (own or trusted_code.is_known(task) or is_harmless(place, name)):
                 yield f"{env_id}, which it names as its simulator", task
@@ -170,7 +170,7 @@ def tasks_in(env_id: str, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Mapp
     if env_id == "mixture":
         for each in kwargs.get("tasks", ()):
             yield from tasks_in(*each)
-    elif ":" in env_id:
+    elif ":" in env_id or registry.is_prompt_file(env_id):
         yield env_id, kwargs
 
 

@@ -9,7 +9,7 @@ from .interface import Agents, AsyncEnv, BatchedEnv, Env, Goals, State, Surround
 from .interface.env import state_size
 from .interface.spaces.action_map import ActionMap, mask_inputs
 from .registry import default_kwargs, make, make_async
-from .text import TextEnv, Turn, evaluate_text, make_text
+from .text import TextEnv, Turn, conversation, evaluate_text, make_text
 from .views import to_gymnasium, to_pettingzoo
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Surroundings",
     "TextEnv",
     "Turn",
+    "conversation",
     "default_kwargs",
     "evaluate",
     "evaluate_text",

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,17 +15,27 @@ MOST_BYTES = 50_000_000
 
 
 def read_json_lines(
-    path: Path, required: Collection[str], optional: Collection[str], parse: Callable[[int, dict[str, Any]], T]
+    path: Path,
+    required: Collection[str],
+    optional: Collection[str],
+    parse: Callable[[int, dict[str, Any]], T],
+    most_bytes: int = 0,
+    as_written: bool = False,
 ) -> list[T]:
-    """`parse` gets each line's number and its object, whose keys are in lower case. Its `EnvError` gains the line."""
-    if path.is_file() and (size := path.stat().st_size) > MOST_BYTES:
-        raise EnvError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {MOST_BYTES / 1e6:,.0f}: split it.")
+    """`parse` gets each line's number and its object, whose keys are in lower case. Its `EnvError` gains the line.
+
+    `as_written` is for data: only the keys named here change their case, and texts keep their hard spaces.
+    """
+    if path.is_file() and (size := path.stat().st_size) > (most_bytes := most_bytes or MOST_BYTES):
+        raise EnvError(f"{path} has {size / 1e6:,.0f} MB, and the limit is {most_bytes / 1e6:,.0f}: split it.")
     entries = []
     # Not splitlines(), which also splits at characters that a JSON string may hold. Pasted text has hard spaces.
-    for number, line in enumerate(read_text(path).replace("\xa0", " ").split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if "\xa0" in line:
+            line = re.sub(r'("(?:[^"\\]|\\.)*")|\xa0' if as_written else "()\xa0", lambda x: x[1] or " ", line)
         try:
             if line := line.strip().strip("\ufeff\x1a"):
-                entries.append(parse(number, object_in(line, required, optional)))
+                entries.append(parse(number, object_in(line, required, optional, as_written)))
         except EnvError as error:
             raise EnvError(f"{path}, line {number}: {error}") from None
     if not entries:
@@ -32,7 +43,7 @@ def read_json_lines(
     return entries
 
 
-def object_in(line: str, required: Collection[str], optional: Collection[str]) -> dict[str, Any]:
+def object_in(line: str, required: Collection[str], optional: Collection[str], as_written: bool) -> dict[str, Any]:
     try:
         value = json.loads(line, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
@@ -41,13 +52,12 @@ def object_in(line: str, required: Collection[str], optional: Collection[str]) -
         raise EnvError("it is nested too deeply.") from None
     if not isinstance(value, dict):
         raise EnvError("it must be one JSON object, in braces.")
-    entry = {
-        key: x
-        for key, x in without_repeats([(k.strip().lower(), x) for k, x in value.items()]).items()
-        if x is not None
-    }
     known = [*required, *optional]
-    for key in entry.keys() - set(known):  # further keys are the user's own, unless one is a slip
+    names = (low if (low := key.strip().lower()) in known or not as_written else key.strip() for key in value)
+    entry = {key: x for key, x in without_repeats([*zip(names, value.values(), strict=True)]).items() if x is not None}
+    for key in (
+        entry.keys() - set(known) if not as_written or set(required) - entry.keys() else ()
+    ):  # further keys are the user's own, unless one is a slip
         if near := difflib.get_close_matches(key, [name for name in known if name not in entry], n=1, cutoff=0.8):
             raise EnvError(f"it has {key!r}. Did you mean {near[0]!r}?")
     if missing := [key for key in required if key not in entry]:

@@ -29,6 +29,7 @@ from .building import make_from
 from .builtin import classic, games, particle, robots, science, turns
 from .builtin.games.tool_choice import ToolChoice
 from .data.logged import logged_factory
+from .data.prompts import prompts_factory
 from .errors import EnvError, require_count, suggest
 from .interface import AsyncEnv, Env
 from .interface.reading import Reading
@@ -169,6 +170,10 @@ def users_factory(env_id: str, found: Any, source_file: str | None) -> Factory:
     return (scenario_factory if is_scenario(found) else factory_from)(env_id, found, source_file)
 
 
+def is_prompt_file(env_id: str) -> bool:
+    return env_id.lower().endswith(".jsonl") and env_id.partition(":")[0] not in PREFIXES
+
+
 def find_factory(env_id: str) -> Factory:
     if env_id in BUILT_IN:
         return factory_from(env_id, BUILT_IN[env_id])
@@ -176,6 +181,8 @@ def find_factory(env_id: str) -> Factory:
         return factory_from(env_id, BUILT_IN_TEXT[env_id])
     if env_id == "mixture":
         return mixture_factory(make)
+    if is_prompt_file(env_id):
+        return prompts_factory(env_id)
     prefix, colon, name = env_id.partition(":")
     if colon:
         is_module = prefix in ("web", "data") and Path(f"{prefix}.py").is_file() and name.isidentifier()
@@ -183,6 +190,8 @@ def find_factory(env_id: str) -> Factory:
         return PREFIXES[prefix](env_id, name) if known else users_factory(env_id, *sources.find(env_id))
     if env_id.endswith(".py"):
         raise EnvError(f"Name the class or function in the file too, as in {env_id}:MySim.")
+    if Path(env_id).suffix.lower() in (".json", ".csv", ".parquet"):
+        raise EnvError(f"Prompts go in a .jsonl file, with one JSON object in each line. A log is named data:{env_id}.")
     if env_id in gymnasium.registry:
         raise EnvError(f"{env_id} is not built in. For Gymnasium's own, use gym:{env_id}.")
     raise EnvError(f"There is no environment {env_id!r}. {suggest(env_id, BUILT_IN | BUILT_IN_TEXT)}")

@@ -5,15 +5,18 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from .adapters.scenario import OLD_PACKAGE, supply_old_package
 from .errors import EnvError, suggest
 
+T = TypeVar("T")
 IMPORTED: dict[Path, tuple[bytes, ModuleType]] = {}
+READ: dict[Path, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,16 @@ def import_file(path: Path) -> ModuleType:
     return IMPORTED[path][1]
 
 
+def read_once(path: Path, read: Callable[[], T]) -> T:
+    """The same for a file of data."""
+    if (place := path.resolve()) not in READ:
+        READ[place] = read()
+    return READ[place]
+
+
 def forget_edited_files() -> None:
     """For a new run in the same process, as in a notebook."""
+    READ.clear()
     for path, (source, _) in list(IMPORTED.items()):
         if path.is_file() and path.read_bytes() != source:
             del IMPORTED[path]

@@ -1,6 +1,7 @@
 """`Run`, which joins the mechanics that no paper describes, and the names that scripts import."""
 
 from .entry_point import launch
+from .episode_log import EpisodeLog
 from .execution import accelerate
 from .language import LanguageModel
 from .messages.errors import RunError
@@ -24,6 +25,7 @@ from .team_check import TeamCheck
 __all__ = [
     "Adam",
     "AsyncCollector",
+    "EpisodeLog",
     "FastTanh",
     "ImageLayout",
     "ImageReader",

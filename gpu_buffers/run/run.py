@@ -113,7 +113,7 @@ class Run:
         self.ranks = Ranks(args)
         self._group = group = RankGroup(self.ranks)
         if not (group.alone or distributed):
-            others = "ppo_gpu, mappo_gpu, maddpg_gpu and maddpg_swarm_gpu"
+            others = "ppo_gpu, mappo_gpu, maddpg_gpu, maddpg_swarm_gpu and grpo_lm_gpu"
             raise RunError(f"{Path(script).name} is one process: torchrun is for {others}.")
         self.device = hardware.choose_device(group.local_device(args.device))
         group.connect(self.device)

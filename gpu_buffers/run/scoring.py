@@ -13,6 +13,7 @@ from gpu_envs.player import Player
 
 from .ending.verdict import Evidence, Score, verdict_of
 from .logs.metrics import mean_of
+from .logs.transcripts import EVALUATION
 from .messages.errors import notify
 from .networks.distributions import sampling
 from .parallel.members import Members
@@ -94,13 +95,17 @@ def evaluate_now(run: "Run", given: Callable[[], Any] | None) -> list[dict[str, 
     run._pending.read()
     with run._clock.charging("aside"), keeping_random_state(run.device):
         run._kept.note(run._checkpointer.parts["policy"], run._checkpointer.header(run.step), scores)
+    run._logger.write_transcripts(
+        EVALUATION, run.step, [x for each in played for x in getattr(each, "transcripts", ())]
+    )
     run._observer.evaluated(scores)
     return scores
 
 
 def is_out_of_time(run: "Run") -> bool:
     """What is left must cover the export, and three evaluations: of the policy and of its two baselines."""
-    steps = run._args.eval_episodes * (run._env.max_episode_steps or ASSUMED_LENGTH)
+    episodes = run._args.eval_episodes or getattr(run._env, "held_out_count", 1)
+    steps = episodes * (run._env.max_episode_steps or ASSUMED_LENGTH)
     each = run._evaluation_seconds or steps * run._clock.training() / run.step
     limit = 60 * run._args.max_minutes
     return run._clock.wall() + min(EXPORT_SECONDS + 3 * each, limit / 2) >= limit

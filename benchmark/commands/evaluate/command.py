@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,12 @@ from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
 from gpu_envs.opponents.seats import all_seats
 from gpu_envs.player import extra_inputs
-from gpu_envs.registry import BUILT_IN, argument_names, for_evaluation
+from gpu_envs.registry import BUILT_IN, argument_names, is_prompt_file
 
 from ..hub import is_remote
 from ..report.runs import find_runs
 from ..trained import is_language_run, language_policy
-from .language_policies import describe_task, score_recorded
+from .language_policies import could_be_model, kwargs_of_run, named_model, score_recorded, score_tasks, takes_text
 from .matches import matches, sides_for
 from .printing import print_scores
 from .recorded_steps import describe_scores
@@ -61,11 +62,15 @@ def evaluate(
     recorded: Path | None = None,
     sample: bool = False,
     dataset: Path | None = None,
+    reward: tuple[str, ...] = (),
+    tools: tuple[str, ...] = (),
+    system_prompt: str = "",
+    max_new_tokens: int | None = None,
 ) -> None:
     """Play policies on the CPU, as exported. Print each mean return with a 95% interval, and store it for reports.
 
     Args:
-        run: a run, a folder of them, hf://user/repo, my_file.py:act or random
+        run: a run, a folder of them, hf://user/repo, my_file.py:act, random, or a language model's name or folder
         env_id: another environment with the same spaces, such as the gym: or pettingzoo: original
         env_kwargs: arguments for the environment, on top of those that training set
         grid: arguments with values to try in every combination, as in g=8,10,12
@@ -82,21 +87,28 @@ def evaluate(
         recorded: a .jsonl file of steps as multiple choice, to score a language policy on; these are not stored
         sample: draw each action from the policy's distribution, and not the likeliest
         dataset: a new folder, to keep the episodes in as a Minari dataset
+        reward: for a file of prompts, as in grpo_lm_gpu; by default the run's
+        tools: the same
+        system_prompt: for a language model; by default the run's
+        max_new_tokens: a language model's longest reply; by default the run's
     """
     # The best was chosen on the run's own episodes, which therefore flatter it.
     # Nor may a policy learn from the episodes that will score it.
     runs, seed = (run, *more), seed + (checkpoint.startswith("best") + 2 * bool(dataset)) * (seed == EVALUATION_SEED)
     if (episodes is not None and episodes < 1) or video_episodes < 1 or not 0 <= seed < 2**32:
         raise RunError("--episodes and --video-episodes must be 1 or more, and --seed from 0 to 4294967295.")
-    points, controllers = (
-        grid_points(parse_env_kwargs(env_kwargs), parse_pairs(grid)),
-        [name for name in runs if is_controller(name) or is_scripted(name, env_id)],
-    )
-    folders = [name for name in runs if name not in controllers]
+    if max_new_tokens is not None and max_new_tokens < 1:
+        raise RunError("--max-new-tokens must be 1 or more.")
+    of_text = {name: x for name, x in {"reward": reward, "tools": tools, "system_prompt": system_prompt}.items() if x}
+    points = grid_points(parse_env_kwargs(env_kwargs) | of_text, parse_pairs(grid))
+    models = [name for name in runs if (env_id or recorded) and could_be_model(name)]
+    models = models if models and (recorded or takes_text(str(env_id), points[0])) else []
+    controllers = [name for name in runs if name not in models and (is_controller(name) or is_scripted(name, env_id))]
+    folders = [name for name in runs if name not in controllers + models]
     trained = list(dict.fromkeys(run for name in folders for run in runs_under(name)))
-    if not (trained or (controllers and env_id)):
+    if not (trained or models or (controllers and env_id)):
         raise RunError("Name a run, or a controller and its --env-id.")
-    several = (len(trained) + len(controllers)) * len(points) > 1
+    several = (len(trained) + len(models) + len(controllers)) * len(points) > 1
     if video and (several or (against and not team)):
         raise RunError("--video draws one policy in one environment" + ", as one --team" * bool(against) + ".")
     if dataset and (several or against or recorded):
@@ -105,9 +117,9 @@ def evaluate(
         require_new(dataset)
     records: list[dict[str, Any]] = []
     if recorded:
-        if controllers or env_id or env_kwargs or grid or episodes or video or against or sample:
+        if any((controllers, env_id, env_kwargs, grid, episodes, video, against, sample, of_text, max_new_tokens)):
             raise RunError("--recorded plays no episodes, so it takes runs, --checkpoint, --trust and --json alone.")
-        records = score_recorded(trained, recorded, trust, checkpoint)
+        records = score_recorded(trained, models, recorded, trust, checkpoint)
         titled = (f"{each['run']}\n" * several + describe_scores(each) for each in records)
         return print(dumps(records, indent=2) if json else "\n\n".join(titled))
 
@@ -161,7 +173,7 @@ def evaluate(
             )
         records.append({"format": folder.FORMAT, **about, **task, "seed": seed, "scores": scores.summary()})
         if place:
-            store(place, records[-1])
+            store(place, records[-1], scores.transcripts)
         if not json:
             title = " ".join(
                 [about.get("run") or about["controller"], *(f"{n}={kwargs[n]}" for n in parse_pairs(grid))]
@@ -170,28 +182,30 @@ def evaluate(
             print(f"\n{title}\n" if several or own else "", end="")
             print_scores(scores, task["env_id"], "one_episode" in about, own)
 
+    def converse(load: Any, where: str, own: dict[str, Any], count: int | None, about: Any, place: Path | None) -> None:
+        label = "checkpoint" if "run" in about else "controller"
+        if controllers or video or against or sample or dataset:
+            refused = "takes no controller, --video, --against, --sample or --dataset"
+            raise RunError(f"{about.get('run') or about[label]} is a language policy, which {refused}.")
+        about |= {label: f"{about[label]}, {max_new_tokens} tokens"} if max_new_tokens else {}
+        for scored in score_tasks(load, where, [own | point for point in points], count, seed, max_new_tokens):
+            note(*scored, about, place)
+
     tasks: dict[str, Task] = {}
     for run in trained:
-        policies = Policies(run, trust, checkpoint, simulator=not env_id, sample=sample)
+        uses_its_code = not env_id or is_prompt_file(env_id)  # another file of prompts keeps the run's rewards
+        policies = Policies(run, trust, checkpoint, simulator=uses_its_code, sample=sample)
         config, path = policies.config, policies.path
         where, count = env_id or config["args"]["env_id"], episodes or config["args"]["eval_episodes"]
         result = folder.read_json(path / folder.RESULT, ("env_steps",)) if (path / folder.RESULT).exists() else {}
         about = {"run": run, "run_id": config["run_id"], "env_steps": result.get("env_steps"), "checkpoint": checkpoint}
         about |= {"checkpoint": f"{checkpoint}, sampled"} if sample else {}
         if is_language_run(config):
-            if controllers or video or against or sample or dataset:
-                raise RunError(
-                    f"{run} is a language policy, which takes no controller, --video, --against, --sample or --dataset."
-                )
-            carried = without_training_defaults(
-                where, config["env_kwargs"] if where == config["args"]["env_id"] else {}
-            )
-            each = [for_evaluation(where, with_secrets(carried | point)) for point in points]
-            described, policy = [describe_task(where, x, count) for x in each], language_policy(run, trust, checkpoint)
-            for kwargs, record in zip(each, described, strict=True):
-                scores = gpu_envs.evaluate_text(policy, where, count, kwargs, seed)
-                note(scores, record, kwargs, about, None if is_remote(run) else path)
+            load, kept_in = partial(language_policy, run, trust, checkpoint), None if is_remote(run) else path
+            converse(load, where, kwargs_of_run(config, where), count, about, kept_in)
             continue
+        if of_text or max_new_tokens:
+            raise RunError(f"{run} is no language model, so it takes no --reward, --tools or the like.")
         own = [Task(where, with_secrets(carried_kwargs(config, where) | point), count) for point in points]
         fitting = [policies.fitting(task) for task in own]
         for task, policy in zip(own, fitting, strict=True):
@@ -203,6 +217,9 @@ def evaluate(
                 print(f"\nexploitability: {digits(exact['exploitability'])}, which is exact")
 
     place = Path(next((name for name in folders if not is_remote(name)), "runs"))
+    for name in models:
+        described = {"controller": name, "controller_sha256": None}
+        converse(partial(named_model, name, trust), str(env_id), {}, episodes, described, place)
     for task in list(tasks.values()) or [Task(str(env_id), point, episodes or 100) for point in points if controllers]:
         for name in controllers:
             score(player_for(name, task, seed, trust)[0], task, describe(name), place)

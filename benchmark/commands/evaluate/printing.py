@@ -25,7 +25,8 @@ def print_scores(scores: gpu_envs.Evaluation, env_id: str, repeated: bool, own: 
     for name, values in scores.defined_scores().items():
         if len(values):
             share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
-            print(f"{name}: {mean(values.tolist(), name.startswith('success'))}{share * (len(values) < episodes)}")
+            is_share = name.removeprefix("multiple_choice_").startswith("success") or name == "reward_failures"
+            print(f"{name}: {mean(values.tolist(), is_share)}{share * (len(values) < episodes)}")
         else:
             print(f"{name}: no episode has it")
     teams = scores.teams or ()

@@ -115,7 +115,7 @@ def describe_scores(scores: dict[str, Any]) -> str:
     low, high = scores["interval"]
     return (
         f"{scores['recorded']}, {scores['steps']:,} steps\n"
-        f"accuracy: {scores['accuracy']:.2f} (95% interval {low:.2f} to {high:.2f}), "
+        f"multiple-choice accuracy: {scores['accuracy']:.2f} (95% interval {low:.2f} to {high:.2f}), "
         f"and {scores['chance']:.2f} by chance\n"
         f"answers that could be read: {scores['readable']:.0%}; the others count as wrong"
     )

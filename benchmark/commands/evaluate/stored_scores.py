@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpu_buffers.run import RunError
+from gpu_buffers.run.logs.transcripts import as_lines
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.messages.redaction import redacted
 from gpu_buffers.run.sources.inputs import KEY, Inputs, files_of
@@ -37,8 +38,8 @@ def task_record(env_id: str, kwargs: Mapping[str, Any], simulator: Path | str | 
     return redacted(json.loads(json.dumps(record, default=str)))
 
 
-def store(place: Path, record: Mapping[str, Any]) -> None:
-    """It replaces an earlier one of the same policy on the same episodes."""
+def store(place: Path, record: Mapping[str, Any], transcripts: Sequence[Mapping[str, Any]] = ()) -> None:
+    """It replaces an earlier one of the same policy on the same episodes. Transcripts go beside it."""
     record = {**record, **redacted({name: record[name] for name in ("env_id", "env_kwargs")})}
     for inputs in _inputs:
         inputs.follow_simulator(record["env_id"], record["env_kwargs"], None)
@@ -50,6 +51,10 @@ def store(place: Path, record: Mapping[str, Any]) -> None:
     try:
         (place / EVALUATIONS).mkdir(parents=True, exist_ok=True)
         folder.write_json(place / EVALUATIONS / f"{name}.json", record)
+        if transcripts:
+            with folder.replacing(path := place / EVALUATIONS / f"{name}.jsonl") as file:
+                file.write(as_lines(transcripts))
+            notify(f"The transcripts are in {path}.")
     except (OSError, RunError):
         notify(f"Cannot write in {place}, so this score is not stored.")
 

@@ -44,6 +44,7 @@ def report(
     from .analysis import analyse
     from .evaluations import read_evaluations
     from .tournaments import read_tournaments
+    from .transcripts import transcripts_section
 
     if not folders and not baselines:
         raise RunError("Name a folder of runs, as in: gatherrl report runs")
@@ -98,7 +99,9 @@ def report(
             drawn = figures.save_figures(analysis, made := Path(scratch))
             tables.write_csv_files(analysis, left_out + repeats, made)
             pictures = "".join(f"\n![{name}]({name}.png)\n" for name in drawn)
-            (made / "report.md").write_text(text + pictures, encoding="utf-8", errors="backslashreplace")
+            (made / "report.md").write_text(
+                text + pictures + transcripts_section(groups), encoding="utf-8", errors="backslashreplace"
+            )
             publish(made, out)
     except OSError as error:
         raise RunError(f"Cannot write the report in {out}: {error.strerror}. Use another --out.") from None

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class Evaluation:
     """How many had not ended when the evaluation did. Their returns and lengths are those up to then."""
     figures: Mapping[str, float] = field(default_factory=dict)
     """Further entries of the summary, which are no mean over these episodes."""
+    transcripts: Sequence[Mapping[str, Any]] = ()
+    """A language policy's: each episode's `return`, scores and `messages`."""
 
     def summary(self) -> dict[str, float]:
         """`episodic_return` (the mean over episodes and agents, and for each opposing team), length, scores, count."""

@@ -3,5 +3,6 @@
 from .env import TextEnv, Turn
 from .evaluation import evaluate_text
 from .registry import make_text
+from .transcripts import conversation
 
-__all__ = ["TextEnv", "Turn", "evaluate_text", "make_text"]
+__all__ = ["TextEnv", "Turn", "conversation", "evaluate_text", "make_text"]

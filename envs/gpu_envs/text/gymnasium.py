@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gymnasium
@@ -31,11 +32,12 @@ def require_text(env: Any, env_id: str) -> None:
 
 
 class GymnasiumText(TextEnv):
-    def __init__(self, copies: Sequence[Any], max_episode_steps: int | None) -> None:
+    def __init__(self, copies: Sequence[Any], max_episode_steps: int | None, concurrency: int = 0) -> None:
         own = getattr(copies[0].spec, "max_episode_steps", None) or getattr(copies[0], "_max_episode_steps", None)
         super().__init__(len(copies), max_episode_steps or own or USUAL_LIMIT)
         if len({id(copy.unwrapped) for copy in copies}) < len(copies):
             raise EnvError("The factory gave the same simulator twice: make a new one in each call.")
+        self.threads = ThreadPoolExecutor(concurrency) if concurrency else None
         self.copies, self.paths = copies, [path for path, _ in leaves(copies[0].observation_space)]
 
     def _begin(self, seeds: Sequence[int]) -> list[Turn]:
@@ -47,7 +49,10 @@ class GymnasiumText(TextEnv):
         return turns
 
     def _act(self, actions: Mapping[int, str]) -> list[Turn]:
-        steps = [unpack(self.copies[row].step(action), "step", STEP) for row, action in actions.items()]
+        def step(row: int) -> Any:
+            return unpack(self.copies[row].step(actions[row]), "step", STEP)
+
+        steps = self.threads.map(step, actions) if self.threads else map(step, actions)
         return [
             self._turn(obs, info, reward=one_number(reward), terminated=bool(terminated), truncated=bool(truncated))
             for obs, reward, terminated, truncated, info in steps
@@ -74,4 +79,6 @@ class GymnasiumText(TextEnv):
         return Turn(text, tuple(images), tuple(dict.fromkeys(listed)), success=success, **outcome)
 
     def close(self) -> None:
+        if self.threads:
+            self.threads.shutdown(wait=False, cancel_futures=True)
         close_all(self.copies)

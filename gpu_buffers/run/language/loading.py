@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from ...memory import free_bytes
 from ..messages.errors import RunError, first_line
 from ..sources import trusted_code
+from .tool_calls import FOR_TOOLS
 
 # What a token keeps for the backward pass in one layer, in multiples of the model's width.
 KEPT_WIDTHS = 24
@@ -51,7 +53,8 @@ def load(name: str, device: torch.device, dtype: torch.dtype, tokens: int, trust
     if trust_remote_code:
         trusted_code.remember(trusted_code.code_of_model(name))
     transformers.logging.disable_progress_bar()
-    place = str(Path(name).expanduser()) if name.startswith("~") else name
+    # An exported adapter names its model so, and is loaded from any folder.
+    place = str(path.absolute()) if (path := Path(os.path.expanduser(name))).is_dir() else name
     with refusing(name):
         config = transformers.AutoConfig.from_pretrained(place, **trust)
         sees = hasattr(config, "vision_config")
@@ -63,6 +66,8 @@ def load(name: str, device: torch.device, dtype: torch.dtype, tokens: int, trust
         tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(place, **trust)
         if not (processor or tokenizer).chat_template:
             raise RunError(f"{name} has no chat template, so it cannot take turns: use its instruction-tuned version.")
+        if not processor and "tools" not in str(tokenizer.chat_template) and isinstance(tokenizer.chat_template, str):
+            tokenizer.chat_template = FOR_TOOLS + tokenizer.chat_template
         if processor and hasattr(processor.image_processor, "do_image_splitting"):
             processor.image_processor.do_image_splitting = False  # tiles would make a screenshot 17 images
         return Pretrained(kind.from_pretrained(place, dtype=dtype, **trust).to(device), tokenizer, processor)

@@ -5,7 +5,7 @@ import copy
 import math
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from ..messages.errors import RunError, notify
+from .branches import Branches, places_for
 from .loading import import_extra, load
-from .prompts import Chat, Message, Prompt, Tokens
+from .prompts import QUESTION, Chat, Prompt, Said, Tokens
+from .tool_calls import Message
 from .trees import Tree, packs
 
+WITHOUT_GRADIENTS = 2  # times as many tokens of prompts fit a pass
 SAME_LOG_PROB = {torch.float32: 0.01, torch.bfloat16: 0.5}
 
 
@@ -48,30 +51,35 @@ class LanguageModel(nn.Module):
         lora = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=pattern, task_type="CAUSAL_LM")
         self._hold(peft.get_peft_model(base, lora).eval())
         self._shares: dict[bool, bool] = {}  # whether trees work, without images and with them
+        self._branches: dict[bool, bool] = {}
 
-    def prompt(self, messages: Sequence[Message]) -> Prompt:
-        """Each message is a role, its text, and its images."""
-        return self._chat.prompt(messages)
+    def prompt(self, messages: Sequence[Said], tools: Sequence[Any] = ()) -> Prompt:
+        """By the model's own template. Messages are as `gpu_envs.conversation` gives them, and tools JSON schemas."""
+        return self._chat.prompt(messages, tools)
 
-    def encode(self, reply: str) -> Tokens:
+    def encode(self, reply: str | Message) -> Tokens:
         """A reply's tokens, with the one that ends the turn."""
-        return self._chat.reply(reply)
+        return self._chat.reply(reply) if isinstance(reply, str) else self._chat.reply_with_calls(reply)
 
     def decode(self, reply: Sequence[int]) -> str:
         """A reply's text."""
         return self._chat.decode(reply)
 
+    def read_calls(self, reply: Sequence[int]) -> str | Message:
+        """Where there are tools: a reply's text, or the assistant's message with its `tool_calls`."""
+        return self._chat.read(reply)
+
     def has_ended(self, reply: Sequence[int]) -> bool:
         """False if the reply was cut at its longest length."""
         return reply[-1] in self._chat.ends
 
-    def passes(self, prompts: Sequence[Prompt], replies: Sequence[Sequence[Tokens]]) -> list[list[int]]:
+    def passes(self, prompts: Sequence[Prompt], replies: Sequence[Sequence[Tokens]], times: int = 1) -> list[list[int]]:
         """The indices of the prompts, in lists that each fit one pass. A prompt's replies stay together."""
         items = [
             (index, prompt if prompt.pictures else None, [prompt.tokens + reply[:-1] for reply in own])
             for index, (prompt, own) in enumerate(zip(prompts, replies, strict=True))
         ]
-        return list(packs(items, self.pass_tokens))
+        return list(packs(items, times * self.pass_tokens))
 
     def log_probs(
         self, prompts: Sequence[Prompt], replies: Sequence[Sequence[Tokens]], temperatures: Sequence[float] = ()
@@ -93,10 +101,15 @@ class LanguageModel(nn.Module):
     ) -> list[tuple[Tokens, Tensor]]:
         """Each reply with its tokens' log-probabilities. With no generator, which is the CPU's, it is the likeliest."""
         results: dict[int, tuple[Tokens, Tensor]] = {}
-        for indices in self.passes(prompts, [[()]] * len(prompts)):
+        # Drawn beforehand, so that a reply does not depend on which others share its pass.
+        points = generator and torch.rand(len(prompts), max_tokens, generator=generator, dtype=torch.float64)
+        for indices in self.passes(prompts, [[()]] * len(prompts), WITHOUT_GRADIENTS):
             longest = max(self.require_room(prompts[index], max_tokens) for index in indices)
-            for part in [indices] if self._can_share(prompts[indices[0]], longest) else [[x] for x in indices]:
-                written = self._write([prompts[index] for index in part], max_tokens, temperature, generator)
+            shares = self._can_share(prompts[indices[0]], longest)
+            branches = shares and self._can_branch(prompts[indices[0]])
+            for part in [indices] if shares else [[x] for x in indices]:
+                own = None if points is None else points[part]
+                written = self._write([prompts[index] for index in part], max_tokens, temperature, own, branches)
                 results |= zip(part, written, strict=True)
         return [results[index] for index in range(len(prompts))]
 
@@ -112,11 +125,14 @@ class LanguageModel(nn.Module):
         return copy.deepcopy(self, frozen | {id(self._chat): self._chat})
 
     def save_adapter(self, folder: Path) -> None:
-        """As `peft.PeftModel.from_pretrained` reads it. The folder appears whole or not at all."""
+        """With its tokenizer, as peft and transformers read them. The folder appears whole or not at all."""
         partial = folder.with_name(folder.name + ".partial")
         try:
             self._network.save_pretrained(partial, save_embedding_layers=False)
+            (self._chat.processor or self._chat.tokenizer).save_pretrained(partial)
             (partial / "README.md").unlink(missing_ok=True)  # an empty form
+            for weights in partial.glob("*.safetensors"):  # which only their owner could read
+                shutil.copymode(partial / "adapter_config.json", weights)
             shutil.rmtree(folder, ignore_errors=True)
             partial.replace(folder)
         except OSError as error:
@@ -142,7 +158,7 @@ class LanguageModel(nn.Module):
     def _can_share(self, prompt: Prompt, longest: int) -> bool:
         """A model with recurrent layers, or positions of its own, gets a tree wrong. So the first one is checked."""
         if (sees := bool(prompt.pictures)) not in self._shares:
-            first = prompt if sees else self.prompt([("user", "Name a colour.", ())])
+            first = prompt if sees else self.prompt([QUESTION | {"content": "Name a colour."}])
             pairs = [(first, self.encode(text), 1.0) for text in ("There are so many to choose from.", "Red, or blue.")]
             with torch.no_grad():
                 alone, together = self._score(pairs[1:])[0], None
@@ -154,6 +170,19 @@ class LanguageModel(nn.Module):
             if not self._shares[sees]:
                 notify(f"{self.name} cannot share a prompt among replies, so they pass one by one, which is slower.")
         return self._shares[sees] and longest <= self._window
+
+    def _can_branch(self, prompt: Prompt) -> bool:
+        """A model with an attention of its own gets `Branches` wrong, and keeps to the slower tree."""
+        if (sees := bool(prompt.pictures)) not in self._branches:
+            first, self._branches[sees] = prompt if sees else self.prompt([QUESTION]), False
+            with contextlib.suppress(RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+                written = self._write(
+                    [first] * 3, 4, 2.0, torch.linspace(0.05, 0.95, 12).double().view(3, 4), True, ends=()
+                )
+                scored = self._score([(first, reply, 2.0) for reply, _ in written])
+                gap = (torch.cat([*scored]) - torch.cat([log_probs for _, log_probs in written])).abs().max()
+                self._branches[sees] = bool(gap < SAME_LOG_PROB[self.dtype] / 2)
+        return self._branches[sees]
 
     def _forward(self, tree: Tree, first: int, keep: Sequence[int], prompt: Prompt, **cache: Any) -> tuple[Tensor, Any]:
         """The logits after the nodes in `keep`. Those before `first` are in the cache."""
@@ -184,39 +213,60 @@ class LanguageModel(nn.Module):
         return (logits[index, tokens] - logits.logsumexp(1)[index]).split([len(reply) for _, reply, _ in asked])
 
     def _write(
-        self, prompts: Sequence[Prompt], max_tokens: int, temperature: float, generator: torch.Generator | None
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        temperature: float,
+        points: Tensor | None,
+        branching: bool,
+        ends: Container[int] | None = None,
     ) -> list[tuple[Tokens, Tensor]]:
         """Replies that are alike so far are at one node, so they too are computed once."""
-        tree, first, cache = Tree(), 0, None
+        tree, ends = Tree(), self._chat.ends if ends is None else ends
         at = {index: tree.add(prompt.tokens)[-1] for index, prompt in enumerate(prompts)}
+        nodes = sorted(set(at.values()))
+        logits, cache = self._forward(tree, 0, nodes, prompts[0], cache=None)
+        if cache is None:
+            raise RunError(f"{self.name} keeps no cache, which generation needs: use --score-actions.")
+        if branching:
+            branches = Branches(cache, torch.from_numpy(~tree.ancestors()[nodes]).to(self.device), len(at), max_tokens)
         tokens: list[list[int]] = [[] for _ in prompts]
         log_probs: list[list[float]] = [[] for _ in prompts]
-        while at:
-            keep = sorted(set(at.values()))
-            logits, cache = self._forward(tree, first, keep, prompts[0], cache=cache)
-            if cache is None:
-                raise RunError(f"{self.name} keeps no cache, which generation needs: use --score-actions.")
-            after = dict(zip(keep, (logits / temperature).log_softmax(1), strict=True))
-            rows, first = torch.stack([after[node] for node in at.values()]), len(tree)
-            drawn = draw(rows, generator)
+        while True:
+            row_of, first = {node: row for row, node in enumerate(nodes)}, len(tree)
+            rows = torch.tensor([row_of[node] for node in at.values()], device=self.device)
+            after, length = (logits / temperature).log_softmax(1), len(tokens[next(iter(at))])
+            drawn = after.argmax(1)[rows] if points is None else draw(after[rows], points[list(at), length])
             tree.close()  # a reply may go on as another's prompt does, whose logits were not kept
-            taken = rows.gather(1, drawn[:, None])[:, 0]
-            for index, token, log_prob in zip(list(at), drawn.tolist(), taken.tolist(), strict=True):
+            for index, token, log_prob in zip(list(at), drawn.tolist(), after[rows, drawn].tolist(), strict=True):
                 tokens[index].append(token)
                 log_probs[index].append(log_prob)
-                if token in self._chat.ends or len(tokens[index]) == max_tokens:
+                if token in ends or len(tokens[index]) == max_tokens:
                     del at[index]
                 else:
                     at[index] = tree.add([token], at[index])[0]
-        return [(tuple(own), torch.tensor(x, device=self.device)) for own, x in zip(tokens, log_probs, strict=True)]
+            if not (nodes := list(range(first, len(tree)))):
+                return [(tuple(x), torch.tensor(y, device=self.device)) for x, y in zip(tokens, log_probs, strict=True)]
+            if branching:
+                places = places_for([row_of[tree.parents[node]] for node in nodes])
+                nodes = [node for _, node in sorted(zip(places, nodes, strict=True))]
+                branches.follow([row_of[tree.parents[node]] for node in nodes])
+                logits = self._advance(tree, nodes, branches)
+            else:
+                logits, cache = self._forward(tree, first, nodes, prompts[0], cache=cache)
+
+    def _advance(self, tree: Tree, nodes: Sequence[int], branches: Branches) -> Tensor:
+        tokens, depths = (
+            torch.tensor([[x[node] for node in nodes]], device=self.device) for x in (tree.tokens, tree.depths)
+        )
+        with branches.attending(self._network.config.get_text_config()):
+            return self._network(input_ids=tokens, position_ids=depths, use_cache=False).logits[0].float()
 
 
-def draw(log_probs: Tensor, generator: torch.Generator | None) -> Tensor:
-    """One random number for each row, where `torch.multinomial` would take one for every word of the vocabulary."""
-    if generator is None:
-        return log_probs.argmax(1)
-    mass = log_probs.exp().double().cumsum(1)
-    point = torch.rand(len(mass), 1, generator=generator, dtype=torch.float64).to(mass.device) * mass[:, -1:]
+def draw(log_probs: Tensor, points: Tensor) -> Tensor:
+    """By one uniform number for each row, where `torch.multinomial` would take one for every word of the vocabulary."""
+    mass = log_probs.exp().cumsum(1, dtype=torch.float64)
+    point = points[:, None].to(mass.device) * mass[:, -1:]
     return torch.searchsorted(mass, point, right=True)[:, 0].clamp(max=mass.shape[1] - 1)
 
 

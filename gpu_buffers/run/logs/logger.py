@@ -11,6 +11,7 @@ from ..store.folder import METRICS
 from .clock import Clock
 from .metrics import MetricsFile, PendingMetrics, mean_of, weighted_mean_of
 from .trackers import Trackers
+from .transcripts import Transcript, TranscriptFiles
 
 
 class Logger:
@@ -23,6 +24,7 @@ class Logger:
 
     def open(self, folder: Path, config: Mapping[str, Any], step: int, keep_bytes: int) -> None:
         self.file = MetricsFile(folder / METRICS, keep_bytes)
+        self.transcripts = TranscriptFiles(folder, step)
         with keeping_random_state(self.pending.device):
             self.trackers = Trackers(folder, config, step)
 
@@ -53,6 +55,10 @@ class Logger:
         self.file.write(row)
         self.trackers.write(row)
         return row
+
+    def write_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
+        if transcripts and self.transcripts.write(kind, step, transcripts):
+            self.trackers.note_transcripts(kind, step, transcripts)
 
     def sync(self) -> dict[str, Any]:
         """Put the rows on disk, and return what a checkpoint needs to go on from them."""

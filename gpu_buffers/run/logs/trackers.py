@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from ..messages.errors import RunError, first_line, notify
 from ..messages.redaction import has_secrets, redacted, scrubbed
 from ..sources.part_files import copies_in
 from ..store.folder import SCRIPT
+from .transcripts import Transcript, as_text
 
-WAIT_SECONDS = 30
+WAIT_SECONDS, MOST_TRANSCRIPTS = 30, 32
 
 
 def require_installed(args: Any) -> None:
@@ -54,6 +55,7 @@ class Wandb:
         }
         mode = wandb.setup().settings.mode
         self.run: Any = None
+        self.tables: dict[str, Any] = {}
         if mode in ("online", "run"):
             try:
                 if not wandb.login(prompt=False, verify=False):
@@ -78,13 +80,23 @@ class Wandb:
     def write(self, step: int, values: Mapping[str, float]) -> None:
         with self.count.open("a") as file:
             file.write(f"\n{self.next_step}")
-        self.run.log({"global_step": step, **values}, step=self.next_step, commit=True)
+        tables, self.tables = self.tables, {}
+        self.run.log({"global_step": step, **values, **tables}, step=self.next_step, commit=True)
         self.next_step += 1
+
+    def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
+        """The latest go with the next row. A table shows a string as it is."""
+        import wandb
+
+        rows = [[step, each["return"], as_text(each)] for each in transcripts[:MOST_TRANSCRIPTS]]
+        self.tables[f"transcripts/{kind}"], self.tables_step = wandb.Table(["step", "return", "text"], rows), step
 
     def mark_preempted(self) -> None:
         self.run.mark_preempting()
 
     def close(self, result: Mapping[str, Any] | None) -> None:
+        if self.tables:
+            self.write(self.tables_step, {})
         self.run.summary.update(dict(result or {}))
         self.run.finish(exit_code=0 if result else 1)
 
@@ -99,6 +111,9 @@ class TensorBoard:
     def write(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
+
+    def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
+        """They are left to their files."""
 
     def mark_preempted(self) -> None:
         self.writer.flush()
@@ -121,6 +136,9 @@ class Trackers:
 
     def write(self, row: Mapping[str, Any]) -> None:
         self._each("write", row["step"], {name: value for name, value in row.items() if name != "step"})
+
+    def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
+        self._each("note_transcripts", kind, step, transcripts)
 
     def mark_preempted(self) -> None:
         self._each("mark_preempted")

@@ -28,11 +28,12 @@ class Ranks:
         """This rank's. It is no neighbour of the run's, which another run of a sweep would have."""
         self._args = args
 
-    def share(self, flag: str) -> int:
-        """This rank's part of the flag's value."""
-        if (whole := getattr(self._args, flag)) % self.count:
-            raise RunError(f"{spell(flag)} is shared out among {self.count} ranks, so {whole:,} must be a multiple.")
-        return whole // self.count
+    def share(self, flag: str, in_groups_of: int = 1) -> int:
+        """This rank's part of the flag's value, counted in whole groups."""
+        if (whole := getattr(self._args, flag)) % (self.count * in_groups_of):
+            among = f"{self.count} ranks" + f" in groups of {in_groups_of}" * (in_groups_of > 1)
+            raise RunError(f"{spell(flag)} is shared out among {among}, so {whole:,} must be a multiple.")
+        return whole // (self.count * in_groups_of)
 
     def average(self, tensors: list[Tensor]) -> list[Tensor]:
         """Each tensor's mean over the ranks, in one exchange. They have one dtype."""

@@ -106,7 +106,7 @@ class SizeCheck:
         widths = (
             [*self.sizes.given] if self.copies > 1 else self.roles.names(Role.WIDTH) + ["env_kwargs"] * bool(inputs)
         )
-        episodes = args.eval_episodes
+        episodes = args.eval_episodes or 1  # a language model's may be left to its task
         for what, needed, flags in (
             (f"Acting in {envs:,} environments", envs * row_bytes, ["num_envs"]),
             (f"An update on {rows:,} transitions", rows * row_bytes, ["num_envs"] * bool(steps) + self.batches),

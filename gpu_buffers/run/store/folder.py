@@ -20,10 +20,10 @@ from ..messages.redaction import redacted
 FORMAT = 1
 CONFIG, SCRIPT, METRICS = "config.json", "script.py", "metrics.jsonl"
 RESULT, POLICY, CHECKPOINT = "result.json", "policy.pt2", "checkpoint.pt"
-ADAPTER, BEST, KEPT, LOCK = "adapter", "best.pt", "policies", ".lock"
+ADAPTER, BEST, KEPT, LOCK, TRANSCRIPTS = "adapter", "best.pt", "policies", ".lock", "transcripts"
 WRITTEN = (
     *(SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT, BEST, ADAPTER, f"{ADAPTER}.partial", LOCK, f"{KEPT}/[0-9]*.pt"),
-    "rank-*.*.pt",
+    *("rank-*.*.pt", f"{TRANSCRIPTS}/training.jsonl", f"{TRANSCRIPTS}/evaluation.jsonl"),
 )
 
 

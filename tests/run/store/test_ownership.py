@@ -115,6 +115,8 @@ def test_a_policy_from_elsewhere_is_rebuilt_and_never_unpickled(sent, monkeypatc
         ("os:getcwd", {}),
         ("torch:load", {}),
         ("mixture", {"env_kwargs": {"tasks": [["inbox/sim.py:Sim", {}]]}}),
+        ("prompts.jsonl", {"env_kwargs": {"reward": ["inbox/sim.py:Sim"]}}),
+        ("prompts.jsonl", {"env_kwargs": {"tools": "inbox/sim.py:a,b"}}),
         ("CartPole-v1", {"encoder": "inbox/sim.py:Sim"}),
         ("CartPole-v1", {"trust_remote_code": True}),
     ],

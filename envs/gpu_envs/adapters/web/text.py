@@ -1,6 +1,7 @@
 """Web tasks for a language model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class WebText(TextEnv):
     def _act(self, actions: Mapping[int, str]) -> list[Turn]:
         return self._turns(list(actions), self.world.act(actions))
 
-    def solutions(self) -> list[Sequence[str]]:
+    def solutions(self) -> list[Sequence[Any]]:
         return [self.world.episodes[row].task.solution for row in range(len(self.episodes))]
 
     def _turns(self, rows: Sequence[int], outcomes: Sequence[Outcome]) -> list[Turn]:

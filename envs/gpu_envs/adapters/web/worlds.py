@@ -177,7 +177,7 @@ class World:
         tab = await self._tab(row, self.app.origins(episode.copy))
         if episode.task.reset:
             await self._hook(row, "reset", None)
-        if self.file or not tab.seeding:
+        if self.file or tab.page.url.partition("#")[0] != episode.task.url:  # MiniWoB++ makes a new task in place
             try:
                 await tab.load(
                     episode.task.url.replace(COPY, episode.copy) if episode.task.served else episode.task.url,

@@ -193,7 +193,7 @@ def test_only_listed_origins_are_reached():
         script = f"""const tried = Promise.allSettled([
             fetch('http://{out}'), fetch('/away'), fetch('http://localhost:{server.server_port}/other-name'),
             navigator.serviceWorker.register('/worker.js').then(() => navigator.serviceWorker.ready),
-            ...['{out}', '{second[7:]}/socket'].map(x => new Promise(done => new WebSocket('ws://' + x).onerror = done)),
+            ...['{out}', '{second[7:]}/socket'].map(x => new Promise(end => new WebSocket('ws://' + x).onerror = end)),
         ]);"""
         server.asked, listed.asked, listed.pages = [], [], {"/": "<button onclick=\"textContent = 'Did'\">Do</button>"}
         server.pages = {

@@ -140,7 +140,7 @@ def test_pages_reach_no_host():
         with closing(gpu_envs.make_text(site(page), settle_ms=200)) as env:
             (episode,) = env.reset([0])
             env.step(['click "Go"']), env.step(["scroll down"])
-            assert '[1] link "Go"' not in elements(episode) and elements(env.reset([0])[0]) == ['[1] link "Go"']
+            assert elements(episode) == [] and elements(env.reset([0])[0]) == ['[1] link "Go"']
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -213,5 +213,5 @@ def test_miniwob_takes_typing_and_judges_as_its_pages_do():
 @pytest.mark.slow
 @in_browser
 def test_a_small_network_learns_to_type(without_export):
-    flags = "--preset miniwob-typing --env-id miniwob:enter-text --total-timesteps 1500 --eval-episodes 10"
+    flags = "--preset miniwob-typing --env-id miniwob:enter-text --total-timesteps 400 --num-envs 8 --eval-episodes 8"
     assert train("gigpo_gpu", flags, quick=False)["eval_success"] >= 0.9

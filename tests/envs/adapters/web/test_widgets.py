@@ -78,3 +78,13 @@ def test_nothing_of_an_episode_reaches_the_next_or_another_copy():
         env.step([CLICK] * 2)
         assert elements(env.reset([0])[0])[1] == '[2] text "///"'
         assert env.solutions() == [(CLICK,)]
+
+
+def test_an_episode_begins_with_nothing_hovered_typed_or_scrolled():
+    page = "<style>b { display: none } button:hover + b { display: block }</style><button>Go</button><b>Tip</b>"
+    with closing(gpu_envs.make_text(site(page + "<input><p style='height: 900px'>"), settle_ms=40)) as env:
+        (episode,) = env.reset([0])
+        env.step(["type 2 x"]), env.step([CLICK])
+        assert "Tip" in episode[-1].text
+        env.step(["scroll down"])
+        assert env.reset([0])[0][0].text == episode[0].text

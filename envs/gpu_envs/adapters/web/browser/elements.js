@@ -78,7 +78,7 @@
 
   // An inner frame is listed by the box of its content, for the caller to look into.
   own.look = (selector, treeFirst, bounds) => {
-    const root = document.querySelector(selector), elements = [];
+    const root = location.protocol !== 'chrome-error:' && document.querySelector(selector), elements = [];
     [nodes, view] = [[], bounds];
     const add = (node, element) => elements.push({...element, node: nodes.push(node) - 1});
     (function visit(parent) {
@@ -108,7 +108,11 @@
   }, true);
 
   own.node = index => nodes[index];
-  own.point = index => nodes[index] && (nodes[index].localName === 'select' ? nodes[index].focus() : ownPoint(nodes[index]));
+  // An icon drawn by a style may turn into another image under the mouse, and has no size until that has loaded.
+  own.aim = index => {
+    const node = nodes[index], point = node?.localName === 'select' ? node.focus() : node && ownPoint(node);
+    return [point, !!point && getComputedStyle(node).content.startsWith('url(')];
+  };
   own.scroll = (index, direction) => {
     const area = nodes[index] ?? document.scrollingElement;
     area.scrollBy({top: (direction === 'up' ? -0.8 : 0.8) * area.clientHeight, behavior: 'instant'});

@@ -41,6 +41,7 @@ SWITCHES = (
     "--proxy-bypass-list=<-loopback>",
     "--host-resolver-rules=MAP nowhere.invalid ~NOTFOUND",
     "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
+    "--font-render-hinting=slight",
     "--disable-quic",
     "--disable-gpu",
     "--disable-crash-reporter",

@@ -37,6 +37,7 @@ class Tab:
         self.changes, self.changed = 0, asyncio.Event()
         self.seeding: dict[str, str] | None = None
         self.clicked: tuple[float, float] | None = None
+        self.has_mouse = False
 
     async def open(self, gateway: Gateway, with_miniwob: bool) -> None:
         scripts = ["episode.js", "elements.js", *["miniwob.js"] * with_miniwob]
@@ -51,7 +52,7 @@ class Tab:
         self.page = await self.context.new_page()
         self.devtools = await self.context.new_cdp_session(self.page)
         self.context.on("page", self._close_popup)
-        self.page.on("request", lambda x: x.resource_type in ENDLESS or self._wait_for(x, REQUEST_SECONDS))
+        self.page.on("request", self._requested)
         self.page.on("requestfinished", self._done)
         self.page.on("requestfailed", self._failed)
         self.devtools.on("Page.frameRequestedNavigation", lambda event: self._wait_for(event["frameId"], 1))
@@ -69,14 +70,13 @@ class Tab:
         if self.seeding:
             if "#" in url or not self.page.url.startswith(FOLDER_ORIGIN):  # a new fragment would load nothing
                 await self.page.goto(BLANK)
-            await self.call("leave")
+            await together([self._withdraw_mouse(), self.call("leave")])
             stored = {"origin": FOLDER_ORIGIN, "storageTypes": "all"}
             await self._send(
                 [("Page.removeScriptToEvaluateOnNewDocument", self.seeding), ("Storage.clearDataForOrigin", stored)]
             )
         source = SEEDED % json.dumps([seed, url])
         self.seeding = await self.devtools.send("Page.addScriptToEvaluateOnNewDocument", {"source": source})
-        self.clicked = None
         self.busy.clear()
         try:
             response = await self.page.goto(url)
@@ -91,8 +91,7 @@ class Tab:
             await self.devtools.send("Page.resetNavigationHistory")
 
     async def begin_miniwob(self, seed: int) -> None:
-        self.clicked = None
-        await self.call("beginMiniwob", seed)
+        await together([self._withdraw_mouse(), self.call("beginMiniwob", seed)])
 
     async def call(self, function: str, *arguments: Any, frame: Any = None) -> Any:
         """A function of our scripts. Its arguments travel as data."""
@@ -124,10 +123,15 @@ class Tab:
         previous, self.clicked = self.clicked, None
         try:
             if verb == "click":
-                point = await self.call("point", node, frame=frame) if element else [*map(int, str(text).split(","))]
+                given = None if element else ([*map(int, str(text).split(","))], False)
+                point, is_icon = given or await self.call("aim", node, frame=frame)
                 if point:
                     x, y = np.add(point, element.get("offset", 0) if element else 0).tolist()
-                    self.clicked = None if previous == (x, y) else (x, y)
+                    if is_icon:
+                        await self.page.mouse.move(x, y)
+                        await self.call("aim", node, frame=frame)  # which applies the style, and so asks for the image
+                        await self._loaded()
+                    self.clicked, self.has_mouse = None if previous == (x, y) else (x, y), True
                     await self._send(events.click(x, y, 1 if self.clicked else 2))
             elif verb == "scroll":
                 await self.call("scroll", node, text, frame=frame)
@@ -176,6 +180,12 @@ class Tab:
                         found += await self._with_frames(frame, seen["elements"], (x, y), how)
         return found
 
+    async def _withdraw_mouse(self) -> None:
+        """Or a new episode would begin with whatever is under it hovered."""
+        if self.has_mouse:
+            self.clicked, self.has_mouse = None, False
+            await self.page.mouse.move(-1, -1)
+
     async def _send(self, orders: Iterable[events.Event]) -> None:
         await together(self.devtools.send(*order) for order in orders)
 
@@ -190,6 +200,10 @@ class Tab:
 
     def _wait_for(self, what: Any, seconds: float) -> None:
         self.busy[what], self.changes = time.monotonic() + seconds, self.changes + 1
+
+    def _requested(self, request: Any) -> None:
+        if request.resource_type not in ENDLESS:
+            self._wait_for(request, REQUEST_SECONDS)
 
     def _done(self, what: Any) -> None:
         self.busy.pop(what, None)

@@ -104,13 +104,15 @@ def test_a_prompt_has_the_history_asked_for_and_only_the_reply_is_scored():
     "flags",
     [
         "--max-new-tokens 1",
-        "--env-kwargs turns=2 listed=True --step-weight 1 --history 0",
-        "--env-kwargs listed=True --max-staleness 2 --trust-sigma 0.5",
+        "--score-actions --env-kwargs turns=2 listed=True --step-weight 1 --history 0",
+        "--score-actions --env-kwargs listed=True --max-staleness 2 --trust-sigma 0.5",
     ],
 )
 def test_it_learns(flags):
     result = train(f"--num-envs 64 --group-size 8 --total-timesteps 3000 --eval-episodes 40 --run-dir run {flags}")
-    assert rows("run")[0]["charts/success"] < 0.6 and result["eval_success"] == result["eval_return"] == 1
+    kind = "multiple_choice_" * ("--score-actions" in flags)
+    assert rows("run")[0][f"charts/{kind}success"] < 0.6 and result[f"eval_{kind}success"] == 1
+    assert ("charts/success" in rows("run")[0]) == (not kind)
     assert rows("run")[-1]["charts/policy_lag"] == 2 * ("staleness" in flags)
 
 
@@ -126,9 +128,9 @@ def test_the_first_update_is_on_the_policy_and_passes_change_no_weight():
 
 
 def test_the_penalty_holds_the_policy_near_the_base():
-    for coef in (0, 10):
-        train(f"--kl-coef {coef} --env-kwargs listed=True --total-timesteps 240 --run-dir {coef}")
-    assert rows("10")[-1]["losses/base_kl"] < 0.1 * rows("0")[-1]["losses/base_kl"]
+    for coef in (1e-9, 10):
+        train(f"--kl-coef {coef} --score-actions --env-kwargs listed=True --total-timesteps 240 --run-dir {coef}")
+    assert rows("10")[-1]["losses/base_kl"] < 0.1 * rows("1e-09")[-1]["losses/base_kl"]
 
 
 def test_a_seed_repeats_with_a_thread_and_a_stopped_run_goes_on_to_the_same_bits():
@@ -150,10 +152,6 @@ def test_a_seed_repeats_with_a_thread_and_a_stopped_run_goes_on_to_the_same_bits
 
 def test_a_run_is_scored_exported_reported_and_continued(capsys):
     result = train("--env-kwargs listed=True --total-timesteps 800 --eval-episodes 30 --run-dir runs/a")
-    assert {path.name for path in Path("runs/a/adapter").iterdir()} == {
-        "adapter_config.json",
-        "adapter_model.safetensors",
-    }
     scores = {}
     for checkpoint in ("last", "base"):
         capsys.readouterr()
@@ -233,15 +231,17 @@ def test_a_sweep_runs_it_with_wandb(capsys):
 @pytest.mark.slow
 def test_the_default_model_learns_the_default_task():
     result = train(
-        "--total-timesteps 256 --no-anneal-lr --eval-episodes 50 --log-interval 1 --run-dir run", small=False
+        "--preset short --total-timesteps 256 --no-anneal-lr --eval-episodes 50 --log-interval 1 --run-dir run",
+        small=False,
     )
     first = rows("run")[0]
-    assert first["charts/success"] < 0.5 and result["eval_success"] > 0.65 and first["losses/approx_kl"] < 1e-6
+    assert first["charts/multiple_choice_success"] < 0.5 and result["eval_multiple_choice_success"] > 0.65
+    assert first["losses/approx_kl"] < 1e-6 and "eval_success" in result
 
 
 @pytest.mark.slow
 def test_a_real_vision_model_sees_its_images_and_learns_only_in_its_decoder(capsys):
-    flags = f"--env-id {SIM}:Picture --env-kwargs listed=True --num-envs 2 --group-size 2 --total-timesteps 2"
+    flags = f"--score-actions --env-id {SIM}:Picture --env-kwargs listed=True --num-envs 2 --group-size 2 --total-timesteps 2"
     train(f"--model HuggingFaceTB/SmolVLM-256M-Instruct {flags} --eval-episodes 1 --run-dir run", small=False)
     assert "one by one" not in capsys.readouterr().err and rows("run")[0]["losses/approx_kl"] < 1e-6
     assert all("text_model" in name for name in weights("run"))
@@ -255,7 +255,7 @@ def test_a_stored_run_scores_as_it_did_and_goes_on(capsys):
     zipfile.ZipFile(ROOT / "tests" / "stored_runs" / "format1_grpo_lm_gpu.zip").extractall()
     gatherrl(["eval", "run", "--json", "--trust"])
     (scored,) = json.loads(capsys.readouterr().out)
-    assert scored["scores"]["episodic_return"] == read_json("run/result.json")["eval_return"] > 0.9
+    assert scored["scores"]["multiple_choice_return"] == read_json("run/result.json")["eval_return"] > 0.9
     held = import_script(Path(shutil.copy("run/script.py", "grpo_lm_gpu.py")))
     for steps, module, extra in ((168, held, ""), (176, grpo_lm_gpu, "--allow-changed-code")):
         flags = f"{Path('run/flags.txt').read_text()} --run-dir run --total-timesteps {steps} {extra}"

@@ -90,7 +90,7 @@ def test_scores_gradients_and_samples_are_the_plain_models(kind, changes, tokens
 
 
 def test_draws_have_their_probabilities():
-    drawn = draw(torch.tensor([0, 0.2, 0, 0.8, 0]).log().repeat(5000, 1), torch.Generator().manual_seed(0))
+    drawn = draw(torch.tensor([0, 0.2, 0, 0.8, 0]).log().repeat(5000, 1), torch.linspace(0, 0.9999, 5000))
     assert set(drawn.tolist()) == {1, 3} and (drawn == 1).float().mean() == pytest.approx(0.2, abs=0.02)
 
 

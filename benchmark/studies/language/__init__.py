@@ -1,0 +1,1 @@
+"""What the manual measures of language models."""
