@@ -274,6 +274,7 @@ def main(args: Args) -> dict[str, Any]:
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             prepare_fast()
+            run.log_explained_variance(rollout["value"], advantages)
             for epoch in [actor_epoch] * args.update_epochs + [critic_epoch] * args.value_epochs:
                 rollout.shuffle()
                 epoch()

@@ -184,6 +184,8 @@ def main(args: Args) -> dict[str, Any]:
         action = distribution.sample()
         return behaviour.actions(action), {"action": action, "log_prob": distribution.log_prob(action).sum(1)}
 
+    values, errors = torch.zeros_like(batch["reward"]), torch.zeros_like(batch["reward"])
+
     def update() -> dict[str, Tensor]:
         reward = stream.less_offset(batch["reward"], batch["terminated"])
         policy.obs_moments.update(batch["obs"].reshape(size, -1))
@@ -204,6 +206,7 @@ def main(args: Args) -> dict[str, Any]:
             ratio, ends = (log_prob - batch["log_prob"]).exp(), (batch["terminated"], batch["done"])
             limits = args.rho_clip, args.c_clip, args.trust_sigma
             target, advantage = vtrace(ratio, reward, value, next_value, *ends, args.gamma, *limits)
+            errors.copy_(target - values.copy_(value))
         actor_loss, critic_loss = -(advantage * log_prob).mean(), 0.5 * (value - target).square().mean()
         entropy = distribution.entropy().sum(1).mean()
         loss = actor_loss - args.ent_coef * entropy + args.vf_coef * critic_loss
@@ -243,6 +246,7 @@ def main(args: Args) -> dict[str, Any]:
                     versions.append(copy.deepcopy(policy.state_dict()) if args.extra_lag else policy.state_dict())
                     with collector.new_version():
                         behaviour.load_state_dict(versions[0])
+                run.log_explained_variance(values, errors)
                 # Evaluations and checkpoints set the random state, which acting draws from.
                 with collector.paused() as lag_and_idle_shares:
                     lag_and_idle_shares["charts/policy_lag"] += len(versions) - 1

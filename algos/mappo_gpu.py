@@ -325,6 +325,7 @@ def main(args: Args) -> dict[str, Any]:
             run.watch_rollout(rollout)
             ranks.merge_moments(policy.obs_moments, state_moments)
             prepare_fast()
+            run.log_explained_variance(values, advantages)
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()

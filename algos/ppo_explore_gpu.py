@@ -304,6 +304,7 @@ def main(args: Args) -> dict[str, Any]:
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             run.log(prepare_fast())
+            run.log_explained_variance(values[..., 0], (targets - values)[..., 0])
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()

@@ -236,7 +236,7 @@ def main(args: Args) -> dict[str, Any]:
             "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
             "losses/values": value.detach().mean(),
             "losses/grad_norm": norm,
-        } | ({"charts/learning_rate": optimizer.learning_rate.clone()} if args.desired_kl else {})
+        }
 
     normalisers = {"return_moments": return_moments, "state_moments": state_moments}
     run.restore(stream, episode={"returns": returns}, policy=policy, critic=critic, optimizer=optimizer, **normalisers)
@@ -253,6 +253,7 @@ def main(args: Args) -> dict[str, Any]:
             run.watch_rollout(rollout)
             ranks.merge_moments(return_moments, policy.obs_moments, state_moments)
             prepare_fast()
+            run.log_explained_variance(values, advantages)
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()

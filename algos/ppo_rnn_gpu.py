@@ -248,6 +248,7 @@ def main(args: Args) -> dict[str, Any]:
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             prepare_fast()
+            run.log_explained_variance(rollout["value"], advantages)
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()

@@ -194,7 +194,8 @@ def main(args: Args) -> dict[str, Any]:
     taken = {"action": action, "log_prob": action.sum(1).float(), "chosen": action.any(1)}
     example = stream.with_outcome(**first, **taken, next_obs=first["obs"])
     rollout = RolloutBuffer(args.num_steps, example, run.device, args.num_minibatches)
-    targets, advantages = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["log_prob"])
+    targets, errors = torch.zeros_like(rollout["reward"]), torch.zeros_like(rollout["reward"])
+    advantages = torch.zeros_like(rollout["log_prob"])
     random_share = 0 if args.sample else args.random_moves  # they would change what a move says of hidden cards
     may_truncate = stream.env.max_episode_steps or not isinstance(stream.env, gpu_envs.BatchedEnv)
 
@@ -227,7 +228,7 @@ def main(args: Args) -> dict[str, Any]:
         targets.copy_(
             returns_by_player(reward, value, next_value, rollout["moves"], *ends, args.gamma, args.gae_lambda)
         )
-        advantage = ((targets - value) * rollout["moves"]).sum(2)
+        advantage = (errors.copy_(targets - value) * rollout["moves"]).sum(2)
         advantages.copy_((advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8) * rollout["chosen"])
         soft_update(magnet, policy, args.magnet_rate)
 
@@ -270,6 +271,7 @@ def main(args: Args) -> dict[str, Any]:
             run.step += args.num_envs * args.num_steps
             run.watch_rollout(rollout)
             prepare_fast()
+            run.log_explained_variance(targets - errors, errors)
             for _ in range(args.update_epochs):
                 rollout.shuffle()
                 epoch_fast()

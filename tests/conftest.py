@@ -13,6 +13,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="gatherrl-tests-")
     atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
+os.environ["WANDB_DATA_DIR"] = os.environ["XDG_CACHE_HOME"]  # where it keeps copies of artifacts
+
 import hypothesis
 import pytest
 import submitit  # noqa: F401 (its import closes the log handlers so far, and absl's would close pytest's capture)

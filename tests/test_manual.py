@@ -2,12 +2,15 @@
 
 import ast
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
+from language_models import tiny_model
 from support import ROOT, read_json, train
 
+from gpu_algos import grpo_lm_gpu
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.ask import search, sections
 from gpu_benchmark.commands.scripts import import_script, parse_flags, shipped_scripts
@@ -131,11 +134,21 @@ def test_the_readmes_links_lead_somewhere():
         assert not anchor or anchor in map(sections.anchor_of, re.findall("#+ (.*)", (ROOT / file).read_text()))
 
 
-def test_every_script_has_a_page_in_one_form():
-    pages = [page.read_text() for page in (DOCS / "algorithms").glob("*.md")]
-    form = ["When to use it", "Run it", "Details", "Differences from the paper", "Results"]
-    assert all(re.findall(r"^## (.*)", page, re.MULTILINE) == form for page in pages)
-    assert not [name for name in shipped_scripts() if not any(f"gatherrl copy {name}\n" in page for page in pages)]
+def test_every_guide_starts_with_its_job_and_an_example():
+    for page in PAGES[1:]:
+        if page.name not in ("reference.md", "topics.md", "changelog.md"):
+            _, job, *rest = page.read_text().split("\n\n")
+            assert job[0] not in "#|-" and any(block.startswith("```") for block in rest[:7]), page
+
+
+@pytest.mark.slow
+def test_the_first_language_task(capsys):
+    (_, code), (_, commands), *_ = code_in(DOCS / "language.md")
+    Path("sums.py").write_text(code)
+    runpy.run_path("sums.py", run_name="__main__")
+    (line,) = (line for line in commands.splitlines() if line.startswith("python grpo"))
+    flags = [*line.split()[2:], f"--model={tiny_model()}", "--total-timesteps=32"]
+    assert grpo_lm_gpu.main(parse_flags(grpo_lm_gpu, flags))["eval_episodes"] == 40
 
 
 def test_the_generated_pages_are_current():

@@ -22,11 +22,10 @@ def replace_block(page: str, key: str, content: str) -> str:
 
 
 def with_place_for(page: str, key: str) -> str:
-    """A suite's CUDA tables go at the end of a page that has its CPU ones, until they are given another place."""
-    suite = key.removesuffix("-cuda")
-    if markers(key)[0] in page or markers(suite)[0] not in page:
+    """A suite's tables go at the end of a page that has others, until they are given another place."""
+    if markers(key)[0] in page or "<!-- results:" not in page:
         return page
-    return "\n".join([page.rstrip(), "", f"## CUDA: {suite}", "", *markers(key), ""])
+    return "\n".join([page.rstrip(), "", f"## {key}", "", *markers(key), ""])
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -25,6 +25,11 @@ PUBLIC = (
     "gpu_benchmark.loading",
 )
 PROTOCOLS = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
+# Only the library calls these, so no release promises them.
+INTERNAL = frozenset(
+    "invert pop_lost reward_teams scripted_policies looks set_up constant never intensities moves_and_words padded "
+    "scatter of_one_environment play showing shown".split()
+)
 INTRODUCTION = """# Reference
 
 This is the public interface: later releases keep every name, argument and default on this page.
@@ -72,6 +77,10 @@ def members(node: ast.ClassDef | ast.FunctionDef) -> Iterator[tuple[str, str]]:
         yield method.name, f"- `{written}` {prose(ast.get_docstring(method))}"
 
 
+def is_promised(member: str) -> bool:
+    return member[0] != "_" and member not in INTERNAL
+
+
 def describe_class(name: str, kind: type, public: list[Any]) -> list[str]:
     """With the members of its bases, up to one that has an entry of its own."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("gpu_")]
@@ -87,7 +96,7 @@ def describe_class(name: str, kind: type, public: list[Any]) -> list[str]:
     return [
         f"```python\n{signature(name, init)}\n```" if init else "",
         " ".join(prose(text) for text in texts if text),
-        "\n".join(line for member, line in lines.items() if member in PROTOCOLS or member[0] != "_"),
+        "\n".join(line for member, line in lines.items() if member in PROTOCOLS or is_promised(member)),
     ]
 
 
@@ -136,7 +145,7 @@ def reference() -> str:
 def page_list() -> str:
     """In the form of llmstxt.org: each page with its first sentence."""
     lines = ["# GatherRL", "", "> Reinforcement learning in single readable files, in plain PyTorch.", ""]
-    lines += ["Before you edit a script, read safe-edits.md. Take flags from --help, and never guess one."]
+    lines += ["Before you edit a script, read editing.md. Take flags from --help, and never guess one."]
     for heading, folder in (("Manual", MANUAL), ("Algorithms", MANUAL / "algorithms")):
         lines += ["", f"## {heading}", ""]
         for path in sorted(folder.glob("*.md")):

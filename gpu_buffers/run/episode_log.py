@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 PATIENCE = 8
 CANNOT_LEARN = (
     "every episode of a group got the same return{}, and only differences within a group teach anything. Read the "
-    "replies in {}. Give partial credit, raise --group-size or --temperature, or add --warm-start-rollouts."
+    "replies in {}. If they are poor, give partial credit, raise --group-size or --temperature, or add "
+    "--warm-start-rollouts."
 )
 
 

@@ -21,7 +21,8 @@ class RunFolder:
         self.source = without_literals(script.read_bytes(), vars(self.args))
         parts = part_files.files_of(roles)
         self.part_sources = {flag: path.read_bytes() for flag, path in parts.items()}
-        name = self.args.run_dir or folder.new_folder_name(script.stem, self.args.env_id, self.args.seed)
+        experiment = self.args.exp_name or script.stem
+        name = self.args.run_dir or folder.new_folder_name(experiment, self.args.env_id, self.args.seed)
         self.path = Path(group.gather(name)[0])
         self.inputs = inputs.Inputs(self.path)
         for file in (script, *parts.values()):

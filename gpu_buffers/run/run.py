@@ -22,6 +22,7 @@ from .dry_run import observer_of
 from .ending.budget import Budget, budget_warning, count_updates
 from .execution import Accelerator, uses_inductor
 from .logs.clock import Clock
+from .logs.curves import explained_variance, learning_rate_of
 from .logs.logger import Logger
 from .logs.metrics import CallHistory, PendingMetrics
 from .logs.trackers import require_installed
@@ -241,6 +242,8 @@ class Run:
             self._sides.begin(stream.env, parts["policy"])
             if stream.env.simulates:
                 self._scorer = Scorer(stream, parts["policy"], self._members, self._args.eval_episodes, self.accelerate)
+                if self._args.capture_video and self.device.type != "meta":
+                    self._scorer.require_picture()
             parts |= {"opponents": self._sides} if self._sides.state_dict() else {}
             self._offline = stream._offline
             env, info = stream.env, dict(stream._current)
@@ -345,6 +348,11 @@ class Run:
         self._pending.add(values, self.step, logged=True)
         if self._members:
             self._members.add(values)
+
+    def log_explained_variance(self, values: Tensor, advantages: Tensor) -> None:
+        """Of a rollout's targets, `values + advantages`, if a row is due. Both are [steps, environments, ...]."""
+        if self.crossed(self._args.log_interval) and not self._observer.dry:
+            self.log(explained_variance(values, advantages, len(self._members.names) if self._members else 1))
 
     def end_iteration(self, evaluate: Callable[[], Any] | None = None) -> None:
         """Evaluate, write a row and save a checkpoint, each if it is due. Exits here if a signal asked for it.
@@ -456,6 +464,7 @@ class Run:
 
     def _write_row(self, scores: Sequence[Mapping[str, float]]) -> None:
         self._check_storage(self.step)
+        self.log(learning_rate_of(self._checkpointer.parts))
         row = self._logger.write_row(self.step, self._env, scores)
         if "charts/episodic_return" in row:
             self._bar.set_postfix_str(f"return {digits(row['charts/episodic_return'])}", refresh=False)

@@ -4,21 +4,26 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gpu_envs.errors import closing
+from gpu_envs.evaluation import without_training_defaults
 from gpu_envs.evaluation.episodes import evaluation_mode
+from gpu_envs.evaluation.video import drawable, write_video
 from gpu_envs.player import Player
+from gpu_envs.registry import for_evaluation
 
 from .ending.verdict import Evidence, Score, verdict_of
 from .logs.metrics import mean_of
 from .logs.transcripts import EVALUATION
-from .messages.errors import notify
+from .messages.errors import first_line, notify
 from .networks.distributions import sampling
 from .parallel.members import Members
 from .startup.randomness import keeping_random_state
-from .store.folder import BEST
+from .store.folder import BEST, VIDEOS, replacing
 from .stream import Stream
 from .tasks.random_play import RandomPolicy
 from .tasks.rules import ASSUMED_LENGTH
@@ -47,6 +52,29 @@ class Scorer:
         for number in range(len(members.names)):
             self.player.load_state_dict(self.policy.member(number).state_dict())
             yield self.play()
+
+    def require_picture(self) -> None:
+        """Before training, and not at the first evaluation."""
+        stream = self.stream
+        with (
+            keeping_random_state(stream._device),
+            closing(drawable(stream._env_id, self.kwargs, stream._device)) as env,
+        ):
+            env.reset(seed=0)
+            env.render()
+
+    def draw(self, path: Path) -> None:
+        """One episode: of a game's first side, or of a population's last member."""
+        stream, players = self.stream, list[Any]()
+        stream._sides.scoring(stream.env, self.player, lambda each, _: players.append(each) or self.play)
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            write_video(file, players[0], stream._env_id, self.kwargs, device=stream._device)
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        stream = self.stream
+        return for_evaluation(stream._env_id, without_training_defaults(stream._env_id, stream._env_kwargs))
 
     @property
     def can_judge(self) -> bool:
@@ -98,8 +126,22 @@ def evaluate_now(run: "Run", given: Callable[[], Any] | None) -> list[dict[str, 
     run._logger.write_transcripts(
         EVALUATION, run.step, [x for each in played for x in getattr(each, "transcripts", ())]
     )
+    if run._args.capture_video and run._scorer:
+        capture_video(run, run._scorer)
     run._observer.evaluated(scores)
     return scores
+
+
+def capture_video(run: "Run", scorer: Scorer) -> None:
+    """A failure costs only the video."""
+    path = run.folder / VIDEOS / f"{run.step}.gif"
+    try:
+        with run._clock.charging("aside"), keeping_random_state(run.device):
+            run._signals.unless_stopped(lambda: scorer.draw(path))
+    except Exception as error:
+        notify(f"There is no video of step {run.step:,} ({first_line(error)}). The run goes on.")
+    if path.exists():
+        run._logger.trackers.note_video(run.step, path)
 
 
 def is_out_of_time(run: "Run") -> bool:

@@ -59,6 +59,6 @@ def settle_flags(run: "Run", stream: Stream, supports: Supports) -> None:
 def refuse_stream_flags(args: Any) -> None:
     """For a script with no stream. It may have a flag of its own by one of these names."""
     own = {name for base in type(args).__mro__ if base is not RunArgs for name in vars(base).get("__annotations__", ())}
-    for name in ("reward_offset", "opponent", "team", "eval_opponent"):
+    for name in ("reward_offset", "opponent", "team", "eval_opponent", "capture_video"):
         if getattr(args, name) and name not in own:
             raise RunError(f"This script has no stream, so it would ignore {spell(name)}. Leave that out.")

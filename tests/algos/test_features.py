@@ -97,4 +97,4 @@ def test_the_docs_table_is_what_the_scripts_say():
     features = [features_of(script) for script in SCRIPTS]
     lines = [features[0].keys(), ["---"] * len(features[0]), *(each.values() for each in features)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    assert f"\n\n{table}\n" in (ROOT / "docs" / "scripts.md").read_text(), f"docs/scripts.md must have\n\n{table}"
+    assert f"\n\n{table}\n" in (ROOT / "docs" / "README.md").read_text(), f"docs/README.md must have\n\n{table}"

@@ -170,6 +170,8 @@ def test_the_run_folder(script):
     assert all(a["step"] < b["step"] and a["wall_seconds"] <= b["wall_seconds"] for a, b in itertools.pairwise(metrics))
     columns = set().union(*metrics)
     assert {"charts/SPS", "charts/episodic_return"} <= columns and any(name.startswith("losses/") for name in columns)
+    assert 0 < metrics[-1]["charts/learning_rate"] < metrics[0]["charts/learning_rate"]
+    assert ("losses/explained_variance" in columns) == ("losses/value_loss" in columns)
 
 
 @pytest.mark.sampled

@@ -21,6 +21,7 @@ from gpu_benchmark.commands.report import figures, statistics
 from gpu_benchmark.commands.report.groups import group_runs
 from gpu_benchmark.commands.report.runs import find_runs, recorded_runs, thin
 from gpu_benchmark.loading import load_runs
+from gpu_benchmark.studies import beside_zoo
 from gpu_benchmark.studies.record import pages
 from gpu_buffers.run.store import folder
 
@@ -334,6 +335,7 @@ def test_baselines_join_only_where_the_environment_is_the_same(capsys):
         ("Acrobot-v1", "ppo_gpu"),
         ("Acrobot-v1", "ppo_gpu (recorded)"),
         ("Acrobot-v1", "dqn_gpu (recorded)"),
+        ("Acrobot-v1", "pqn_gpu (recorded)"),
         ("Pendulum-v1 g=2", "ppo_gpu"),
     }
     assert any(row["method"] == "dqn_gpu (recorded)" for row in table("curves.csv"))
@@ -344,9 +346,9 @@ def test_the_docs_tables_are_those_of_the_recorded_results():
         "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md")),
         ROOT / "benchmark" / "results",
     )
-    assert pages.with_tables(manual, results) == manual and len(recorded_runs()) > 100
-    sweeps = {path.stem for path in (ROOT / "benchmark" / "sweeps").glob("*.toml")} - {"suite"}
-    assert set(pages.blocks(results)) == sweeps and all(f"<!-- results:{name} -->" in manual for name in sweeps)
+    assert pages.with_tables(manual, results) == manual and len(recorded_runs()) > 50
+    assert all(pages.table_of(results / f"{name}.json") in manual for name in pages.RECORDED_SWEEPS)
+    assert beside_zoo.table_of(read_json(beside_zoo.RESULTS)) in manual
     assert not re.search(r"[:,] (met|missed) \|", manual)
 
 

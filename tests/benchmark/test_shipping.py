@@ -1,9 +1,8 @@
-"""From a run folder to scores, videos, exported policies and trackers."""
+"""From a run folder to scores, videos and exported policies."""
 
 import json
 import re
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -11,20 +10,15 @@ import onnxruntime
 import psutil
 import pytest
 import torch
-import wandb
 from PIL import Image
-from support import ROOT, SINGLE_RUNS, command, read_json, rows, shell, stop_at, train
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from support import ROOT, SINGLE_RUNS, read_json, shell, stop_at, train
 from torch.utils._pytree import tree_leaves
-from wandb.proto import wandb_internal_pb2
 
 import gpu_envs
 from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands import export
-from gpu_benchmark.commands.evaluate import video
 from gpu_benchmark.commands.evaluate.intervals import interval, t_quantile
-from gpu_buffers.run import RunError
-from gpu_buffers.run.logs import trackers
+from gpu_envs.evaluation.video import write_video
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN
 
@@ -82,7 +76,8 @@ def test_every_built_in_environment_is_drawn(env_id):
     space = gpu_envs.make(env_id).single_action_space
     space.seed(0)
     limits = {name: 7 for name in gpu_envs.default_kwargs(env_id) if name.startswith("max_")}
-    video.write_video(Path("out.gif"), lambda obs: torch.tensor(space.sample())[None], env_id, limits, 2, seed=1)
+    with open("out.gif", "wb") as file:
+        write_video(file, lambda obs: torch.tensor(space.sample())[None], env_id, limits, 2, seed=1)
     with Image.open("out.gif") as image:
         assert (
             2 < image.n_frames <= (84 if env_id == "connect_four" else 14)
@@ -147,7 +142,7 @@ def test_onnx_that_disagrees_is_refused_and_the_docs_run_it_without_torch():
     assert not Path("policy.onnx").exists()
 
     gatherrl(["export", "run", "--onnx", "policy.onnx"])
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "runs.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "policies.md").read_text(), re.DOTALL)
     (code,) = [block for block in blocks if "onnxruntime" in block]
     done = shell([sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"])
     assert done.returncode == 0 and abs(float(done.stdout.strip("[]\n"))) <= 2, done.stderr
@@ -183,105 +178,3 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
     growth = int(shell([sys.executable, "-c", code]).stdout) * (1024 if psutil.LINUX else 1)
     assert growth < 50e6 and 200e6 < Path("checkpoint.pt").stat().st_size < 201e6  # the filled half alone
-
-
-def wandb_records(path):
-    """The records of a .wandb file: LevelDB's log format, after a header of 7 bytes."""
-    data, at, whole = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (left := -at % 32768) < 7:
-            at += left
-        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):  # a whole record, or the last part of one
-            yield wandb_internal_pb2.Record.FromString(whole)
-            whole = b""
-
-
-def items(entries):
-    return {entry.key or "/".join(entry.nested_key): json.loads(entry.value_json) for entry in entries}
-
-
-@pytest.mark.parametrize("script", ["ppo_gpu"])
-@pytest.mark.slow
-def test_trackers_get_the_same_metrics_and_a_resumed_run_keeps_its_id(script):
-    flags = "--track --tensorboard --wandb-project-name tests --run-dir run"
-    for total in (320, 640):
-        done = shell(command(script, f"{flags} --total-timesteps {total}"))
-        assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
-    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    records = [record for file in files for record in wandb_records(file)]
-    runs = [record.run for record in records if record.HasField("run")]
-    assert len(files) == 2 and {(run.run_id, run.project) for run in runs} == {
-        (read_json("run/config.json")["run_id"], "tests")
-    }
-    assert items(runs[0].config.update)["num_envs"] == 8
-    assert any(r.metric.glob_name == "*" and r.metric.step_metric == "global_step" for r in records)
-    assert (files[0].parent / "files" / "script.py").read_bytes() == Path("run/script.py").read_bytes()
-    history = [items(record.history.item) for record in records if record.HasField("history")]
-    for row, logged in zip(rows("run"), history, strict=True):
-        assert logged["global_step"] == row.pop("step") and row.items() <= logged.items()
-
-    events = EventAccumulator("run/tensorboard").Reload()
-    assert set(events.Tags()["scalars"]) == set().union(*rows("run")) - {"step"}
-    for name in events.Tags()["scalars"]:
-        wanted = [(row["step"], pytest.approx(row[name], rel=1e-5)) for row in rows("run") if name in row]
-        assert [(event.step, event.value) for event in events.Scalars(name)] == wanted
-
-    train(script, "--run-dir untracked --total-timesteps 320")
-    assert rows("untracked", timeless=True) == rows("run", timeless=True)[: len(rows("untracked"))]
-
-
-@pytest.mark.slow
-def test_offline_parts_of_a_run_resume_each_other_and_never_reuse_a_step(without_export):
-    """The second process is as if killed: the third starts from the same checkpoint, and writes its rows again."""
-    stop_at("ppo_gpu", 200, "--track --run-dir run")
-    checkpoint = Path("run/checkpoint.pt").read_bytes()
-    time.sleep(1)  # wandb names a part's folder by the second
-    stop_at("ppo_gpu", 400, "--track --run-dir run")
-    Path("run/checkpoint.pt").write_bytes(checkpoint)
-    time.sleep(1)
-    train("ppo_gpu", "--track --run-dir run")
-    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    records = [record for file in files for record in wandb_records(file)]
-    assert len(files) == 3 and all(record.run.resume for record in records if record.HasField("run"))
-    history = [record.history for record in records if record.HasField("history")]
-    assert [items(each.item)["global_step"] for each in history] == [120, 200, 320, 400, 320, 400, 520, 600, 640]
-    assert [each.step.num for each in history] == list(range(9))
-
-
-@pytest.mark.slow
-def test_wandb_is_told_that_a_terminated_run_was_preempted():
-    stop_at("ppo_gpu", 200, "--track --run-dir run")
-    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    ends = [record for record in wandb_records(file) if record.HasField("preempting") or record.HasField("exit")]
-    assert ends[0].HasField("preempting") and ends[1].exit.exit_code != 0  # with 0, wandb would call it finished
-
-
-@pytest.mark.parametrize(("logged_in", "reason"), [(False, "no login"), (True, "no route")])
-def test_without_a_login_or_a_network_wandb_logs_offline(logged_in, reason, capsys):
-    real_init, online = wandb.init, []
-
-    def init(**options):
-        if options.get("mode") != "offline":
-            online.append(options)
-            raise wandb.errors.CommError("no route")
-        return real_init(**options)
-
-    settings = mock.Mock(**{"settings.mode": "online"})
-    with mock.patch.multiple(wandb, init=init, setup=lambda: settings, login=lambda **_: logged_in):
-        train("ppo_gpu", "--track --run-dir run")
-    wandb.teardown()
-    assert re.search(f"wandb logs offline .*{reason}", capsys.readouterr().err)
-    assert [options["resume"] for options in online] == ["allow"] * logged_in
-    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    assert sum(record.HasField("history") for record in wandb_records(file)) == len(rows("run"))
-
-
-def test_a_failing_tracker_stops_no_run_and_a_missing_one_is_refused(capsys, monkeypatch):
-    with mock.patch.object(trackers.TensorBoard, "write", side_effect=OSError("quota")):
-        train("ppo_gpu", "--tensorboard --run-dir run")
-    assert capsys.readouterr().err.count("TensorBoard failed (quota)") == 1 and rows("run")[-1]["step"] == 640
-    monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(RunError, match="pip install tensorboard"):
-        train("ppo_gpu", "--tensorboard")

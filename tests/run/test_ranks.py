@@ -103,7 +103,7 @@ def test_a_dead_or_frozen_rank_ends_the_other(fate):
 @pytest.mark.slow
 def test_sigusr1_saves_under_the_launch_line_of_the_docs():
     """Sent to every process, as `scancel --full` does. Left to itself, torchrun dies of it."""
-    assert "trap '' USR1; exec torchrun" in (ROOT / "docs" / "devices.md").read_text()
+    assert "trap '' USR1; exec torchrun" in (ROOT / "docs" / "gpu.md").read_text()
     script = command("ppo_gpu", "--total-timesteps 1e9 --checkpoint-seconds 0 --run-dir run")[1:]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     line = ["bash", "-c", "trap '' USR1; exec \"$@\"", "-", *torchrun, f"--master-port={free_port()}", *script]

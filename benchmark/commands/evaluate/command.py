@@ -24,6 +24,7 @@ from gpu_envs.controllers import is_controller
 from gpu_envs.data.datasets import require_new, write_minari
 from gpu_envs.errors import closing
 from gpu_envs.evaluation import EVALUATION_SEED, without_training_defaults
+from gpu_envs.evaluation.video import write_video
 from gpu_envs.opponents.seats import all_seats
 from gpu_envs.player import extra_inputs
 from gpu_envs.registry import BUILT_IN, argument_names, is_prompt_file
@@ -38,7 +39,6 @@ from .recorded_steps import describe_scores
 from .repeats import Repeats
 from .stored_scores import describe, store
 from .tasks import Policies, Task, player_for
-from .video import write_video
 
 MOST_TASKS = 10_000
 
@@ -111,6 +111,8 @@ def evaluate(
     several = (len(trained) + len(models) + len(controllers)) * len(points) > 1
     if video and (several or (against and not team)):
         raise RunError("--video draws one policy in one environment" + ", as one --team" * bool(against) + ".")
+    if video and video.suffix.lower() != ".gif":
+        raise RunError(f"--video must name a .gif file, not {video}.")
     if dataset and (several or against or recorded):
         raise RunError("--dataset keeps the episodes of one policy in one environment.")
     if dataset:
@@ -144,7 +146,9 @@ def evaluate(
         policy: Any, task: Task, about: dict[str, Any], place: Path | None = None, own: Sequence[bool] = ()
     ) -> None:
         if video:
-            write_video(video, policy, task.env_id, task.kwargs, video_episodes, seed)
+            with folder.replacing(video) as file:
+                write_video(file, policy, task.env_id, task.kwargs, video_episodes, seed)
+            print(f"Wrote {video}")
         if sample:
             torch.manual_seed(seed)
         if dataset and task.agents:

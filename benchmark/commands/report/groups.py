@@ -69,7 +69,7 @@ def method_traits(record: Record) -> Traits:
     ignored |= {"stop_at_plateau"} if "total_timesteps" in by_task else set()
     return {
         "script": Path(config["script"]).stem + " (recorded)" * record.recorded,
-        "setting": "" if record.recorded else record.setting,
+        "setting": "" if record.recorded else config["args"].get("exp_name") or record.setting,
         "origin": f"{Path(origin['script']).stem} {origin['method']}" if origin else "",
         "history": ", ".join(map(in_words, record.history)),
         "preset": config["args"].get("preset"),

@@ -24,7 +24,7 @@ from ..files import whole_rows
 from ..sweep.plan import MANIFEST, SEARCH
 
 RECORDED = Path(__file__).parents[2] / "results"
-TASK_SWEEPS = ("robots", "doorkey", "minigrid", "pong", "few_steps", "lag", "web")
+RECORDED_SWEEPS = ("defaults", "teams", "presets")
 """The recorded sweeps that are named after their tasks, and not after a script."""
 CURVE_POINTS = 100
 NEEDED: dict[str, dict[str, Any]] = {
@@ -212,7 +212,7 @@ def thin(curve: Any, most: int) -> list[list[float]]:
 def recorded_runs(results: Path = RECORDED) -> list[Record]:
     """The runs behind the docs, which ship with the package."""
     records = []
-    for path in sorted(path for name in ("*_gpu", "published", *TASK_SWEEPS) for path in results.glob(f"{name}.json")):
+    for path in (results / f"{name}.json" for name in RECORDED_SWEEPS):
         for run in json.loads(path.read_text(encoding="utf-8")):
             place = f"{path.name}, {run['setting']}, seed {run['config']['args']['seed']}"
             records.append(Record(place, run["config"], run["result"], run["curves"], run["setting"], recorded=True))

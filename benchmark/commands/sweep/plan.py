@@ -17,6 +17,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from gpu_buffers.run import RunError
+from gpu_buffers.run.logs.trackers import EXP_NAME
 from gpu_buffers.run.messages.redaction import redacted, without_literals
 from gpu_buffers.run.run import check_common_flags
 from gpu_buffers.run.sources import part_files
@@ -38,7 +39,7 @@ MANIFEST, SEARCH = "sweep.json", "search"
 # These change neither what a run learns nor what it reports.
 INCIDENTAL = frozenset(
     "device execution run_dir checkpoint_seconds allow_changed_code progress track wandb_project_name "
-    "wandb_entity tensorboard seed keep_checkpoints".split()
+    "wandb_entity tensorboard seed keep_checkpoints capture_video".split()
 )
 WANDB_NAME_LENGTH = 64
 
@@ -194,6 +195,7 @@ def jobs_of(
     names = [sweep, script.stem, args.env_id, setting.name]
     variables = {
         "WANDB_RUN_GROUP": f"{' '.join(filter(None, names[1:]))[: WANDB_NAME_LENGTH - 11]} {version}",
+        EXP_NAME: " ".join(filter(None, (script.stem, setting.name))),
         "WANDB_TAGS": ",".join(name.replace(",", ";")[:WANDB_NAME_LENGTH] for name in names if name),
     }
     if not shipped:

@@ -10,9 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import gpu_envs
 from gpu_algos import grpo_lm_gpu
 from gpu_buffers.run.logs.metrics import read_rows as read_metrics
+from gpu_buffers.run.startup.hardware import choose_products
 from gpu_buffers.run.startup.process import peak_bytes, process_age, tune_process
 from gpu_envs.data.prompts import Settings, read_rows, rows_in_split
 
@@ -76,6 +79,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     asked = parser.parse_args()
     tune_process()
+    choose_products(torch.device("cpu"))  # TRL gets our choice of matrix library too
     with tempfile.TemporaryDirectory() as scratch:
         tasks.write(file := Path(scratch, "fields.jsonl"), tasks.field_row)
         seconds, score = (ours if asked.side == "ours" else theirs)(file, asked.seed)

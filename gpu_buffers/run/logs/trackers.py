@@ -11,10 +11,12 @@ from typing import Any
 from ..messages.errors import RunError, first_line, notify
 from ..messages.redaction import has_secrets, redacted, scrubbed
 from ..sources.part_files import copies_in
-from ..store.folder import SCRIPT
+from ..store.folder import ADAPTER, CONFIG, POLICY, SCRIPT
 from .transcripts import Transcript, as_text
 
 WAIT_SECONDS, MOST_TRANSCRIPTS = 30, 32
+EXP_NAME = "GATHERRL_EXP_NAME"
+"""Set by a sweep, since openrlbenchmark would pool the settings of one script under its name."""
 
 
 def require_installed(args: Any) -> None:
@@ -40,6 +42,7 @@ class Wandb:
         args, folder = config["args"], folder.resolve()  # wandb's service may have started in another folder
         # wandb copies the terminal below Python's streams, and the script that was started as it is.
         discreet: dict[str, Any] = {"console": "off", "save_code": False, "disable_code": True} if has_secrets() else {}
+        named = {"exp_name": args.get("exp_name") or os.environ.get(EXP_NAME) or Path(config["script"]).stem}
         options: dict[str, Any] = {
             "project": args["wandb_project_name"],
             "entity": args["wandb_entity"],
@@ -47,7 +50,7 @@ class Wandb:
             "id": ("WANDB_SWEEP_ID" in os.environ and os.environ.get("WANDB_RUN_ID")) or config["run_id"],
             "name": os.environ.get("WANDB_NAME") or folder.name,
             "dir": folder,
-            "config": {**args, **{key: config[key] for key in ("env_kwargs", "script", "resolved", "versions")}},
+            "config": args | named | {key: config[key] for key in ("env_kwargs", "script", "resolved", "versions")},
             "allow_val_change": True,
             "resume": "allow",  # offline too, or syncing a resumed run's part would replace the earlier ones
             "reinit": "create_new",
@@ -55,7 +58,7 @@ class Wandb:
         }
         mode = wandb.setup().settings.mode
         self.run: Any = None
-        self.tables: dict[str, Any] = {}
+        self.folder, self.media = folder, dict[str, Any]()
         if mode in ("online", "run"):
             try:
                 if not wandb.login(prompt=False, verify=False):
@@ -80,8 +83,8 @@ class Wandb:
     def write(self, step: int, values: Mapping[str, float]) -> None:
         with self.count.open("a") as file:
             file.write(f"\n{self.next_step}")
-        tables, self.tables = self.tables, {}
-        self.run.log({"global_step": step, **values, **tables}, step=self.next_step, commit=True)
+        media, self.media = self.media, {}
+        self.run.log({"global_step": step, **values, **media}, step=self.next_step, commit=True)
         self.next_step += 1
 
     def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
@@ -89,16 +92,34 @@ class Wandb:
         import wandb
 
         rows = [[step, each["return"], as_text(each)] for each in transcripts[:MOST_TRANSCRIPTS]]
-        self.tables[f"transcripts/{kind}"], self.tables_step = wandb.Table(["step", "return", "text"], rows), step
+        self.media[f"transcripts/{kind}"], self.media_step = wandb.Table(["step", "return", "text"], rows), step
+
+    def note_video(self, step: int, path: Path) -> None:
+        import wandb
+
+        self.media["videos"], self.media_step = wandb.Video(str(path), format="gif"), step
 
     def mark_preempted(self) -> None:
         self.run.mark_preempting()
 
     def close(self, result: Mapping[str, Any] | None) -> None:
-        if self.tables:
-            self.write(self.tables_step, {})
-        self.run.summary.update(dict(result or {}))
-        self.run.finish(exit_code=0 if result else 1)
+        try:
+            if self.media:
+                self.write(self.media_step, {})
+            self.run.summary.update(dict(result or {}))
+            if result:
+                self.upload_policy(result)
+        finally:
+            self.run.finish(exit_code=0 if result else 1)
+
+    def upload_policy(self, result: Mapping[str, Any]) -> None:
+        import wandb
+
+        artifact = wandb.Artifact(f"policy-{self.run.id}", type="model", metadata=dict(result))
+        for pattern in (CONFIG, SCRIPT, POLICY, f"{ADAPTER}/*", f"members/*/{POLICY}"):
+            for path in filter(Path.is_file, self.folder.glob(pattern)):
+                artifact.add_file(str(path), name=path.relative_to(self.folder).as_posix())
+        self.run.log_artifact(artifact)
 
 
 class TensorBoard:
@@ -114,6 +135,9 @@ class TensorBoard:
 
     def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
         """They are left to their files."""
+
+    def note_video(self, step: int, path: Path) -> None:
+        """So is it."""
 
     def mark_preempted(self) -> None:
         self.writer.flush()
@@ -139,6 +163,9 @@ class Trackers:
 
     def note_transcripts(self, kind: str, step: int, transcripts: Sequence[Transcript]) -> None:
         self._each("note_transcripts", kind, step, transcripts)
+
+    def note_video(self, step: int, path: Path) -> None:
+        self._each("note_video", step, path)
 
     def mark_preempted(self) -> None:
         self._each("mark_preempted")

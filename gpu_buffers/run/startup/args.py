@@ -53,6 +53,8 @@ class RunArgs(metaclass=TakingPresets):
     """of the networks' hidden layers; auto is bf16 where the hardware has it"""
     run_dir: str | None = None
     """the run folder, by default a new one under runs/; a run already in it is resumed"""
+    exp_name: str | None = None
+    """names the experiment in wandb, in reports and in a new run folder; by default the script's name"""
     init_from: str | None = None
     """a run whose weights and normalisers this one starts with; {seed} in it stands for this run's"""
     opponent: str | None = None
@@ -85,8 +87,10 @@ class RunArgs(metaclass=TakingPresets):
     """episodes in each evaluation"""
     progress: bool = True
     """show a progress bar"""
+    capture_video: bool = False
+    """draw an episode at each evaluation, into the run folder's videos/ and to wandb"""
     track: bool = False
-    """copy the metrics to wandb"""
+    """copy the metrics and the policy to wandb"""
     wandb_project_name: str = "gatherrl"
     """wandb's project"""
     wandb_entity: str | None = None

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import secrets
 import sys
 import time
@@ -21,15 +22,16 @@ FORMAT = 1
 CONFIG, SCRIPT, METRICS = "config.json", "script.py", "metrics.jsonl"
 RESULT, POLICY, CHECKPOINT = "result.json", "policy.pt2", "checkpoint.pt"
 ADAPTER, BEST, KEPT, LOCK, TRANSCRIPTS = "adapter", "best.pt", "policies", ".lock", "transcripts"
+VIDEOS = "videos"
 WRITTEN = (
     *(SCRIPT, METRICS, RESULT, POLICY, CHECKPOINT, BEST, ADAPTER, f"{ADAPTER}.partial", LOCK, f"{KEPT}/[0-9]*.pt"),
-    *("rank-*.*.pt", f"{TRANSCRIPTS}/training.jsonl", f"{TRANSCRIPTS}/evaluation.jsonl"),
+    *("rank-*.*.pt", f"{TRANSCRIPTS}/training.jsonl", f"{TRANSCRIPTS}/evaluation.jsonl", f"{VIDEOS}/[0-9]*.gif"),
 )
 
 
-def new_folder_name(script: str, env_id: str, seed: int) -> Path:
-    env_name = "".join(c if c.isalnum() or c in "-_" else "_" for c in redacted(env_id))[-60:]
-    return Path("runs", f"{env_name}__{script}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+def new_folder_name(experiment: str, env_id: str, seed: int) -> Path:
+    env_name, name = (re.sub(r"[^\w-]", "_", text)[-60:] for text in (redacted(env_id), experiment))
+    return Path("runs", f"{env_name}__{name}__{seed}__{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
 
 
 def require_no_stray_files(folder: Path, flag: str, with_config: bool = False, parts: Sequence[str] = ()) -> None:

@@ -24,7 +24,8 @@ from .folder import CONFIG, FORMAT, SCRIPT, replacing, write_json
 # Where and how fast a run goes, and what is said about it, but not what it computes.
 FREE_FLAGS = frozenset(
     "device execution precision run_dir preset checkpoint_seconds allow_changed_code progress keep_checkpoints "
-    "verdict log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard".split()
+    "verdict log_interval eval_interval eval_episodes track wandb_project_name wandb_entity tensorboard "
+    "exp_name capture_video".split()
 )
 
 

@@ -241,7 +241,8 @@ def test_the_default_model_learns_the_default_task():
 
 @pytest.mark.slow
 def test_a_real_vision_model_sees_its_images_and_learns_only_in_its_decoder(capsys):
-    flags = f"--score-actions --env-id {SIM}:Picture --env-kwargs listed=True --num-envs 2 --group-size 2 --total-timesteps 2"
+    flags = f"--score-actions --env-id {SIM}:Picture --env-kwargs listed=True --num-envs 2 --group-size 2"
+    flags += " --total-timesteps 2"
     train(f"--model HuggingFaceTB/SmolVLM-256M-Instruct {flags} --eval-episodes 1 --run-dir run", small=False)
     assert "one by one" not in capsys.readouterr().err and rows("run")[0]["losses/approx_kl"] < 1e-6
     assert all("text_model" in name for name in weights("run"))

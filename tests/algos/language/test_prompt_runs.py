@@ -71,7 +71,8 @@ def test_it_learns_and_its_adapter_answers_in_plain_transformers(capsys):
     assert rows("run")[0]["charts/reward/first"] < 0.4 and result["eval_reward/first"] == 1
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/adapter")
     model = peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter")
-    assert len(played := transcripts("run", "evaluation")) == 6
+    played = transcripts("run", "evaluation")
+    assert len(played) == 6
     for asked, reply in (each["messages"] for each in played):
         given = tokenizer.apply_chat_template([asked], add_generation_prompt=True, return_tensors="pt")
         written = model.generate(**given, max_new_tokens=2, do_sample=False)[0, given["input_ids"].shape[1] :]

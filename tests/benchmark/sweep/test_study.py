@@ -1,4 +1,4 @@
-"""Evaluations as data, searches, and the study of docs/study.md."""
+"""Evaluations as data, searches, and the study in the manual."""
 
 import csv
 import json
@@ -185,7 +185,8 @@ def test_a_comment_in_a_script_is_no_edit():
 @pytest.mark.slow
 def test_the_study_of_the_docs(capsys):
     short = 'preset = "pendulum"\ntotal-timesteps = 512\nnum-envs = 8\nnum-steps = 16\nexecution = "eager"'
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "study.md").read_text(), re.DOTALL):
+    page = (ROOT / "docs" / "sweeps.md").read_text().partition("## A whole study")[2]
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "bash":
             for line in code.splitlines():
                 gatherrl(shlex.split(line)[1:])

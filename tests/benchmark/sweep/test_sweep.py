@@ -1,6 +1,5 @@
 """`gatherrl sweep`, here and on a mock of Slurm, and the file for a wandb agent."""
 
-import contextlib
 import json
 import os
 import re
@@ -12,15 +11,13 @@ import time
 from pathlib import Path
 
 import pytest
-import wandb
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, module_of, quick_flags, read_json, rows, shell
-from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from support import ROOT, module_of, read_json, rows, shell
 
 from gpu_algos import ppo_gpu
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.report.runs import RECORDED_SWEEPS
 from gpu_benchmark.commands.sweep import command, job, plan, slurm
 from gpu_benchmark.commands.sweep.file import read_sweep
 from gpu_buffers.run import RunError, parse_args
@@ -352,29 +349,22 @@ def test_a_run_that_is_slow_to_stop_is_killed_in_time_to_be_requeued(monkeypatch
     assert task.process.returncode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in ("published", "robots")))  # need JAX
-        for path in sorted((ROOT / "benchmark" / "sweeps").glob("*.toml"))
-        if path.stem != "suite"
-    ],
-)
-def test_the_recorded_runs_are_those_of_the_shipped_files(file):
-    planned = {(each.setting, each.seed): each for each in plan.make_plan(file, Path("out")).jobs}
-    recorded = read_json(ROOT / "benchmark" / "results" / f"{file.stem}.json")
-    assert {(run["setting"], run["config"]["args"]["seed"]) for run in recorded} == planned.keys()
-    for run in recorded:
-        then, module = run["config"]["args"], module_of(Path(run["config"]["script"]).stem)
-        now = vars(parse_args(module.Args, module.PRESETS, planned[run["setting"], then["seed"]].flags))
-        if now.get("augment", False) is None:
-            now["augment"] = now["augmentation"] != "shift"
-        if now["env_id"] == "simple_spread":  # what these defaults come to there
-            now |= {n: x for n, x in {"agent_ids": False, "buffer_in_half": True}.items() if now.get(n, x) is None}
-        for name in (
-            then.keys() - plan.INCIDENTAL - {"preset"} - ({"num_seeds"} if "member" in run["config"] else set())
-        ):
-            assert json.loads(json.dumps(now[name])) == then[name], f"{name} has changed: record {file.name} again"
+@pytest.mark.parametrize("name", RECORDED_SWEEPS)
+def test_the_recorded_runs_are_those_of_the_shipped_files(name):
+    jobs = plan.make_plan(ROOT / "benchmark" / "sweeps" / f"{name}.toml", Path("out")).jobs
+    planned = {(each.script.name, each.setting, each.seed): each for each in jobs}
+    for run in read_json(ROOT / "benchmark" / "results" / f"{name}.json"):
+        then, module = run["config"]["args"], module_of(Path(script := run["config"]["script"]).stem)
+        now = parse_args(module.Args, module.PRESETS, planned.pop((script, run["setting"], then["seed"])).flags)
+        fixed = {flag: x for flag, x in vars(now).items() if x is not None and flag not in plan.INCIDENTAL}
+        assert json.loads(json.dumps(fixed)).items() <= then.items(), f"Record {name}.toml again."
+    assert not planned
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["published", "robots", "minigrid", "pong", "web"])
+def test_the_longer_benchmarks_can_be_planned(name):
+    assert plan.make_plan(ROOT / "benchmark" / "sweeps" / f"{name}.toml", Path("out")).jobs
 
 
 @pytest.mark.slow
@@ -382,33 +372,6 @@ def test_the_suite_gives_each_script_only_its_task():
     jobs = plan.make_plan(ROOT / "benchmark" / "sweeps" / "suite.toml", Path("out")).jobs
     assert len(jobs) == 19 * 3 * 3
     assert {flag.split("=")[0] for job in jobs for flag in job.flags} == {"--env-id", "--env-kwargs", "--progress"}
-
-
-@pytest.mark.slow
-def test_the_wandb_sweep_file_with_the_arguments_of_wandbs_agent(tmp_path_factory):
-    search = yaml.safe_load((ROOT / "benchmark" / "sweeps" / "wandb_ppo.yaml").read_text())
-    gatherrl(["copy", search["program"]])
-    for end in (0, -1):
-        choices = {
-            name: given.get("values") or [given[key] for key in ("value", "min", "max") if key in given]
-            for name, given in search["parameters"].items()
-        }
-        chosen = {name: values[end] for name, values in choices.items()}
-        words = create_sweep_command_args({"args": {name: {"value": value} for name, value in chosen.items()}})["args"]
-        assert vars(parse_args(ppo_gpu.Args, argv=words)).items() >= {**chosen, "env_kwargs": {"g": 9.81}}.items()
-    macros = {"${env}": ["/usr/bin/env"], "${interpreter}": [sys.executable], "${program}": [search["program"]]}
-    argv = [word for part in search["command"] for word in {**macros, "${args}": words}.get(part, [part])]
-    agent = {"WANDB_SWEEP_ID": "abc", "WANDB_RUN_ID": "chosen-by-agent", "WANDB_PROJECT": "theirs"}
-    wandb.teardown()
-    with contextlib.chdir(tmp_path_factory.mktemp("elsewhere")):
-        wandb.setup()  # a service in another folder, which the script inherits
-    try:
-        done = shell([*argv, *quick_flags("ppo_gpu", "--run-dir run")], env={**os.environ, **agent})
-    finally:
-        wandb.teardown()
-    assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
-    assert search["metric"]["name"] in read_json("run/result.json")
-    assert [path.name for path in Path("run/wandb").glob("offline-*/*.wandb")] == ["run-chosen-by-agent.wandb"]
 
 
 def test_a_job_that_version_0_2_queued_unpickles_without_torch():
