@@ -37,6 +37,7 @@ MODULES = {
     ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]): path
     for package, folder in FOLDERS.items()
     for path in sorted((ROOT / folder).rglob("*.py"))
+    if not (path.parent / "tasks.jsonl").exists()  # an example to copy, and no package
 }
 
 

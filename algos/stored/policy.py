@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import secrets
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,14 +54,17 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
     flags |= upgrade.flags_as_trained(config, module.Args) if replaced else {}
     names = {field.name for field in dataclasses.fields(module.Args) if field.init} & flags.keys()
     args = module.Args(**{name: flags[name] for name in names})
+    # A language model's frozen weights are loaded in the precision that the adapter was trained on.
+    takes_precision = "precision" in inspect.signature(module.Policy).parameters
+    as_trained = {"precision": config["resolved"]["precision"]} if takes_precision else {}
     try:
-        policy = module.Policy(team or stand_in(saved["interface"]), args)
+        policy = module.Policy(team or stand_in(saved["interface"]), args, **as_trained)
     except AttributeError:  # an edited Policy wants more than the spaces
         require_own(run)
         kwargs = with_secrets(upgrade.stored_env_kwargs(config))
         env = gpu_envs.make(args.env_id, **kwargs)
         env.reset()
-        policy = module.Policy(env, args)
+        policy = module.Policy(env, args, **as_trained)
         close_or_warn(env)
     state = saved["state"]
     if team:

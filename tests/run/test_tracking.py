@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 import wandb
 import yaml
+from gymnasium.envs.classic_control import CartPoleEnv
 from PIL import Image
 from support import ROOT, command, read_json, rows, shell, stop_at, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -24,6 +27,7 @@ from gpu_benchmark.loading import load_runs
 from gpu_buffers.run import RunError
 from gpu_buffers.run.logs import trackers
 from gpu_buffers.run.logs.curves import explained_variance
+from gpu_envs.evaluation.video import write_video
 
 
 def wandb_records(path):
@@ -174,6 +178,21 @@ def test_a_simulator_that_cannot_be_drawn_is_refused_before_training(probe):
     with pytest.raises(gpu_envs.EnvError, match="cannot be drawn"):
         train("ppo_gpu", "--env-id probe --capture-video")
     assert not Path("runs").exists()
+
+
+def test_a_video_has_its_simulators_pace_and_needs_its_render(monkeypatch):
+    def draw():
+        with open("video.gif", "wb") as file:
+            write_video(file, lambda obs: torch.zeros(len(obs), dtype=torch.int64), "gym:CartPole-v1", {})
+
+    shades = iter(range(256))
+    monkeypatch.setattr(CartPoleEnv, "render", lambda self: np.full((4, 4, 3), next(shades), np.uint8))
+    monkeypatch.setitem(CartPoleEnv.metadata, "render_fps", 5)
+    draw()
+    assert Image.open("video.gif").info["duration"] == 200
+    monkeypatch.setattr(CartPoleEnv, "render", gymnasium.Env.render)
+    with pytest.raises(gpu_envs.EnvError, match="no render"):
+        draw()
 
 
 @pytest.mark.slow

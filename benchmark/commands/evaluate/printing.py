@@ -26,6 +26,7 @@ def print_scores(scores: gpu_envs.Evaluation, env_id: str, repeated: bool, own: 
         if len(values):
             share = f", in the {len(values):,} episodes ({len(values) / episodes:.0%}) that have it"
             is_share = name.removeprefix("multiple_choice_").startswith("success") or name == "reward_failures"
+            is_share |= name.startswith("reward/") and {*values.tolist()} <= {0, 1}
             print(f"{name}: {mean(values.tolist(), is_share)}{share * (len(values) < episodes)}")
         else:
             print(f"{name}: no episode has it")

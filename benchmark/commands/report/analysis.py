@@ -121,7 +121,8 @@ def add_curves(analysis: Analysis, environment: str, method: str) -> None:
         curves = [(run.curves[analysis.column][row], run.curves[analysis.column][2]) for run in runs]
         _, band = analysis.curves[axis, environment, method] = statistics.mean_curve(curves)
         if not len(band.value):
-            analysis.notes.append(f"{method} has no curve against {axis} on {environment}: its runs do not overlap.")
+            cause = "one of its runs ended before another logged its first point"
+            analysis.notes.append(f"{method} has no curve against {axis} on {environment}: {cause}.")
 
 
 def seen_range(analysis: Analysis, environment: str, column: str, sign: int) -> tuple[float, float]:

@@ -49,9 +49,8 @@ def save_figures(analysis: Analysis, out: Path) -> list[str]:
 
 
 def each_figure(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
-    if analysis.curves:
-        yield "curves_steps", curves(analysis, "steps")
-        yield "curves_time", curves(analysis, "time")
+    for axis in dict.fromkeys(key[0] for key, (_, band) in analysis.curves.items() if len(band.value)):
+        yield f"curves_{axis}", curves(analysis, axis)
     if analysis.aggregates:
         yield "aggregates", aggregates(analysis)
         yield "profiles", profiles(analysis)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import closing, require_count
+from ..errors import closing, require_count, warn
 from ..evaluation import EVALUATION_SEED, Evaluation
 from ..randomness import separate_randomness
 from ..registry import for_evaluation
@@ -48,6 +48,8 @@ def evaluate_text(
         if multiple_choice and any(turn.admissible for episode in played for turn in episode):
             chosen = columns_of(play(policy, env, seeds))
             scores |= {f"multiple_choice_{name}": values for name, values in chosen.items()}
+    if failures := int(scores.get("reward_failures", torch.zeros(1)).nansum()):
+        warn("A reward failed in %d of %d evaluation episodes, which count as its lowest.", failures, len(played))
     lengths = torch.tensor([len(episode) - 1 for episode in played])
     return Evaluation(scores.pop("return"), lengths, None, scores, transcripts=[*map(transcript, played)])
 

@@ -77,7 +77,8 @@ class Reward:
         for failure in (each for each in values if isinstance(each, Failure) and each.place not in self.told):
             self.told.add(failure.place)
             place = f" at {failure.place}" * bool(failure.place)
-            warn("%s() failed%s, so that episode gets its lowest reward. %.300s", self.name, place, failure.cause)
+            who = "each episode of that batch" if self.is_batched else "that episode"
+            warn("%s() failed%s, so %s gets its lowest reward. %.300s", self.name, place, who, failure.cause)
         return values
 
     def number(self, result: Any) -> float | Failure | None:

@@ -69,4 +69,6 @@ def judge(evidence: Evidence, run: str) -> tuple[str, str]:
     verdict = "still improving" if improving else "converged"
     if sampled and draws:
         return verdict, f"Sampled actions score {digits(sampled.mean)}, so ship those: gatherrl export {run} --sample"
+    if stopped_by == "max_minutes" and not improving:
+        return verdict, f"The return had levelled off when time ran out, and may yet rise. {go_on}"
     return verdict, go_on if improving else f"Score it on more episodes: gatherrl eval {run} --episodes 500"

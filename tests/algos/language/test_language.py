@@ -118,7 +118,8 @@ def test_it_learns(flags):
 
 def test_the_first_update_is_on_the_policy_and_passes_change_no_weight():
     for tokens in (8, 768):
-        train(f"--pass-tokens {tokens} --env-kwargs turns=2 listed=True --total-timesteps 1 --run-dir {tokens}")
+        task = "--score-actions --env-kwargs turns=2 listed=True"
+        train(f"--pass-tokens {tokens} {task} --total-timesteps 1 --run-dir {tokens}")
     small, large = (rows(name)[0] for name in ("8", "768"))
     assert (
         small["losses/grad_norm"] == pytest.approx(large["losses/grad_norm"], rel=1e-4)

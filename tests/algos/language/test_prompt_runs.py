@@ -16,6 +16,7 @@ from support import LOOPBACK, ROOT, free_port, read_json, rows, shell
 
 from gpu_algos import grpo_lm_gpu
 from gpu_benchmark.cli import main as gatherrl
+from gpu_benchmark.commands.trained import language_policy
 from gpu_buffers.run import Run, RunError, parse_args
 from gpu_buffers.run.logs.transcripts import read_transcripts
 from gpu_envs import EnvError
@@ -55,6 +56,11 @@ def train(flags):
 
 def transcripts(run, kind):
     return list(read_transcripts(Path(run, "transcripts", f"{kind}.jsonl")))
+
+
+def test_a_stored_policy_has_the_precision_that_it_was_trained_in():
+    train("--precision bf16 --run-dir run")
+    assert language_policy("run", False, "last").dtype == torch.bfloat16
 
 
 def scored(capsys, words):

@@ -155,6 +155,12 @@ def test_a_reward_that_fails_or_hangs_never_pays_better_than_one_that_does_not(c
     assert [x.reward for x in last_turns(opened("slow", call_seconds=0.5), ["0", "30"])] == [1, 0]
 
 
+def test_an_evaluation_says_how_often_a_reward_failed(caplog):
+    env = opened("fragile")
+    scores = gpu_envs.evaluate_text(lambda playing: ["x"] * len(playing), str(env.path), 1, env.kwargs)
+    assert scores.summary()["reward_failures"] == 1 and "failed in 1 of 1 evaluation episodes" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("reward", "cause"),
     [

@@ -46,6 +46,7 @@ def judged(score, final, best=None, stopped_by="total_timesteps"):
         (lambda step: min(step, 100), 100, {}, "converged", "gatherrl eval 'my run'"),
         (lambda step: step / 10, 100, {}, "still improving", "--total-timesteps 2_000"),
         (lambda step: step / 10, 100, {"stopped_by": "max_minutes"}, "still improving", "larger --max-minutes"),
+        (lambda step: min(step / 2, 100), 100, {"stopped_by": "max_minutes"}, "converged", "time ran out"),
         (lambda step: min(step, 100), 30, {"best": 100}, "collapsed", "--checkpoint best"),
         (lambda step: min(step, 100) if step < 600 else 12, 12, {}, "collapsed", "lower --learning-rate"),
         (lambda step: 10 + step % 20 / 10, 12, {}, "did not learn", "--total-timesteps 2_000"),

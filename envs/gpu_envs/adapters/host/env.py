@@ -200,7 +200,11 @@ class HostEnv(Env):
 
     def render(self) -> np.ndarray:
         with self.simulators.context:
-            frame = self.simulators.originals()[0].render()
+            try:
+                frame = (original := self.simulators.originals()[0]).render()
+            except NotImplementedError:
+                raise EnvError("The simulator has no render(), so it cannot be drawn.") from None
+        self.render_fps = getattr(original, "metadata", {}).get("render_fps") or self.render_fps
         if not isinstance(frame, np.ndarray):
             raise EnvError("The simulator drew no image: it needs render_mode=rgb_array.")
         return frame
