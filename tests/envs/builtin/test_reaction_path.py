@@ -13,10 +13,10 @@ from scipy import ndimage
 from support import read_json, train
 
 import gpu_envs
-from gpu_benchmark.commands.evaluate import video
 from gpu_buffers.run import RunError
 from gpu_envs import EnvError
 from gpu_envs.builtin.science.landscape import exact_barrier, muller_brown
+from gpu_envs.evaluation import video
 
 pytestmark = pytest.mark.usefixtures("without_export")
 
