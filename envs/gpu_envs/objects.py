@@ -59,10 +59,8 @@ def copier(instance: Any) -> Callable[[], Any]:
 
 
 def is_imported(code: Any) -> bool:
-    module = sys.modules.get(code.__module__ or "")
-    return code.__module__ in sys.builtin_module_names or (
-        code.__module__ != "__main__" and hasattr(module, "__file__")
-    )
+    name = getattr(code, "__module__", "") or ""
+    return name in sys.builtin_module_names or (name != "__main__" and hasattr(sys.modules.get(name), "__file__"))
 
 
 def traits(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:

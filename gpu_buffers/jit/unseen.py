@@ -1,5 +1,6 @@
 """What a call does to tensors without passing the dispatcher, and which operations no replay can make."""
 
+import array
 import sys
 import traceback
 from collections import deque
@@ -79,7 +80,7 @@ def lists_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple | deque):
         return any(isinstance(item, Tensor) or lists_tensors(item) for item in value if type(item) not in (int, float))
     opaque = hasattr(type(value), "__len__") and not isinstance(value, Tensor | str | range)
-    return opaque and not hasattr(value, "__array_interface__") and type(value).__module__ != "array"
+    return opaque and not hasattr(value, "__array_interface__") and not isinstance(value, array.array)
 
 
 def reads_a_value() -> str:

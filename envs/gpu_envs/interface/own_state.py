@@ -73,7 +73,8 @@ def members(value: Any) -> dict[Any, tuple[Any, Any]] | None:
         value, torch.nn.Module
     ):
         return None
-    if kind.__module__.partition(".")[0] in ("random", "logging", "threading", "enum") or hasattr(kind, "_member_map_"):
+    package = getattr(kind, "__module__", "").partition(".")[0]  # SWIG's pointers have none
+    if package in ("random", "logging", "threading", "enum") or hasattr(kind, "_member_map_"):
         return None
     slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
     found = {name: (value, getattr(value, name)) for name in slots if hasattr(value, name)}

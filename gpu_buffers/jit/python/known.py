@@ -110,6 +110,11 @@ def is_pure(module: str, name: str) -> bool:
     return module.partition(".")[0] in PURE_MODULES and not IMPURE.fullmatch(f"{module}.{name}")
 
 
+def module_of(thing: Any) -> str:
+    """A class that is written in C may name none, as SWIG's pointers do."""
+    return str(getattr(thing, "__module__", ""))
+
+
 def is_native(kind: type) -> bool:
     """Whether the class is written in C, where its instances may keep state that Python cannot see."""
     if not kind.__flags__ & HEAP_TYPE or kind.__flags__ & IMMUTABLE_TYPE:

@@ -146,7 +146,7 @@ class Reach:
         elif issubclass(kind, OPERATORS):  # only a custom one's gradient is Python that runs in the closure
             for each in vars(value).values():
                 self.enter(each if type(each) is types.FunctionType else None, place)
-        elif kind.__module__ != "typing":
+        elif known.module_of(kind) != "typing":
             self.enter_instance(value, place)
 
     def enter_c_function(self, function: Any, place: Place) -> None:
@@ -161,7 +161,7 @@ class Reach:
     def enter_class(self, kind: type, place: Place) -> None:
         """Nothing reports what is read of a class, so all of it counts."""
         if known.is_native(kind):
-            if not known.is_pure(str(kind.__module__), kind.__name__):
+            if not known.is_pure(known.module_of(kind), kind.__name__):
                 self.refuse(place.problem(why_unseen(kind, kind)))
             return
         if kind is contextlib.suppress:
@@ -191,7 +191,7 @@ class Reach:
 
     def enter_instance(self, value: Any, place: Place) -> None:
         kind = type(value)
-        native = next(base for base in kind.__mro__ if known.is_native(base) and base.__module__ != "typing")
+        native = next(base for base in kind.__mro__ if known.is_native(base) and known.module_of(base) != "typing")
         if native in CONTAINERS:
             self.enter_container(value, native, place)
         elif native in (np.ndarray, bytearray, array.array):
@@ -277,11 +277,11 @@ def own_dict(value: Any) -> dict[str, Any] | None:
 
 def is_cache_link(kind: type) -> bool:
     """Its key and its result are among what the cached function refers to."""
-    return (kind.__module__, kind.__name__) == (functools.__name__, "_lru_list_elem")
+    return (known.module_of(kind), kind.__name__) == (functools.__name__, "_lru_list_elem")
 
 
 def why_unseen(kind: type, value: Any) -> str:
-    if issubclass(random.Random, kind) or str(getattr(value, "__module__", kind.__module__)).startswith("numpy.random"):
+    if issubclass(random.Random, kind) or (known.module_of(value) or known.module_of(kind)).startswith("numpy.random"):
         return RANDOM
     return (
         ADVANCES

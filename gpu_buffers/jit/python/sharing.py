@@ -76,7 +76,7 @@ class Sharing:
             return not self.assigned(False).isdisjoint(("data", "requires_grad"))
         if isinstance(guard, Slot):
             name = guard.place.name if guard.key == "cell_contents" else guard.key
-            is_ours = type(holder).__module__.startswith(("gpu_envs", "gpu_buffers"))
+            is_ours = known.module_of(type(holder)).startswith(("gpu_envs", "gpu_buffers"))
             return not is_ours and self.may_assign(holder, name, guard.value)
         if isinstance(guard, Container) and isinstance(holder, type):
             members = zip(guard.keys or (), guard.items, strict=True)

@@ -57,7 +57,7 @@ def entries(value: Any, package: str) -> Iterable[tuple[Any, Any]]:
         return attributes(value) if is_authors(value.__name__, package) else []
     if not isinstance(value, type | FunctionType):
         return [("class", type(value)), *attributes(value)]
-    if not is_authors(str(value.__module__), package):
+    if not is_authors(str(getattr(value, "__module__", None)), package):
         return []
     module = ("module", sys.modules.get(value.__module__))
     if isinstance(value, type):
