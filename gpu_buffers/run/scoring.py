@@ -66,7 +66,12 @@ class Scorer:
     def draw(self, path: Path) -> None:
         """One episode: of a game's first side, or of a population's last member."""
         stream, players = self.stream, list[Any]()
-        stream._sides.scoring(stream.env, self.player, lambda each, _: players.append(each) or self.play)
+
+        def keep(player: Any, _: Any) -> Any:
+            players.append(player)
+            return self.play
+
+        stream._sides.scoring(stream.env, self.player, keep)
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
             write_video(file, players[0], stream._env_id, self.kwargs, device=stream._device)

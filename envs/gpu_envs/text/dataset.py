@@ -47,7 +47,7 @@ class Dataset(TextEnv):
         columns = list(dict.fromkeys(name for row in everything for name in row.columns))
         if not (functions := functions_named(settings.reward, "reward")):
             raise EnvError(f"Nothing scores the replies to {path}: add --reward my_file.py:name.")
-        given = settings.reward_weights
+        given: Any = settings.reward_weights
         weights = (list(given) if isinstance(given, list | tuple) else [given]) or [1.0] * len(functions)
         if len(weights) != len(functions):
             raise EnvError(f"reward_weights has {len(weights)} numbers, for {len(functions)} rewards.")

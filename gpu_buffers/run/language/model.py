@@ -102,7 +102,8 @@ class LanguageModel(nn.Module):
         """Each reply with its tokens' log-probabilities. With no generator, which is the CPU's, it is the likeliest."""
         results: dict[int, tuple[Tokens, Tensor]] = {}
         # Drawn beforehand, so that a reply does not depend on which others share its pass.
-        points = generator and torch.rand(len(prompts), max_tokens, generator=generator, dtype=torch.float64)
+        shape = len(prompts), max_tokens
+        points = torch.rand(shape, generator=generator, dtype=torch.float64) if generator else None
         for indices in self.passes(prompts, [[()]] * len(prompts), WITHOUT_GRADIENTS):
             longest = max(self.require_room(prompts[index], max_tokens) for index in indices)
             shares = self._can_share(prompts[indices[0]], longest)

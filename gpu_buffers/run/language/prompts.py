@@ -100,7 +100,7 @@ class Chat:
         return tokens[: 1 + min(place for place, token in enumerate(tokens) if token in self.ends)]
 
     def prompt(self, said: Sequence[Said], tools: Sequence[Any]) -> Prompt:
-        messages = [
+        messages: list[dict[str, Any]] = [
             x if isinstance(x, dict) else dict(zip(("role", "content", "images"), x, strict=True)) for x in said
         ]
         for role in sorted({message["role"] for message in messages} - self.shown_roles):

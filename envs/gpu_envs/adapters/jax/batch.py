@@ -37,7 +37,7 @@ def keep_compiled_steps() -> None:
     """A run compiles for several numbers of copies, seconds each. Unlike processors may share one home folder."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         features = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
         processor = hashlib.sha256(repr(features).encode()).hexdigest()[:16]
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gatherrl", "jax", processor)
