@@ -7,9 +7,8 @@ from interface import NO_DEFAULT, describe_command, describe_script, keywords_of
 from support import ROOT, read_json
 
 # Written by interface.py under the release's code. Never regenerate it: add another for a new release.
-RELEASE = read_json(ROOT / "tests" / "released_interface_0_2.json")
-NAMES = [(package, name) for package, names in RELEASE["packages"].items() for name in names]
-# These now follow from the task or from another flag, since their fixed defaults gave wrong results on some.
+RELEASES = {version: read_json(ROOT / "tests" / f"released_interface_{version}.json") for version in ("0_2", "0_3")}
+# Since 0.2, these follow from the task or from another flag, because their fixed defaults gave wrong results on some.
 BY_THE_TASK = {
     "mappo_gpu": {"agent_ids": "None"},
     "maddpg_swarm_gpu": {"buffer_in_half": "None"},
@@ -18,6 +17,13 @@ BY_THE_TASK = {
 # They change the algorithm and not the task, so they take today's defaults.
 OTHER_ALGORITHMS = ("a2c", "ddpg")
 BY_THE_FLAGS = {("Run", ""): {"product_size": "None"}}
+
+
+def each_of(kind):
+    return [(version, name) for version, release in RELEASES.items() for name in release[kind]]
+
+
+NAMES = [(*place, name) for place in each_of("packages") for name in RELEASES[place[0]]["packages"][place[1]]]
 
 
 def breaks(old, new):
@@ -30,20 +36,20 @@ def breaks(old, new):
     yield from (f"{name} is new and required" for name in new if name not in old and new[name] == NO_DEFAULT)
 
 
-@pytest.mark.parametrize(("package", "name"), NAMES)
-def test_a_released_name_takes_the_same_calls(package, name):
+@pytest.mark.parametrize(("version", "package", "name"), NAMES)
+def test_a_released_name_takes_the_same_calls(version, package, name):
     module = importlib.import_module(package)
     assert name in getattr(module, "__all__", vars(module))
-    for member, old in RELEASE["packages"][package][name].items():
+    for member, old in RELEASES[version]["packages"][package][name].items():
         thing = getattr(getattr(module, name), member) if member else getattr(module, name)
         assert old is None or not list(breaks(old | BY_THE_FLAGS.get((name, member), {}), keywords_of(thing))), member
 
 
-@pytest.mark.parametrize("script", RELEASE["scripts"])
-def test_a_released_script_keeps_its_names_flags_and_presets(script):
-    old, new, changed = RELEASE["scripts"][script], describe_script(script), BY_THE_TASK.get(script, {})
+@pytest.mark.parametrize(("version", "script"), each_of("scripts"))
+def test_a_released_script_keeps_its_names_flags_and_presets(version, script):
+    old, new, changed = RELEASES[version]["scripts"][script], describe_script(script), BY_THE_TASK.get(script, {})
     assert not [found for name, keywords in old["calls"].items() for found in breaks(keywords, new["calls"][name])]
-    as_released = new["defaults"] | new["presets"].get("short", {})
+    as_released = new["defaults"] | (new["presets"].get("short", {}) if version == "0_2" else {})
     assert {name: as_released.get(name) for name in old["defaults"]} == old["defaults"] | changed
     for preset, flags in old["presets"].items():
         if preset in OTHER_ALGORITHMS:
@@ -54,9 +60,9 @@ def test_a_released_script_keeps_its_names_flags_and_presets(script):
         assert {name: now[name] for name in wanted} == wanted
 
 
-@pytest.mark.parametrize("command", RELEASE["commands"])
-def test_a_released_command_keeps_its_flags(command):
-    assert not list(breaks(RELEASE["commands"][command], describe_command(command)))
+@pytest.mark.parametrize(("version", "command"), each_of("commands"))
+def test_a_released_command_keeps_its_flags(version, command):
+    assert not list(breaks(RELEASES[version]["commands"][command], describe_command(command)))
 
 
 @pytest.mark.parametrize(

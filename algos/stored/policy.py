@@ -13,7 +13,7 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.messages.errors import notify
 from gpu_buffers.run.sources import part_files
 from gpu_buffers.run.stopping.simulator_faults import close_or_warn
-from gpu_buffers.run.store import folder, upgrade
+from gpu_buffers.run.store import folder, released_scripts, upgrade
 from gpu_buffers.run.store.checkpoint import load_checkpoint, scatter_state
 from gpu_buffers.run.store.init_from import misfit
 from gpu_buffers.run.store.kept_policies import find_checkpoint
@@ -41,8 +41,8 @@ def stored_policy(run: Path, checkpoint: str = "last", team: gpu_envs.Env | None
         if digest and code.exists() and hashlib.sha256(code.read_bytes()).hexdigest() != digest:
             notify(f"{code} has changed since it ran, so this may not be the policy that was trained.")
     saved = load_checkpoint(path)
-    if replaced := upgrade.is_replaced(source := script.read_bytes()):
-        script = SHIPPED / f"{upgrade.released_name(source)}.py"
+    if replaced := released_scripts.is_replaced(source := script.read_bytes()):
+        script = SHIPPED / f"{released_scripts.released_name(source)}.py"
     elif not is_shipped(source):
         allow_imports_from(Path())  # an edited script may import its neighbours
     with upgrade.advising_upgrade(script, config):

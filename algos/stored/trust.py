@@ -22,7 +22,7 @@ from gpu_buffers.run import RunError
 from gpu_buffers.run.sources import part_files, trusted_code
 from gpu_buffers.run.sources.file_watch import is_installed
 from gpu_buffers.run.sources.inputs import texts_in
-from gpu_buffers.run.store import folder, upgrade
+from gpu_buffers.run.store import folder, released_scripts
 from gpu_envs import registry
 from gpu_envs.adapters.web.tasks import TASKS, code_files
 
@@ -32,7 +32,7 @@ SIMULATORS = ("gpu_envs", "gymnasium", "gym", "pettingzoo")
 
 
 def is_shipped(source: bytes) -> bool:
-    return bool(upgrade.released_name(source)) or trusted_code.fingerprint(source) in todays_fingerprints()
+    return bool(released_scripts.released_name(source)) or trusted_code.fingerprint(source) in todays_fingerprints()
 
 
 @functools.cache

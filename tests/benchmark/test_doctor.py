@@ -72,9 +72,10 @@ def test_a_sound_script_passes_and_a_second_call_adds_to_the_file(capsys):
     assert status == 0 and len(both) == 6 and first.items() <= both.items()
     speed = both["speed ppo_gpu"]
     assert speed["execution"] == "graph" and speed["steps_per_second"] > 0 and speed["peak_bytes"] > 1e8
-    # A rollout, its advantages and four epochs; and no read but a row's five, in under half of the iterations.
+    # A rollout, its advantages and four epochs. Only a row reads anything or computes the explained variance,
+    # in under half of the iterations.
     assert speed["launches"] - speed["loose_operations"] == pytest.approx(6)
-    assert speed["loose_operations"] < 25 and 0 < speed["host_syncs"] < 2.5
+    assert speed["loose_operations"] < 35 and 0 < speed["host_syncs"] < 2.5
     row = [line for line in capsys.readouterr().out.splitlines() if line.startswith("ppo_gpu")][-1]
     assert row.split()[:7] == ["ppo_gpu", *["ok"] * 5, "graph"]
     assert read_json("out/doctor.json")["machine"]["versions"]["torch"] == torch.__version__

@@ -17,6 +17,7 @@ from ..sources.trusted_code import fingerprint
 from ..startup.args import RunArgs
 from ..startup.flag import Role, Roles, declared_roles
 from .folder import CHECKPOINT, CONFIG, SCRIPT, read_config
+from .released_scripts import released_name
 
 Config = Mapping[str, Any]
 
@@ -86,16 +87,6 @@ def borrow(args: Any) -> Callable[[], None]:
     """A 0.2 script reads what a run settles from its own `args`, not from `run.args`. Returns what puts that back."""
     given = {name: vars(args)[name] for name in ("gamma", "env_kwargs") if name in vars(args)}
     return lambda: vars(args).update(given)
-
-
-def released_name(source: bytes) -> str | None:
-    """Which script of an earlier release this is, if nobody has edited it."""
-    return (SCRIPTS_OF_0_1 | SCRIPTS_OF_0_2).get(fingerprint(source)[:32])
-
-
-def is_replaced(source: bytes) -> bool:
-    """Whether it is a released script that no longer runs, so that today's stands in for it."""
-    return fingerprint(source)[:32] in SCRIPTS_OF_0_1
 
 
 def is_successor(source: bytes, run: Path, config: Config) -> bool:
@@ -221,78 +212,3 @@ def history_of(run: Path, config: Config, steps: Sequence[int] = ()) -> list[dic
     pairs = itertools.pairwise([0, *steps[:-1]]) if periods else ()
     ends = [step for before, step in pairs if all(before // period == step // period for period in periods)]
     return [*events, *({"changed": "total_timesteps", "was": step, "step": step} for step in ends if len(ends) <= 2)]
-
-
-# The scripts that run folders hold copies of, by the start of their `fingerprint`.
-SCRIPTS_OF_0_1 = {
-    "d6b8dfe3f41e4ff6df635e76bdca7f02": "daac_gpu",
-    "be5505961495619a53f3e5452a57d8dc": "distill_gpu",
-    "6126b10f43fd2d78c3c8f1dc09c8fbbc": "dqn_gpu",
-    "e706ce2030b8daa81b96a1445a81011e": "dqn_gpu",
-    "ba084644447f1eb7c39ecac7b6e0c98e": "drqv2_gpu",
-    "bb75d0a8b98aed24d7d0fd3b4e1301fd": "drqv2_gpu",
-    "91d1b7327b8c4d6b37a8547523e1affa": "gigpo_gpu",
-    "b6098f6bb4cd98a45d9ac1a411fd7ded": "gigpo_gpu",
-    "1e3a1227a6eabbc930548498d6d5c79b": "grpo_lm_gpu",
-    "a1b4ece9bee3360f4abefc8321e07196": "impala_gpu",
-    "40ee538928e72e6d4558b51e2007fb55": "impala_gpu",
-    "a9139ae34389c4a62507db897b520612": "maddpg_gpu",
-    "ac29da5fe9c337520f21df93abd83649": "maddpg_gpu",
-    "237cf08c7e2664407323a39741f943c2": "maddpg_gpu",
-    "523fb31b2a6bdf42821e3288886a6a1b": "maddpg_swarm_gpu",
-    "966d4e00895a6ca797259340aae74ce8": "maddpg_swarm_gpu",
-    "43659207295696d26b4a4d0147c4f6e2": "maddpg_swarm_gpu",
-    "a32905a659f185597595ebdaf5805b98": "mappo_gpu",
-    "f72ab152e5ab331c4dfb822324e077d8": "mappo_gpu",
-    "41ccedc3920e9b94ea847e8b29c94b16": "mappo_gpu",
-    "0c8b30bf1de43609da7e7e5619e62c6a": "mappo_rnn_gpu",
-    "162418e9b81492ceebb0b033ef3d3029": "mbpo_gpu",
-    "56102db986c9fc830161223cd9dc6ed9": "ppg_gpu",
-    "72005d2e847033b9fc887416ffa8c020": "ppo_explore_gpu",
-    "50011b6337cb0f4efd8d0d764aab1c66": "ppo_explore_gpu",
-    "9628bae56b453bb382322748f243ed67": "ppo_gpu",
-    "4dadd6f092e1d52abbcdf1f81175fac5": "ppo_gpu",
-    "11761d88a0f34860c5153efa6aead003": "ppo_pixels_gpu",
-    "b772c69f95b4499406b43361832aeae0": "ppo_pixels_gpu",
-    "2e6c2f2c98fc3371e6ff27d58f59f721": "ppo_population_gpu",
-    "662576b31786c1a49a776c6efe299a4f": "ppo_population_gpu",
-    "259bef31356ccecf0da185f296d0199b": "ppo_rnn_gpu",
-    "2dfb5943524a76a3a950cd1ce2d1f5a7": "ppo_rnn_gpu",
-    "26d909d1d6bd51cf957d386d081fcb2c": "pqn_gpu",
-    "43fd090e8c9e68b415376181504578df": "pqn_gpu",
-    "625c3a48f447db966823883459323fad": "qmix_gpu",
-    "0c10961d79fca88d80d2d784eb597800": "qmix_gpu",
-    "78de7359659e7d8f18c163986c35402c": "sac_discrete_gpu",
-    "028f9669dc7bc74b492cf4a564b33bcd": "sac_discrete_gpu",
-    "83494d91f7e3c17d5eb52282b10a6172": "sac_gpu",
-    "8a8344e3ee2a1727ee7c1dc7de7ba810": "sac_gpu",
-    "837f0f1839a7dd666b6075f65a747676": "td3_gpu",
-    "929c8f58df8b6e0faf8a05df122df1ea": "td3_gpu",
-}
-SCRIPTS_OF_0_2 = {
-    "09d68b46421f8c52af4b179e95e4ed53": "daac_gpu",
-    "4e917ee147aa59839bf98cc5430e373e": "distill_gpu",
-    "a182be69a0c2834aa12ee77eafca1ad7": "dqn_gpu",
-    "842df394ec7e1628fc01f7022d016097": "drqv2_gpu",
-    "7d594fa20ed50d7f00cc0f4d40bd14d4": "gigpo_gpu",
-    "db25e61d5354553ac710868d918d2f11": "grpo_lm_gpu",
-    "efa54cfbec57c9259ce0a69eda3b44af": "grpo_lm_gpu",
-    "91b69105f6564ef8eb20f513b26b0509": "impala_gpu",
-    "a59908193771138925c307add89823ac": "maddpg_gpu",
-    "cf0b7425b51f3c39fa81c85bcd979a4d": "maddpg_swarm_gpu",
-    "85c486141dbd966387f341a6910f3bf7": "mappo_gpu",
-    "4e57f6bb7b7dec95e5cbeaf264229e54": "mappo_rnn_gpu",
-    "16615b0bf3ff2889e3f0540b77f85d84": "mbpo_gpu",
-    "2e0035396aa499b3a38b17ce867ea1d3": "mbpo_gpu",
-    "892d07d0589a22fd1b9199807e1963ed": "ppg_gpu",
-    "528fd598bc01fe4c540026626b31f7c2": "ppo_explore_gpu",
-    "fb2a58a84ede57a640a02d6e49b42e41": "ppo_gpu",
-    "7458df518b97de934c4bff5a44351bce": "ppo_pixels_gpu",
-    "69ad7684b760c5d20a2c3986e50d20d5": "ppo_population_gpu",
-    "d927dd1766177dae195f4afd447ead71": "ppo_rnn_gpu",
-    "ee3551a38810b030092048090ffafb3a": "pqn_gpu",
-    "831ac6620440e8e30e6c3bef48b36e21": "qmix_gpu",
-    "5bde94cfd058cbaec3b3bc7b32fa5de5": "sac_discrete_gpu",
-    "a99a20b03728ad46f18b8beed76ce78e": "sac_gpu",
-    "a3173b101260bae59c8431ec08dcb2ab": "td3_gpu",
-}

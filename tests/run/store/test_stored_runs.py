@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shutil
 import sys
 import zipfile
@@ -17,20 +18,21 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_benchmark.commands.scripts import import_script
 from gpu_benchmark.loading import load_runs
 from gpu_buffers.run import RunError, parse_args
+from gpu_buffers.run.store.released_scripts import released_name
 
 STORED = ROOT / "tests" / "stored_runs"
-RELEASED = list(read_json(ROOT / "tests" / "released_interface_0_2.json")["scripts"])
+IN_0_2, IN_0_3 = (list(read_json(ROOT / f"tests/released_interface_{x}.json")["scripts"]) for x in ("0_2", "0_3"))
 LANGUAGE = "grpo_lm_gpu"
 
 
-def folders(prefix, scripts=RELEASED):
+def folders(prefix, scripts):
     quick = ("ppo_gpu", "maddpg_gpu")
     return [pytest.param(f"{prefix}_{name}", marks=() if name in quick else pytest.mark.slow) for name in scripts]
 
 
 # Version 0.1 wrote a `format1` folder, if it had that script. Version 0.2.0, commit 57397f3, wrote each `0_2`.
-OF_0_2 = folders("0_2")
-EVERY = [*folders("format1", [name for name in RELEASED if name != LANGUAGE]), *OF_0_2]
+WITH_A_SCRIPT_THAT_RUNS = [*folders("0_2", IN_0_2), *folders("0_3", IN_0_3)]
+EVERY = [*folders("format1", [name for name in IN_0_2 if name != LANGUAGE]), *WITH_A_SCRIPT_THAT_RUNS]
 
 
 def unpack(name):
@@ -50,9 +52,14 @@ def stored_args(module, flags):
     return parse_args(module.Args, module.PRESETS, f"{Path('run/flags.txt').read_text()} {flags}".split())
 
 
+def steps_of(module, times):
+    at_once = getattr(module, "UPDATES_AT_ONCE", 1)  # IQL's
+    return math.ceil(160 * times / at_once) * at_once
+
+
 def go_on(module, times, flags=""):
     result = module.main(stored_args(module, f"--run-dir run --total-timesteps {160 * times} {flags}"))
-    assert result["env_steps"] == 160 * times
+    assert result["env_steps"] == steps_of(module, times)
 
 
 def edit_held(old, new):
@@ -71,7 +78,10 @@ def contents():
 def scored(capsys, run, *flags):
     capsys.readouterr()
     gatherrl(["eval", str(run), "--json", *flags])
-    return json.loads(capsys.readouterr().out)[0]["scores"]["episodic_return"]
+    records = json.loads(capsys.readouterr().out)
+    if records[0]["env_id"] == "tic_tac_toe":  # it plays each seat in turn
+        return sum(each["scores"][f"episodic_return/{each['team']}"] for each in records) / len(records)
+    return records[0]["scores"]["episodic_return"]
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -100,8 +110,9 @@ def test_it_goes_on_with_todays_script_and_keeps_its_own(name, without_export, c
     today, held = unpack(name), Path("run/script.py").read_bytes()
     for times in (2, 3):
         go_on(today, times, "--execution auto" * (not name.endswith(LANGUAGE)))
-        assert f"from step {160 * (times - 1)}" in capsys.readouterr().err
-    assert [path.read_bytes() for path in Path("run").glob("script.*.py")] == [held]
+        assert f"from step {steps_of(today, times - 1)}" in capsys.readouterr().err
+    kept = sorted(path.read_bytes() for path in Path("run").glob("script*.py"))
+    assert kept == sorted({held, Path(today.__file__).read_bytes()})
     assert read_json("run/config.json")["resolved"]["execution"] == "eager"
 
 
@@ -111,14 +122,20 @@ def test_rewards_stay_as_they_were_in_a_script_that_had_no_flag_for_them(name, s
     assert read_json("run/config.json")["args"]["norm_reward"] is scaled
 
 
-@pytest.mark.parametrize("name", OF_0_2)
-def test_an_unchanged_copy_of_a_0_2_script_trains_and_resumes_its_folder(name, without_export, capsys):
+def test_every_released_script_is_known_by_its_text():
+    for version, scripts in (("0_2", IN_0_2), ("0_3", IN_0_3)):
+        held = [zipfile.ZipFile(STORED / f"{version}_{name}.zip").read("script.py") for name in scripts]
+        assert list(map(released_name, held)) == scripts
+
+
+@pytest.mark.parametrize("name", WITH_A_SCRIPT_THAT_RUNS)
+def test_an_unchanged_copy_of_a_released_script_trains_and_resumes_its_folder(name, without_export, capsys):
     unpack(name)
     held, before = held_script(), read_json("run/result.json")
     result = held.main(stored_args(held, "--run-dir new"))
-    assert (result["env_steps"], result["updates"]) == (160, before["updates"])
+    assert (result["env_steps"], result["updates"]) == (steps_of(held, 1), before["updates"])
     go_on(held, 2)
-    assert "from step 160" in capsys.readouterr().err
+    assert f"from step {steps_of(held, 1)}" in capsys.readouterr().err
     go_on(held, 3)
 
 
