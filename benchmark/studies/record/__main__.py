@@ -60,7 +60,7 @@ def entry(run: Record, flags: tuple[str, ...]) -> dict[str, Any]:
         "version": run.config["versions"]["gatherrl"],
         "machine": "; ".join([*machine, time.strftime("%Y-%m-%d", day)]),
         "config": {name: config[name] for name in KEPT if name in config},
-        "result": rounded(run.result),
+        "result": rounded({name: x for name, x in run.result.items() if name != "next_step"}),  # it has a path
         "further": rounded(further_scores(run)),
         "curves": rounded({name: thin(curve, POINTS) for name, curve in run.curves.items() if name.endswith(CURVES)}),
     }
