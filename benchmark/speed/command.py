@@ -16,6 +16,7 @@ from typing import NoReturn
 import torch
 
 from gpu_envs.builtin.particle.world import PAIR_BYTES
+from gpu_envs.cores import usable_cores
 from gpu_envs.memory import most_bytes
 
 from ..commands.processes import THREAD_COUNTS
@@ -86,7 +87,7 @@ def speed(
     started = time.monotonic()
     plan = Plan(device, agents, repeats, peers)
     if threads is None:
-        threads = machine.usable_cores() if plan.cuda else 1
+        threads = usable_cores() if plan.cuda else 1
     _check_flags(plan, only, threads)
     processor = machine.describe(device)
     suites = {plan.key(name): build(name, plan) for name in names_for(plan) if name in (only or SUITES)}
@@ -101,7 +102,7 @@ def speed(
         conditions = Conditions(Path(scratch), out / "logs", threads, started + CUDA_SECONDS if plan.cuda else math.inf)
         conditions.prepare()
         for key, suite in suites.items():
-            cores, count = min(suite.threads or threads, machine.usable_cores()), suite.repeats or repeats
+            cores, count = min(suite.threads or threads, usable_cores()), suite.repeats or repeats
             hardware = f"{processor}, {cores} thread{'s' * (cores != 1)}"
             setting = f"{hardware}; median of {count}; Python {platform.python_version()}; {time.strftime('%Y-%m-%d')}."
             measurements = measure(
@@ -153,8 +154,8 @@ def _check_flags(plan: Plan, only: tuple[str, ...], threads: int) -> None:
         _refuse(f"one environment of {most:,} agents does not fit in memory", "Give smaller --agents")
     if plan.repeats < 1:
         _refuse(f"--repeats is {plan.repeats}", "Give 1 or more")
-    if not 1 <= threads <= machine.usable_cores():
-        _refuse(f"--threads is {threads}", f"Give 1 to {machine.usable_cores()}, the cores that this process may use")
+    if not 1 <= threads <= usable_cores():
+        _refuse(f"--threads is {threads}", f"Give 1 to {usable_cores()}, the cores that this process may use")
 
 
 def _check_docs(page: Path, record: Path, suites: dict[str, Suite], can_plot: bool) -> None:

@@ -1,14 +1,7 @@
-"""The cores and the models of this machine."""
-
-import os
+"""The models of this machine's processor and GPU."""
 
 from gpu_buffers.run import RunError
 from gpu_buffers.run.startup.hardware import choose_device, describe_hardware
-
-
-def usable_cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(device: str) -> str:

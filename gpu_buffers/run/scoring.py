@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ from .tasks.rules import ASSUMED_LENGTH
 if TYPE_CHECKING:
     from .run import Run
 
-MOST_BASELINE_EPISODES = 100
+FEWEST_BASELINE_EPISODES, MOST_BASELINE_EPISODES = 10, 100
 EXPORT_SECONDS = 4
 
 
@@ -86,9 +87,9 @@ class Scorer:
         """Against an opponent that learns too, training's returns say nothing of whether either has."""
         return len(set(self.stream.env.reward_teams)) < 2 and not getattr(self.stream.env, "opponent_changes", False)
 
-    def baselines(self) -> tuple[Score, Score | None]:
+    def baselines(self, affordable: float) -> tuple[Score, Score | None]:
         """A random policy's score, and that of sampled actions if the policy has a distribution."""
-        episodes = min(self.episodes, MOST_BASELINE_EPISODES)
+        episodes = int(min(self.episodes, MOST_BASELINE_EPISODES, max(affordable, FEWEST_BASELINE_EPISODES)))
         random = Score.of(self.stream._play(RandomPolicy(self.stream.env), episodes))
         with sampling() as has_drawn:
             return random, Score.of(self.stream._play(self.player, episodes)) if self.try_one(has_drawn) else None
@@ -158,14 +159,23 @@ def is_out_of_time(run: "Run") -> bool:
     return run._clock.wall() + min(EXPORT_SECONDS + 3 * each, limit / 2) >= limit
 
 
+def affordable_episodes(run: "Run") -> float:
+    """For each of two baselines, in what is left of `--max-minutes` after the final evaluation."""
+    if not run._args.max_minutes:
+        return math.inf
+    played = sum(len(each.lengths) for each in run._played)
+    return (60 * run._args.max_minutes - run._clock.wall()) / 2 * played / max(run._evaluation_seconds, 1e-6)
+
+
 def ending_of(run: "Run") -> dict[str, Any]:
     """Why the run has stopped, and its verdict."""
     cause = run._budget.stopped_by(run.step) or "total_timesteps"
     ending = {"stopped_by": cause} | ({"max_minutes": run._args.max_minutes} if cause == "max_minutes" else {})
     if not (run._args.verdict and run._scorer and run._scorer.can_judge):
         return ending
+    baselines_in_time = partial(run._scorer.baselines, affordable_episodes(run))
     with run._clock.charging("aside"), keeping_random_state(run.device):
-        if not (baselines := run._signals.unless_stopped(run._scorer.baselines)):
+        if not (baselines := run._signals.unless_stopped(baselines_in_time)):
             return ending
     final = Score(*map(statistics.fmean, zip(*map(Score.of, run._played), strict=True)))
     best = final.mean if run._members else run._kept.best[run.folder / BEST][1]

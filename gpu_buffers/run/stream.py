@@ -165,7 +165,8 @@ class Stream:
     def _evaluator(self, policy: Any, episodes: int, accelerate: Any) -> Evaluate:
         def evaluator(policy: Any, is_fast: bool) -> Evaluate:
             speed_up = accelerate if is_fast else lambda step: step
-            return gpu_envs.evaluator(policy, self._env_id, episodes, self._device, self._env_kwargs, speed_up)
+            given = self._env_id, episodes, self._device, self._env_kwargs, speed_up
+            return gpu_envs.evaluator(policy, *given, worker_copies=self.env.num_envs)
 
         return self._sides.scoring(self.env, policy, evaluator)
 
@@ -174,6 +175,7 @@ class Stream:
         return self._play_once(policy, self._env_id, episodes, self._device, kwargs)
 
     def _play_once(self, policy: Any, *given: Any, **named: Any) -> gpu_envs.Evaluation:
+        named["worker_copies"] = self.env.num_envs
         return self._sides.scoring(
             self.env, policy, lambda each, _: partial(gpu_envs.evaluate, each, *given, **named)
         )()

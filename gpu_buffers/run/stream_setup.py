@@ -1,9 +1,13 @@
 """What comes before a stream's environments are made: the flags that follow from the task get their values."""
 
+import statistics
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .messages.errors import RunError
+from gpu_envs.adapters.host.copies import copies_in
+from gpu_envs.cores import own_cores
+
+from .messages.errors import RunError, notify
 from .opponents.sides import Sides
 from .startup import hardware
 from .startup.args import RunArgs
@@ -11,13 +15,15 @@ from .startup.flag import Role, open_flags, spell
 from .startup.randomness import keeping_random_state
 from .startup.supports import Supports
 from .store import upgrade
-from .stream import Stream, with_known
+from .stream import PoolStream, Stream, with_known
 from .tasks.settling import TEAMS, settled
 
 if TYPE_CHECKING:
     from .run import Run
 
 S = TypeVar("S", bound=Stream)
+# Of one step of all copies. Workers add about half a millisecond to it.
+SECONDS_WORTH_WORKERS = 2e-3
 
 
 def make_stream(run: "Run", kind: type[S], supports: Supports, defaults: Mapping[str, Any], **limits: Any) -> S:
@@ -45,15 +51,32 @@ def settle_flags(run: "Run", stream: Stream, supports: Supports) -> None:
     if run.device.type == "meta" or not run._roles.name(Role.DISCOUNT):
         args.reward_offset = args.reward_offset or 0.0
     run._record.by_task = by_task + [name for name in ("reward_offset", "plateau_above") if getattr(args, name) is None]
+    seconds_each = list[float]()
+
+    def note_step(env: Any, seconds: float) -> None:
+        if copies_in(env) and not env.goals:  # workers cannot judge goals
+            seconds_each.append(seconds / env.num_envs)
+
     with keeping_random_state(run.device):
         values = run._group.on_first_rank(
-            lambda: settled(run._roles, run._record.own_flags(), stream._make, supports.agents == "teams")
+            lambda: settled(run._roles, run._record.own_flags(), stream._make, supports.agents == "teams", note_step)
         )
     vars(args).update(values)
+    if seconds_each and "worker_processes" not in args.env_kwargs and not isinstance(stream, PoolStream):
+        suggest_workers(statistics.median(seconds_each), args.num_envs // run.ranks.count)
     if by_task:
         args.__post_init__()
         run._configure()
     stream._shift_rewards(args.reward_offset, run._roles.value(Role.DISCOUNT, 1))
+
+
+def suggest_workers(seconds_each: float, copies: int) -> None:
+    """They do not start unasked, as they would miss what a script changes in its simulator's module."""
+    if seconds_each * copies >= SECONDS_WORTH_WORKERS and (workers := min(own_cores(), copies)) > 1:
+        notify(
+            f"A step of the {copies:,} copies takes {1000 * seconds_each * copies:,.0f} ms on one core. "
+            f"To share them among cores, add worker_processes={workers} to --env-kwargs."
+        )
 
 
 def refuse_stream_flags(args: Any) -> None:

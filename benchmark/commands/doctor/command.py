@@ -14,9 +14,9 @@ from typing import Any
 
 from gpu_buffers.run import RunError
 from gpu_buffers.run.store import folder
+from gpu_envs.cores import usable_cores
 from gpu_envs.errors import suggest
 
-from ...speed.machine import usable_cores
 from ..scripts import find_script, self_contained_scripts
 from .checks import KINDS, MACHINE, SCRIPT_KINDS, Check, plan
 from .scheduler import Limits, run_checks

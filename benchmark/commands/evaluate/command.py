@@ -38,7 +38,7 @@ from .printing import print_scores
 from .recorded_steps import describe_scores
 from .repeats import Repeats
 from .stored_scores import describe, store
-from .tasks import Policies, Task, player_for
+from .tasks import Policies, Task, copies_in_workers, player_for
 
 MOST_TASKS = 10_000
 
@@ -213,6 +213,7 @@ def evaluate(
         own = [Task(where, with_secrets(carried_kwargs(config, where) | point), count) for point in points]
         fitting = [policies.fitting(task) for task in own]
         for task, policy in zip(own, fitting, strict=True):
+            task.worker_copies = copies_in_workers(config, task)
             task.kwargs = masks_as_stored(config, "action_mask" in extra_inputs(policy)) | task.kwargs
             tasks.setdefault(repr(task.record), task)
             exact = {} if (found := policies.exploitability(task)) is None else {"exploitability": found}

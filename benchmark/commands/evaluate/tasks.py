@@ -46,6 +46,7 @@ class Task:
     """An environment that can be made."""
 
     def __init__(self, env_id: str, kwargs: dict[str, Any], episodes: int) -> None:
+        self.worker_copies = 0
         self.env_id, self.kwargs, self.episodes = env_id, (kwargs := for_evaluation(env_id, kwargs)), episodes
         with closing(gpu_envs.make(env_id, **kwargs)) as env:
             if env.turn_players:
@@ -68,6 +69,7 @@ class Task:
             seed,
             recording=recording,
             accelerate=compiled if is_long else lambda step: step,
+            worker_copies=self.worker_copies,
         )
 
 
@@ -133,6 +135,13 @@ def player_for(name: str, task: Task, seed: int, trust: bool) -> tuple[Any, Sequ
     with closing(gpu_envs.make(task.env_id, **task.kwargs)) as env:
         env.reset(seed=seed)
         return Controller(name, env, seed), ()
+
+
+def copies_in_workers(config: Mapping[str, Any], task: Task) -> int:
+    """How many training had, if the task is that run's own. Otherwise they may not be able to share a process."""
+    same = all(config["env_kwargs"].get(name) == value for name, value in redacted(task.kwargs).items())
+    is_own = same and task.env_id == config["args"]["env_id"]
+    return config["args"]["num_envs"] // config.get("ranks", 1) if is_own else 0
 
 
 def note_edits(config: Mapping[str, Any], task: Task) -> None:

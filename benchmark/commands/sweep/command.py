@@ -12,9 +12,9 @@ from pathlib import Path
 
 from gpu_buffers.run import RunError
 from gpu_buffers.run.store import folder
+from gpu_envs.cores import usable_cores
 from gpu_envs.errors import import_extra
 
-from ...speed.machine import usable_cores
 from .job import Job, WholeSweep
 from .local import gpu_names, run_here
 from .plan import MANIFEST, SEARCH, Plan, make_plan, slug

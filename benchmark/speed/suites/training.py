@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_algos import task_presets
+from gpu_envs.cores import usable_cores
 
 from ...commands.scripts import self_contained_scripts
 from .. import peers
-from ..machine import usable_cores
 from .description import (
     Case,
     Contender,

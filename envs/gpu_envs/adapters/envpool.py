@@ -1,6 +1,5 @@
 """envpool's simulators, written in C++ and stepped by its threads."""
 
-import os
 import queue
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cores import own_cores
 from ..errors import EnvError, import_extra, suggest
 from ..interface.asynchronous import AsyncEnv, record_dtype
 from ..interface.env import final_twins
@@ -45,20 +45,6 @@ def pool_arguments(task: str) -> tuple[str, ...]:
     if task not in (tasks := envpool.list_all_envs()):
         raise EnvError(f"envpool has no environment {task!r}. {suggest(task, tasks)}")
     return envpool.make_spec(task).config._fields
-
-
-def own_cores() -> int:
-    """The run's share of the machine. Left to itself, envpool starts a thread for every core of the node."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads, task, ranks = map(positive_variable, ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "LOCAL_WORLD_SIZE"))
-    if ranks and ranks > 1 and threads == 1:  # torchrun sets that itself, so it says nothing of the user's wish
-        threads = None
-    share = max(1, min(allowed, task or allowed) // (ranks or 1))
-    return min(share, threads or share)
-
-
-def positive_variable(name: str) -> int | None:
-    return int(value) or None if (value := os.environ.get(name, "")).isdecimal() else None
 
 
 class EnvpoolSimulators(Simulators):

@@ -32,14 +32,16 @@ def evaluate(
     make: Callable[..., Env] = registry.make,
     recording: Recording | None = None,
     accelerate: Accelerate = lambda step: step,
+    worker_copies: int = 0,
 ) -> Evaluation:
     """Play `episodes` episodes in new environments, each to its end, so that short episodes count no more often.
 
     `make` is called like `gpu_envs.make`. An episode whose worker is restarted is played anew, until it has
     been lost `max_failures` times. A `recording` keeps their steps, and `accelerate` wraps a batched environment's.
+    With `worker_processes`, at most `worker_copies` play at once, and by default one in each process.
     """
     kwargs = registry.for_evaluation(env_id := id_of(env_id), env_kwargs or {})
-    count = copies_for(env_id, episodes, kwargs)
+    count = copies_for(env_id, episodes, kwargs, worker_copies)
     with separate_randomness():
         make_some = lambda count: make(env_id, num_envs=count, device=device, **kwargs)  # noqa: E731
         return play_once(policy, make_some(count), make_some, env_id, seed, episodes, recording, accelerate)
@@ -82,12 +84,13 @@ def evaluator(
     device: torch.device | str,
     env_kwargs: Mapping[str, Any] | None,
     accelerate: Accelerate,
+    worker_copies: int = 0,
 ) -> Callable[[], Evaluation]:
     """A function that evaluates the policy as it then is. A batched environment is kept, and its step accelerated."""
     kept: list[Episodes] = []
     kwargs = registry.for_evaluation(env_id, without_training_defaults(env_id, env_kwargs or {}))
     # Now, rather than after training.
-    count = copies_for(env_id, episodes, kwargs)
+    count = copies_for(env_id, episodes, kwargs, worker_copies)
     factory = try_copies_early(env_id, episodes, kwargs)
     require_room(env_id, episodes, kwargs)
 

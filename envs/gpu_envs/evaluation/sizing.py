@@ -1,6 +1,7 @@
 """How many copies an evaluation makes, and the trials that find before training whether it can."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,8 +18,8 @@ from ..registry import factory_of, make
 MOST_UNASKED_PROCESSES = 8
 
 
-def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
-    """Workers get one copy each, since a simulator may have been given them because its copies cannot share one."""
+def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any], worker_copies: int = 0) -> int:
+    """Workers get one copy each, unless they are known to hold `worker_copies`: some simulators cannot share one."""
     require_count("episodes", episodes)
     if "worker_processes" not in kwargs and shares_state(env_id, kwargs):
         return min(episodes, MOST_UNASKED_PROCESSES)
@@ -26,7 +27,8 @@ def copies_for(env_id: str, episodes: int, kwargs: Mapping[str, Any]) -> int:
     if not (processes and type(processes) is int and "worker_processes" in factory_of(env_id).adapter_options):
         return episodes
     require_memory(episodes, STATISTICS_BYTES)
-    return min(episodes, max(processes, 1))
+    rounds = math.ceil(episodes / max(worker_copies or processes, 1))
+    return math.ceil(episodes / rounds)  # as few as do it in that many rounds
 
 
 def require_room(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A uniformly random policy, and what a little of it shows of a task."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from .rivalry import pull_apart, split_by_rewards
 
 FEWEST_STEPS, MOST_STEPS = 64, 1000
 STEPS_FOR_TEAMS = 256  # a catch is rare under random play
+NoteStep = Callable[[Any, float], None]
+"""Gets the environment, and the seconds that one of its steps took."""
 
 
 def random_action(env: Any, count: int, mask: Tensor | None, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -67,7 +70,7 @@ class Task(NamedTuple):
 
 
 @torch.no_grad()
-def examine(env: Any, most_steps: float) -> Task:
+def examine(env: Any, most_steps: float, note_step: NoteStep = lambda env, seconds: None) -> Task:
     """Play until every copy has ended an episode. Fewer than `FEWEST_STEPS` would say too little of the rewards."""
     inner = getattr(env, "env", env)  # behind action chunks
     kind = "outside" if hasattr(inner, "simulators") else "gpu" if env.device.type == "cuda" else "batched"
@@ -79,7 +82,9 @@ def examine(env: Any, most_steps: float) -> Task:
     obs, info = env.reset(seed=0)
     policy, ended, steps = RandomPolicy(env), torch.zeros(env.num_envs, dtype=torch.bool), list[list[Tensor]]()
     while len(steps) < (fewest if ended.all() else min(most_steps, MOST_STEPS)):
-        obs, reward, terminated, truncated, info = env.step(policy(obs, info.get("action_mask")))
+        action, began = policy(obs, info.get("action_mask")), time.perf_counter()
+        obs, reward, terminated, truncated, info = env.step(action)
+        note_step(env, time.perf_counter() - began)
         real = ~info["restarted"] if "restarted" in info else slice(None)
         steps.append([x[real].to("cpu", copy=True) for x in (reward.double(), terminated, terminated | truncated)])
         ended |= (terminated | truncated).cpu()

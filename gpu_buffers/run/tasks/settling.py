@@ -8,7 +8,7 @@ from typing import Any
 from ..messages.redaction import scrubbed
 from ..startup.flag import Role, Roles, open_flags, spell
 from ..stopping.simulator_faults import close_or_warn
-from .random_play import FEWEST_STEPS, STEPS_FOR_TEAMS, examine
+from .random_play import FEWEST_STEPS, STEPS_FOR_TEAMS, NoteStep, examine
 
 COPIES, TEAMS = 8, "agent_teams"
 # Of a budget that the user has set.
@@ -16,7 +16,7 @@ SHARE_FOR_RANDOM_PLAY = 0.1
 
 
 def settled(
-    roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int], Any], trains_teams: bool = False
+    roles: Roles, stored: Mapping[str, Any] | None, make: Callable[[int], Any], trains_teams: bool, note_step: NoteStep
 ) -> dict[str, Any]:
     """`stored` are the flags in the run folder. `make(count)` gives new copies of the environment."""
     args, rules = roles.args, open_flags(roles.args)
@@ -42,9 +42,8 @@ def settled(
     try:
         # Who plays whom must not depend on the budget. Our own single teams are known to be one.
         is_known = type(env).__module__.startswith("gpu_envs.builtin") and len(set(env.reward_teams)) < 2
-        task = examine(
-            env, max(steps if plays else 0, STEPS_FOR_TEAMS * (finds_sides and bool(env.agents) and not is_known))
-        )
+        for_teams = STEPS_FOR_TEAMS * (finds_sides and bool(env.agents) and not is_known)
+        task = examine(env, max(steps if plays else 0, for_teams), note_step)
     finally:
         close_or_warn(env)
     chosen = {"reward_offset": task.reward_offset} if "reward_offset" in set(wanted) - values.keys() else {}

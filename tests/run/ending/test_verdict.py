@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from gpu_benchmark.cli import main as gatherrl
 from gpu_buffers.run.ending.curve import Curve
 from gpu_buffers.run.ending.verdict import Evidence, Score, verdict_of
 from gpu_buffers.run.messages.numbers import digits
+from gpu_envs.evaluation.episodes import Episodes
 
 LEARNS = "--env-kwargs max_episode_steps=60 --eval-episodes 20"
 
@@ -106,3 +108,22 @@ def test_a_policy_with_no_distribution_cannot_be_sampled():
 )
 def test_a_score_is_printed_with_its_digits(value, like, text):
     assert digits(value, like) == text
+
+
+@pytest.mark.usefixtures("without_export")
+@pytest.mark.parametrize(("minutes", "episodes"), [(None, 50), (10, 50), (3, 30), (1, 10)])
+def test_the_baselines_play_only_as_many_episodes_as_the_time_left_allows(minutes, episodes, monkeypatch):
+    """Training takes 70 s, and an episode takes one."""
+    now, played, usual = [0.0], [], Episodes.play
+
+    def play(self, count=0, **options):
+        played.append(len((scores := usual(self, count, **options)).lengths))
+        now[0] += played[-1]
+        return scores
+
+    monkeypatch.setattr(Episodes, "play", play)
+    monkeypatch.setattr("gpu_buffers.run.logs.clock.Clock.wall", lambda clock: 70 + now[0])
+    monkeypatch.setattr("gpu_buffers.run.logs.clock.Clock.training", lambda clock: 70)
+    monkeypatch.setattr("gpu_buffers.run.scoring.time", SimpleNamespace(monotonic=lambda: now[0]))
+    flags = "--verdict --eval-episodes 50 --eval-interval 0" + f" --max-minutes {minutes}" * bool(minutes)
+    assert "verdict" in train("ppo_gpu", flags) and played == [50, episodes, episodes]

@@ -1,13 +1,15 @@
 """Simulators shared out among workers, each of which steps a whole group per message."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from ...cores import cores_for, keep_to
 from ...errors import EnvError
 from ...memory import require_workers
 from ...randomness import draw_seeds
@@ -17,6 +19,13 @@ from .supervisor import Failure, FailureLimits, Supervisor, Worker, values_of
 LOST_STEP = 'its episodes are lost, as info["restarted"] marks'
 
 
+def open_on_core(open_group: Callable[[range], Simulators], cores: Mapping[range, int], rows: range) -> Simulators:
+    simulators = open_group(rows)  # first, so that any threads and servers that they start keep every core
+    if rows in cores:
+        keep_to(cores[rows])
+    return simulators
+
+
 class WorkerSimulators(Simulators):
     def __init__(
         self, env_id: str, open_group: Callable[[range], Simulators], count: int, processes: int, limits: FailureLimits
@@ -24,7 +33,9 @@ class WorkerSimulators(Simulators):
         require_workers(processes := min(processes, count))
         edges = list(pairwise(count * index // processes for index in range(processes + 1)))
         limits = replace(limits, step_timeout=limits.step_timeout * math.ceil(count / processes))  # copies take turns
-        self.supervisor = Supervisor(env_id, open_group, [range(*edge) for edge in edges], limits)
+        shares = [range(*edge) for edge in edges]
+        cores = dict(zip(shares, cores_for(processes), strict=False))
+        self.supervisor = Supervisor(env_id, partial(open_on_core, open_group, cores), shares, limits)
         self.groups = {worker: slice(*edge) for worker, edge in zip(self.supervisor.workers, edges, strict=True)}
         self.description, self.count = self.supervisor.descriptions[0], count
         self._random = np.random.default_rng()

@@ -1,14 +1,19 @@
-"""`make(..., worker_processes=N)` when a worker crashes or hangs."""
+"""`make(..., worker_processes=N)`: how work is shared out, and when a worker crashes or hangs."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, rows, train
+from support import ROOT, module_of, read_json, rows, train
 
 import gpu_envs
+from gpu_benchmark.cli import main as gatherrl
+from gpu_buffers.run import Run, parse_args
+from gpu_buffers.run.tasks import settling
 from gpu_envs import EnvError
+from gpu_envs.adapters.workers.simulators import WorkerSimulators
 
 SIM = f"{ROOT}/tests/simulators.py"
 
@@ -136,3 +141,61 @@ def test_a_run_resumes_with_other_limits_on_failures():
     flags = f"--env-id {SIM}:Counter --run-dir run --env-kwargs worker_processes=1"
     train("ppo_gpu", f"{flags} step_timeout=50 --total-timesteps 40")
     assert train("ppo_gpu", f"{flags} step_timeout=90 max_failures=2 --total-timesteps 80")["env_steps"] == 80
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_that_fill_the_cores_keep_to_one_each_and_others_are_free():
+    def cores_of(env):
+        return [os.sched_getaffinity(worker.process.pid) for worker in env.simulators.groups]
+
+    everything = os.sched_getaffinity(0)
+    with opened("Unreliable", 3, worker_processes=1) as env:
+        assert cores_of(env) == [everything]
+    os.sched_setaffinity(0, two := sorted(everything)[:2])
+    try:
+        with opened("Unreliable", 4, worker_processes=2) as env:
+            env.reset(seed=1), step(env)
+            Path("TROUBLE.exit").touch()
+            assert step(env)[4]["restarted"].any() and cores_of(env) == [{core} for core in two]
+    finally:
+        os.sched_setaffinity(0, everything)
+
+
+@pytest.mark.parametrize(("copies", "at_once"), [(8, 6), pytest.param(2, 2, marks=pytest.mark.slow)])
+def test_workers_evaluate_as_many_copies_as_they_train_and_with_the_scores_of_one_process(copies, at_once, monkeypatch):
+    counts, usual = [], WorkerSimulators.__init__
+
+    def note_count(self, env_id, open_group, count, *rest):
+        counts.append(count)
+        usual(self, env_id, open_group, count, *rest)
+
+    monkeypatch.setattr(WorkerSimulators, "__init__", note_count)
+    flags = f"--env-id gym:CartPole-v1 --num-envs {copies} --eval-episodes 12 --eval-interval 0 --no-verdict"
+    alone = train("ppo_gpu", f"{flags} --run-dir alone")
+    shared = train("ppo_gpu", f"{flags} --run-dir shared --env-kwargs worker_processes=2")
+    assert counts[-2:] == [copies, at_once] and shared["eval_return"] == alone["eval_return"]
+    counts.clear()
+    gatherrl(["eval", "shared"])
+    (stored,) = Path("shared/evaluations").glob("*.json")
+    assert counts[-1] == at_once and read_json(stored)["scores"]["episodic_return"] == alone["eval_return"]
+    gatherrl(["eval", "shared", "--env-kwargs", "max_episode_steps=5"])
+    assert counts[-1] == 2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cores", "flags", "advised"),
+    [(1e-3, 4, "", 4), (1e-3, 64, "", 16), (1e-3, 1, "", 0), (1e-5, 4, "", 0), (1e-3, 4, "worker_processes=0", 0)],
+)
+def test_a_slow_simulator_is_told_of_workers(seconds, cores, flags, advised, monkeypatch, capsys):
+    def examine(env, steps, note_step):
+        return usual(env, steps, lambda env, _: note_step(env, seconds * env.num_envs))
+
+    usual = settling.examine
+    monkeypatch.setattr(settling, "examine", examine)
+    monkeypatch.setattr("gpu_buffers.run.stream_setup.own_cores", lambda: cores)
+    module = module_of("ppo_gpu")
+    flags = f"--env-id {SIM}:Counter --num-envs 16 --env-kwargs end=4 {flags}"
+    Run(parse_args(module.Args, module.PRESETS, flags.split()), module.__file__).open(module.SUPPORTS)
+    advice = f"16 copies takes 16 ms on one core. To share them among cores, add worker_processes={advised} to"
+    said = capsys.readouterr().err
+    assert advice in said if advised else "worker_processes" not in said
