@@ -90,3 +90,11 @@ def test_each_folder_has_a_sentence_for_its_job_and_about_a_dozen_files():
     for folder in {path.parent for path in MODULES.values()}:
         assert ast.get_docstring(ast.parse((folder / "__init__.py").read_text())), folder
         assert len(list(folder.glob("[!_]*.py"))) <= 14 or folder == ROOT / "algos", folder
+
+
+def test_no_folder_of_tests_passes_for_a_package_that_is_not_installed():
+    """pytest puts their parents on the path, where a folder named jax would be imported as an empty jax."""
+    imported = {
+        name.split(".")[0] for module, path in MODULES.items() for name in imported_by(module, path.read_text())
+    }
+    assert "jax" in imported and not imported & {path.parent.name for path in (ROOT / "tests").rglob("test_*.py")}
